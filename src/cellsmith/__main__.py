@@ -1,0 +1,3 @@
+from cellsmith.cli import main
+
+main()

@@ -1,0 +1,43 @@
+"""The `cellsmith` command. Each command's file parses, calls the library and prints.
+
+Those files import the library inside their functions, so that `--help` answers at once.
+"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from cellsmith import __version__
+from cellsmith.cli.common import note
+from cellsmith.core.errors import InputError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"cellsmith {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Relax crystals, and homogenize and design metamaterial cells."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="cellsmith")
+    except InputError as error:
+        note(f"error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        note(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,87 @@
+"""Where the work runs, and in which precision."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from cellsmith.core.errors import InputError
+
+PRECISIONS = {"single": torch.float32, "double": torch.float64}
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # run the GPU path on the CPU, for tests
+CPU_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+GPU_LANES = 32
+
+
+def uses_triton(where: torch.device) -> bool:
+    return where.type == "cuda" or INTERPRETED
+
+
+def native_lanes(where: torch.device) -> int:
+    """Lanes in a float32 register of the CPU, or in a warp."""
+    return GPU_LANES if uses_triton(where) else CPU_LANES
+
+
+@dataclass(frozen=True)
+class Device:
+    where: torch.device
+    dtype: torch.dtype  # of features and fields; sums and optimizer state are float64 regardless
+
+    @property
+    def triton(self) -> bool:
+        return uses_triton(self.where)
+
+    @property
+    def lanes(self) -> int:
+        return native_lanes(self.where)
+
+    @property
+    def precision(self) -> str:
+        return "single" if self.dtype == torch.float32 else "double"
+
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype or self.dtype, device=self.where)
+
+    def tensor(self, values: object, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A contiguous copy of host data. To a GPU it goes through pinned memory, without a wait."""
+        host = torch.asarray(values, dtype=dtype or self.dtype, copy=True).contiguous()
+        return host if self.where.type == "cpu" else host.pin_memory().to(self.where, non_blocking=True)
+
+    def free_bytes(self) -> int:
+        if self.where.type == "cuda":
+            idle = torch.cuda.memory_reserved(self.where) - torch.cuda.memory_allocated(self.where)
+            return torch.cuda.mem_get_info(self.where)[0] + idle
+        return min(psutil.virtual_memory().available, _container_bytes())
+
+    def __str__(self) -> str:
+        if self.where.type == "cuda":
+            return torch.cuda.get_device_name(self.where)
+        threads = torch.get_num_threads()
+        return f"CPU, {threads} thread{'s' * (threads != 1)}"
+
+
+def _container_bytes() -> int:
+    """The control group's memory limit, which psutil does not see."""
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else "max"
+    return 2**63 if text == "max" else int(text)
+
+
+def choose_device(name: str | torch.device | None = None, precision: str = "single") -> Device:
+    """`name` is cpu, cuda (ROCm too) or cuda:N. None and auto take a GPU where there is one."""
+    if precision not in PRECISIONS:
+        raise InputError(f"unknown precision {precision!r}; choose single or double")
+    text = str(name or "auto").strip().lower()
+    if text == "auto":
+        text = "cuda" if torch.cuda.is_available() else "cpu"
+    if text == "cpu":
+        return Device(torch.device("cpu"), PRECISIONS[precision])
+    kind, _, number = text.partition(":")
+    if kind != "cuda" or not (number or "0").isdigit():
+        raise InputError(f"unknown device {name!r}; choose auto, cpu, cuda (also for ROCm) or cuda:N")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise InputError(f"device {text} was asked for, but PyTorch sees {torch.cuda.device_count()} GPUs")
+    index = int(number) if number else torch.cuda.current_device()
+    return Device(torch.device("cuda", index), PRECISIONS[precision])

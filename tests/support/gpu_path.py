@@ -1,0 +1,55 @@
+"""Runs the Triton path without a GPU: in the interpreter, and through the compiler for both vendors."""
+
+import importlib.util
+import os
+import pickle
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TARGETS = [("cuda", 90, 32), ("hip", "gfx942", 64)]
+
+
+def interpret(function, folder):
+    """Call a test file's top-level `function` in a process where all kernels run in Triton's interpreter."""
+    pytest.importorskip("triton")
+    env = os.environ | {"TRITON_INTERPRET": "1", "CELLSMITH_CACHE": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), env.get("PYTHONPATH", "")])
+    result = folder / "result.pickle"
+    call = [
+        sys.executable,
+        "-m",
+        "support.gpu_path",
+        function.__code__.co_filename,
+        function.__name__,
+        result,
+    ]
+    done = subprocess.run(call, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return pickle.loads(result.read_bytes())
+
+
+def compile_all(folder):
+    """Compile each kernel that `interpret` ran for sm_90 and gfx942. Return the kernels' names."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    names = set()
+    for path in sorted((folder / "triton").glob("*.py")):
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        for target in TARGETS:
+            source = triton.compiler.ASTSource(module.entry, module.SIGNATURE)
+            binary = triton.compile(source, GPUTarget(*target), {"num_warps": module.WARPS})
+            assert binary.asm["cubin" if target[0] == "cuda" else "hsaco"], path.name
+        names.add(path.stem.rpartition("_")[0])
+    return names
+
+
+if __name__ == "__main__":
+    file, name, result = sys.argv[1:]
+    Path(result).write_bytes(pickle.dumps(runpy.run_path(file)[name]()))
