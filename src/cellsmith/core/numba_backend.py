@@ -39,17 +39,22 @@ def entry(arguments, first, last):
     for program in range(first, last):
         body(arguments, program)
 """
+# A thread starts on its own share, whose data its cache holds from the last kernel, then helps its neighbours.
+# Each share's counter has a cache line to itself, before the arguments.
 _FORK = """import numba
 from cellsmith.core.numba_backend import call, fetch_add
 
 @numba.njit("void(int64, int64, int64, int64)", parallel=True, nogil=True, cache=True)
 def fork(entry, arguments, programs, threads):
     chunk = max(1, programs // (16 * threads))
-    for _ in numba.prange(threads):
-        first = fetch_add(arguments - 8, chunk)
-        while first < programs:
-            call(entry, arguments, first, min(first + chunk, programs))
-            first = fetch_add(arguments - 8, chunk)
+    for thread in numba.prange(threads):
+        for step in range(min(threads, 4)):
+            share = (numba.int64(thread) + step) % threads
+            start, stop = programs * share // threads, programs * (share + 1) // threads
+            first = start + fetch_add(arguments - 128 * (share + 1), chunk)
+            while first < stop:
+                call(entry, arguments, first, min(first + chunk, stop))
+                first = start + fetch_add(arguments - 128 * (share + 1), chunk)
 """
 _traces: dict[str, Trace] = {}
 _pool = threading.Lock()  # Numba's fallback thread pool aborts when two callers enter it
@@ -308,10 +313,10 @@ def build(name: str, trace: Trace, kinds: tuple[Any, ...], version: str) -> Call
         if programs < threaded_from or (threads := torch.get_num_threads()) == 1:
             serial(packed, 0, programs)
             return
-        shared = array("q", bytes(8) + packed)  # threads take programs from a counter before the arguments
+        shared = array("q", bytes(128 * threads) + packed)
         with _pool:
             fork = _fork(version)
             _use_threads(threads, threading.get_ident())
-            fork(entry.address, shared.buffer_info()[0] + 8, programs, threads)
+            fork(entry.address, shared.buffer_info()[0] + 128 * threads, programs, threads)
 
     return launch
