@@ -1,0 +1,102 @@
+"""The processes of one job under `torchrun`, with one device each: NCCL joins GPUs, and Gloo joins CPUs.
+
+A job that runs alone is `Ranks()`, whose methods return at once, without importing `torch.distributed`.
+"""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from cellsmith.core.device import Device, choose_device
+
+PATIENCE = timedelta(minutes=30)  # with a rank that is alive but silent; a dead one is noticed at once
+Message = tuple[torch.Tensor, int]  # a contiguous tensor, and the other rank
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @contextmanager
+    def talking(self) -> Iterator[Any]:
+        """Yield `torch.distributed`. Its failures become a `ConnectionError` that says what happened."""
+        try:
+            yield import_module("torch.distributed")
+        except RuntimeError as error:
+            raise ConnectionError(
+                f"rank {self.rank} of {self.size} stops because another rank died or does not answer"
+                f" ({str(error).splitlines()[0]})"
+            ) from error
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Add a contiguous tensor over the ranks, in place. On a GPU the host does not wait."""
+        return self._reduce(tensor, "SUM")
+
+    def max_(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._reduce(tensor, "MAX")
+
+    def _reduce(self, tensor: torch.Tensor, operation: str) -> torch.Tensor:
+        if self.size > 1:
+            with self.talking() as dist:
+                dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
+        return tensor
+
+    def broadcast(self, item: Any) -> Any:
+        """Rank 0's Python object."""
+        box = [item]
+        if self.size > 1:
+            with self.talking() as dist:
+                dist.broadcast_object_list(box)
+        return box[0]
+
+    def gather(self, item: Any) -> list[Any]:
+        """On rank 0, every rank's Python object in order. Elsewhere, an empty list."""
+        if self.size == 1:
+            return [item]
+        items = [None] * self.size if self.rank == 0 else None
+        with self.talking() as dist:
+            dist.gather_object(item, items)
+        return items or []
+
+    def swap(self, send: Sequence[Message], receive: Sequence[Message]) -> Callable[[], None]:
+        """Start messages, and return the call that waits for them. Two ranks pair theirs in order."""
+        with self.talking() as dist:
+            posts = [dist.P2POp(dist.irecv, *message) for message in receive]
+            requests = dist.batch_isend_irecv(posts + [dist.P2POp(dist.isend, *message) for message in send])
+
+        def wait() -> None:
+            with self.talking():
+                for request in requests:
+                    request.wait()
+
+        return wait
+
+
+def join(device: str | torch.device | None = None, precision: str = "single") -> tuple[Device, Ranks]:
+    """This process's device and place in the job. Under torchrun, auto and cuda mean the local rank's GPU."""
+    chosen = choose_device(device, precision)
+    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return chosen, Ranks()
+    gpu = chosen.where.type == "cuda"
+    if gpu:
+        if ":" not in str(device):
+            chosen = choose_device(f"cuda:{os.environ['LOCAL_RANK']}", precision)
+        torch.cuda.set_device(chosen.where)
+    ranks = Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    with ranks.talking() as dist:
+        if not dist.is_initialized():
+            dist.init_process_group(
+                "nccl" if gpu else "gloo", timeout=PATIENCE, device_id=chosen.where if gpu else None
+            )
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return chosen, ranks
