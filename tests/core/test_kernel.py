@@ -102,6 +102,20 @@ def test_threads_change_neither_the_result_nor_the_setting():
     assert results[0].all() and torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
+@pytest.mark.parametrize("threaded", [False, True])
+def test_a_bound_launch_repeats_and_keeps_its_tensors(threaded):
+    @kernel
+    def add_twice(k, y, x):
+        y[k.program * k.lanes + k.lane] += k.shuffle(x[k.lane], x[k.lane], 1, repeat=2)
+
+    y = torch.zeros(2, LANES)
+    launch = add_twice.bind(2, y, torch.arange(float(LANES)), threaded=threaded, lanes=LANES)
+    torch.ones(LANES)  # would take the memory of a freed argument
+    assert not y.any()
+    launch(), launch()
+    assert (y == 2 * (1 + torch.arange(LANES) // 2)).all()
+
+
 def test_a_python_branch_on_a_run_time_value_is_refused():
     @kernel
     def branching(k, x):

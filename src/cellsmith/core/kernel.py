@@ -14,7 +14,7 @@ A kernel sees a tensor's memory from its first item on, and knows nothing of sha
 
 import hashlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,17 @@ class kernel:
             launch = self.launchers[key] = self._build(args[0].device, kinds, lanes, constants)
         if programs > 0:
             launch(programs, args)
+
+    def bind(
+        self, programs: int, *args: Any, threaded: bool = True, lanes: int | None = None, **constants: Any
+    ) -> Callable[[], None]:
+        """A launch with its arguments fixed, which is cheap to repeat. Small ones pass `threaded=False`."""
+        self(0, *args, lanes=lanes, **constants)
+        kinds = tuple([a.dtype if isinstance(a, torch.Tensor) else type(a) for a in args])
+        launch = self.launchers[(kinds, args[0].is_cuda, lanes, *constants.items())]
+        if hasattr(launch, "bind"):
+            return launch.bind(programs, args, threaded and programs > 1)
+        return partial(launch, programs, args) if programs > 0 else lambda: None
 
     def _build(self, where: torch.device, kinds: tuple, lanes: int | None, constants: dict[str, Any]) -> Any:
         k = Trace(lanes or native_lanes(where), uses_triton(where))

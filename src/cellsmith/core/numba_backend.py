@@ -10,7 +10,7 @@ import threading
 from array import array
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numba
@@ -155,8 +155,9 @@ class _Lowering:
         return self.b.select(*args)
 
     def _shuffle(self, s: Statement, x: Any, y: Any) -> Any:
-        first, stride = s.detail
-        return self.b.shuffle_vector(x, y, self.indices(first + stride * i for i in range(self.trace.lanes)))
+        first, stride, repeat = s.detail
+        items = (first + stride * (i // repeat) for i in range(self.trace.lanes))
+        return self.b.shuffle_vector(x, y, self.indices(items))
 
     def _sum(self, s: Statement, x: Any) -> Any:
         dtype = self.operand(s)
@@ -308,9 +309,21 @@ def build(name: str, trace: Trace, kinds: tuple[Any, ...], version: str) -> Call
     pack = struct.Struct("".join("d" if kind is float else "q" for kind in kinds)).pack
     threaded_from = max(2, THREADED_COST // _cost(trace))
 
+    def bind(programs: int, args: tuple, threaded: bool) -> Callable[[], None]:
+        packed = pack(*[a.data_ptr() if isinstance(a, torch.Tensor) else a for a in args])
+        call: Any = partial(spread, programs, packed) if threaded else partial(serial, packed, 0, programs)
+        call.arguments = args  # keeps the tensors alive
+        return call
+
     def launch(programs: int, args: tuple) -> None:
         packed = pack(*[a.data_ptr() if isinstance(a, torch.Tensor) else a for a in args])
-        if programs < threaded_from or (threads := torch.get_num_threads()) == 1:
+        if programs < threaded_from:
+            serial(packed, 0, programs)
+        else:
+            spread(programs, packed)
+
+    def spread(programs: int, packed: bytes) -> None:
+        if (threads := torch.get_num_threads()) == 1:
             serial(packed, 0, programs)
             return
         shared = array("q", bytes(128 * threads) + packed)
@@ -319,4 +332,5 @@ def build(name: str, trace: Trace, kinds: tuple[Any, ...], version: str) -> Call
             _use_threads(threads, threading.get_ident())
             fork(entry.address, shared.buffer_info()[0] + 128 * threads, programs, threads)
 
+    launch.bind = bind  # type: ignore[attr-defined]
     return launch

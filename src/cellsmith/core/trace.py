@@ -248,10 +248,10 @@ class Trace:
         """The largest lane. NaN may be passed over."""
         return self._pure("max", (self.convert(value, value.dtype, True),), value.dtype, False)
 
-    def shuffle(self, a: Value, b: Value, first: int, stride: int = 1) -> Value:
-        """Lane i takes item first + stride * i of `a` followed by `b`: shifts, and even or odd items."""
+    def shuffle(self, a: Value, b: Value, first: int, stride: int = 1, repeat: int = 1) -> Value:
+        """Lane i takes item first + stride * (i // repeat) of `a` followed by `b`: shifts, evens, odds."""
         x, y = self._alike(a, b, wide=True)
-        return self._pure("shuffle", (x, y), x.dtype, True, (first, stride))
+        return self._pure("shuffle", (x, y), x.dtype, True, (first, stride, repeat))
 
     def compress(self, target: Pointer, start: Value, value: Value, mask: Value) -> None:
         """Store the lanes that `mask` keeps one after another from `start`."""

@@ -62,7 +62,7 @@ def _line(name: str, s: Statement, lanes: int) -> str:
             number = repr(s.detail) if abs(s.detail) < float("inf") else f"float('{s.detail}')"
             return f"{name} = tl.full([], {number}, {_type(s.dtype)})"
         case "shuffle":
-            item = f"({s.detail[0]} + {s.detail[1]} * tl.arange(0, {lanes}))"
+            item = f"({s.detail[0]} + {s.detail[1]} * (tl.arange(0, {lanes}) // {s.detail[2]}))"
             a, b = (f"tl.gather({v}, {item} % {lanes}, 0)" for v in args)
             return f"{name} = tl.where({item} < {lanes}, {a}, {b})"
     template = EXPRESSIONS.get(s.op, f"{{0}} {s.op} {{1}}")
