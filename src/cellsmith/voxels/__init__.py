@@ -1,0 +1,1 @@
+"""Periodic voxel cells: a matrix-free finite-element solver, and the effective properties it gives."""

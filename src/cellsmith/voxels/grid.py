@@ -1,0 +1,185 @@
+"""A periodic grid, and this rank's slab of it along x. Node i is the low corner of voxel i.
+
+A field is a contiguous tensor [..., planes, (ny,) nz]. Plane indices wrap around. One rank stores just its nx
+planes, and is its own neighbour. With more ranks, two ghost planes follow a rank's own: the next rank's
+first, then the previous rank's last, so that the same wrapped index finds them. Kernels call the last axis z.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from cellsmith.core.device import Device
+from cellsmith.core.errors import InputError
+from cellsmith.core.kernel import blocks
+from cellsmith.core.ranks import Ranks
+
+Launch = Callable[[], object]
+ALONE = Ranks()
+GATHERED_NODES = 40_000  # a coarse grid this small costs less to repeat on every rank than to exchange
+THREADED_NODES = 8_000  # below this, waking threads costs more than it saves
+_stagger = itertools.cycle(range(0, 4096, 448))
+
+
+@dataclass(frozen=True)
+class Grid:
+    shape: tuple[int, ...]  # of the whole cell
+    spacing: tuple[float, ...]  # in units of the finest grid's shortest voxel edge
+    device: Device
+    ranks: Ranks
+    cuts: tuple[int, ...]  # rank r owns the planes from cuts[r] up to cuts[r + 1]
+
+    @classmethod
+    def of(
+        cls,
+        shape: Sequence[int],
+        device: Device,
+        spacing: Sequence[float] | None = None,
+        ranks: Ranks = ALONE,
+    ) -> "Grid":
+        spacing = spacing or [1.0] * len(shape)
+        edges = tuple(float(h) / min(spacing) for h in spacing)
+        return cls(tuple(int(n) for n in shape), edges, device, ranks, _cut(int(shape[0]), ranks.size))
+
+    @property
+    def dimension(self) -> int:
+        return len(self.shape)
+
+    @property
+    def voxels(self) -> int:
+        """In the whole cell."""
+        return math.prod(self.shape)
+
+    @property
+    def slab(self) -> slice:
+        """This rank's planes of the whole cell."""
+        return slice(self.cuts[self.ranks.rank], self.cuts[self.ranks.rank + 1])
+
+    @property
+    def owned(self) -> int:
+        return self.slab.stop - self.slab.start
+
+    @property
+    def stored(self) -> tuple[int, ...]:
+        """The shape of a field, with ghost planes."""
+        return (self.owned + 2 * (self.ranks.size > 1), *self.shape[1:])
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        """The stored shape as kernels see it: in 2D the middle axis has length 1."""
+        return self.stored[0], math.prod(self.shape[1:-1]), self.shape[-1]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.stored)
+
+    @property
+    def lanes(self) -> int:
+        return self.device.lanes * 4 if self.device.where.type == "cuda" else self.device.lanes
+
+    def field(self, *leading: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Zeros. Fields start on different cache sets, or those of a power-of-two grid evict each other."""
+        items = math.prod(leading) * self.size
+        memory = self.device.zeros(items + 1024, dtype=dtype)
+        first = (next(_stagger) - memory.data_ptr()) % 4096 // memory.element_size() % 1024
+        if self.device.where.type == "cuda":
+            first = 0
+        return memory[first : first + items].view(*leading, *self.stored)
+
+    def own(self, field: torch.Tensor) -> torch.Tensor:
+        """A view without the ghost planes."""
+        return field.narrow(-self.dimension, 0, self.owned)
+
+    def options(self, slots: int = 1) -> dict:
+        """Launch options for a kernel over `slots` fields."""
+        return {"lanes": self.lanes, "threaded": slots * self.size >= THREADED_NODES}
+
+    def tiles(self, first: int, last: int, slots: int = 1) -> torch.Tensor:
+        """Boxes [x0, x1, y0, y1, z0, z1] that cover the planes from `first` up to `last`, one for a program.
+
+        The operator repeats one layer of elements below a box, so boxes are as large as the workers allow.
+        """
+        _, ny, nz = self.extents
+        if self.device.where.type == "cuda":
+            edges = [8, 8, self.lanes]
+        else:
+            edges = [32, 64, nz]
+            wanted = 1 if torch.get_num_threads() == 1 else 4 * torch.get_num_threads()
+            while slots * blocks(last - first, edges[0]) * blocks(ny, edges[1]) < wanted and edges[0] > 8:
+                edges[int(edges[1] > 2 * edges[0])] //= 2
+        runs = [_runs(first, last, edges[0]), _runs(0, ny, edges[1])]
+        runs.append([(z, min(z + edges[2], nz)) for z in range(0, nz, edges[2])])
+        return self.device.tensor([[*x, *y, *z] for x, y, z in itertools.product(*runs)], torch.int32)
+
+    def coarser(self) -> "Grid":
+        """The grid with the shortest edges about doubled. It is gathered, whole on every rank, once small."""
+        finest = min(h for n, h in zip(self.shape, self.spacing, strict=True) if n > 1)
+        halved = [h < 1.45 * finest for h in self.spacing]
+        shape = tuple(blocks(n, 2) if half else n for n, half in zip(self.shape, halved, strict=True))
+        spacing = tuple(h * n / m for h, n, m in zip(self.spacing, self.shape, shape, strict=True))
+        step = 2 if shape[0] < self.shape[0] else 1
+        if math.prod(shape) <= GATHERED_NODES or any(cut % step for cut in self.cuts[:-1]):
+            return Grid(shape, spacing, self.device, ALONE, (0, shape[0]))
+        return replace(self, shape=shape, spacing=spacing, cuts=tuple(blocks(cut, step) for cut in self.cuts))
+
+    def halo(self, field: torch.Tensor) -> "Halo":
+        return Halo(self, field)
+
+
+def _runs(first: int, last: int, longest: int) -> list[tuple[int, int]]:
+    count = blocks(last - first, longest)
+    return list(itertools.pairwise(first + (last - first) * i // count for i in range(count + 1)))
+
+
+def _cut(planes: int, parts: int) -> tuple[int, ...]:
+    """Cut at multiples of the largest power of two that keeps the balance, so coarse grids share cuts."""
+    if planes < parts:
+        raise InputError(f"a grid with {planes} planes along x cannot be split among {parts} ranks")
+    unit = 1
+    for trial in (2**power for power in range(1, planes.bit_length())):
+        units = blocks(planes, trial)
+        thickest = blocks(units, parts) * trial
+        if units >= parts and thickest <= max(1.1 * planes / parts, blocks(planes, parts) + 1):
+            unit = trial
+    units = blocks(planes, unit)
+    return tuple(min(units * part // parts * unit, planes) for part in range(parts + 1))
+
+
+class Halo:
+    """Keeps one field's ghost planes. On one rank there are none, and every call returns at once."""
+
+    def __init__(self, grid: Grid, field: torch.Tensor) -> None:
+        self.ranks = ranks = grid.ranks
+        self._wait: Launch | None = None
+        if ranks.size > 1:
+            planes = field.unbind(-grid.dimension)
+            self._first, self._last, self._above, self._below = (planes[i] for i in (0, -3, -2, -1))
+            self._next, self._previous = (ranks.rank + 1) % ranks.size, (ranks.rank - 1) % ranks.size
+            self._out, self._in = field.new_empty(2, 2, *self._first.shape)
+
+    def start(self) -> None:
+        """Send the boundary planes. Work that reads no ghost plane may run until `finish`."""
+        if self.ranks.size > 1:
+            torch.stack([self._first, self._last], out=self._out)
+            send = [(self._out[0], self._previous), (self._out[1], self._next)]
+            self._wait = self.ranks.swap(send, [(self._in[0], self._next), (self._in[1], self._previous)])
+
+    def finish(self) -> None:
+        if self._wait is not None:
+            self._wait()
+            self._above.copy_(self._in[0])
+            self._below.copy_(self._in[1])
+
+    def fill(self) -> None:
+        self.start()
+        self.finish()
+
+    def fold(self) -> None:
+        """Add what was scattered to the upper ghost plane to the plane that it stands for."""
+        if self.ranks.size > 1:
+            self._out[0].copy_(self._above)
+            self.ranks.swap([(self._out[0], self._next)], [(self._in[0], self._previous)])()
+            self._first.add_(self._in[0])

@@ -1,0 +1,158 @@
+"""A geometric multigrid V-cycle, z = M r, with a damped Jacobi sweep before and after each correction.
+
+A coarse voxel holds the sum of the scales that it covers, so every level runs the same matrix-free operator,
+and the set-up is two kernels a level. The smoother's weight W is the inverse of a bound on the node's block
+of K: the diagonal plus the sizes of the other entries, which cancel except at edges and corners of the solid.
+With it, one damping factor is both stable at those corners and near its best in the bulk. In void, W is 0.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from cellsmith.core.kernel import blocks, kernel
+from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.voxels.element import Element
+from cellsmith.voxels.grid import Grid, Launch
+from cellsmith.voxels.operator import RESIDUAL, SMOOTH, Operator
+from cellsmith.voxels.stencil import Box, butterflies, total
+from cellsmith.voxels.transfer import Transfer
+
+DAMPING = {True: 1.85, False: 1.4}  # over the largest eigenvalue, for elasticity and conduction; below 2
+CHUNK = 64  # runs of lanes in a program of a pointwise kernel
+
+
+def chunks(grid: Grid) -> int:
+    return blocks(grid.size, CHUNK * grid.lanes)
+
+
+def pointwise(k: Trace, size: Value, components: int) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Loop over a program's chunk of the nodes: component, node, index in the slot's field, and mask."""
+    count = blocks(size, CHUNK * k.lanes)
+    first = k.program % count * CHUNK * k.lanes
+    for i in k.range(0, components):
+        for start in k.range(first, k.minimum(first + CHUNK * k.lanes, size), k.lanes):
+            inside = k.lane < k.minimum(size - start, k.lanes).to(torch.int32)
+            yield i, start + k.lane, i * size + start + k.lane, inside
+
+
+def slot_of(k: Trace, size: Value) -> Value:
+    return k.program // blocks(size, CHUNK * k.lanes)
+
+
+@kernel
+def _jacobi(
+    k: Trace,
+    out: Pointer,
+    b: Pointer,
+    weight: Pointer,
+    damping: Pointer,
+    cases: Pointer,
+    size: Value,
+    *,
+    n: int,
+) -> None:
+    slot = slot_of(k, size)
+    with k.when(cases[slot] >= 0):
+        for i, node, item, inside in pointwise(k, size, n):
+            at = slot * n * size + item
+            out.store(at, damping[i] * weight.load(node, inside) * b.load(at, inside), inside)
+
+
+@kernel
+def _weights(
+    k: Trace, weight: Pointer, scale: Pointer, block: Pointer, tiles: Pointer, *extents: Value,
+    element: Element, terms: int,
+) -> None:  # fmt: skip
+    box, n = Box(k, tiles, k.program, extents, element.dimension), element.components
+    for row in box.rows(below=1, above=-1):  # the voxels around a node start one layer below it
+        for run in box.runs():
+            around = [(start, shift) for start in row.starts for shift in (-1, 0)]
+            moments = [
+                butterflies([run.load(scale, t * box.size + s, d) for s, d in around]) for t in range(terms)
+            ]
+            largest: Any = 0.0
+            for i in range(n):
+                modes = [element.bit(i) ^ element.bit(j) for j in range(n)]
+                entries = (
+                    total(block[(t * n + i) * n + j] * moments[t][mode] for t in range(terms))
+                    for j, mode in enumerate(modes)
+                )
+                largest = k.maximum(total(abs(entry) for entry in entries), largest)
+            run.store(weight, row.starts[-1], k.where(largest > 1e-30, 1 / k.maximum(largest, 1e-30), 0))
+
+
+def _node_blocks(operator: Operator) -> np.ndarray:
+    """For each material, a corner's block of the element matrix, scaled to bound that matrix."""
+    element, n = operator.element, operator.element.components
+    flat = sum(element.bit(axis) for axis, count in enumerate(operator.grid.shape) if count == 1)
+    varies = np.repeat([not mode & flat for mode in range(1 << element.dimension)], n)  # not along one voxel
+    corners = np.kron(np.eye(1 << element.dimension), np.ones((n, n)))
+    result = []
+    for matrix in operator.matrices:
+        full = element.corner_matrix(matrix * np.outer(varies, varies))
+        largest = np.linalg.eigvals(np.linalg.pinv(full * corners) @ full).real.max()
+        result.append(full[:n, :n] * largest / DAMPING[element.elastic])
+    return np.array(result)
+
+
+class Level:
+    """One grid's operator and smoother."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.operator, grid = operator, operator.grid
+        node_blocks = _node_blocks(operator)
+        diagonal = node_blocks.sum(0).diagonal() + 1e-30
+        self.smoother = weight, _ = grid.field(), grid.device.tensor(1 / diagonal)
+        tiles = grid.tiles(0, grid.owned)
+        self.weigh = _weights.bind(
+            len(tiles), weight, operator.scale, grid.device.tensor(node_blocks / diagonal[:, None]), tiles,
+            *grid.extents, element=operator.element, terms=len(node_blocks), **grid.options(),
+        )  # fmt: skip
+
+    def jacobi(self, out: torch.Tensor, b: torch.Tensor, cases: torch.Tensor) -> Launch:
+        """out = W b, the first sweep from zero."""
+        grid, slots = self.operator.grid, len(out)
+        return _jacobi.bind(
+            slots * chunks(grid),
+            out,
+            b,
+            *self.smoother,
+            cases,
+            grid.size,
+            n=out.shape[1],
+            **grid.options(slots),
+        )
+
+
+class Multigrid:
+    def __init__(self, operator: Operator) -> None:
+        self.levels = [Level(operator)]
+        grid, always = operator.grid, operator.grid.device.zeros(1, dtype=torch.int64)
+        self.setup: list[Launch] = [self.levels[0].weigh]  # follows a change of the finest scale
+        while max(grid.shape) > 2:
+            grid = grid.coarser()
+            self.levels.append(Level(Operator(grid, operator.element, operator.materials, operator.slots)))
+        for fine, coarse in itertools.pairwise(self.levels):
+            a, b = fine.operator, coarse.operator
+            self.setup += Transfer(a.grid, b.grid, voxels=True).restrict(b.scale[None], a.scale[None], always)
+            self.setup += [b.grid.halo(b.scale).fill, coarse.weigh]
+
+    def bind(
+        self, z: torch.Tensor, r: torch.Tensor, t: torch.Tensor, cases: torch.Tensor, depth: int = 0
+    ) -> list[Launch]:
+        """z = M r, where the scratch field t holds W r at the start."""
+        level = self.levels[depth]
+        steps: list[Launch] = []
+        if depth + 1 < len(self.levels):
+            below = self.levels[depth + 1]
+            transfer = Transfer(level.operator.grid, below.operator.grid)
+            coarse_z, coarse_r, coarse_t = (below.operator.field() for _ in range(3))
+            steps += level.operator.bind(RESIDUAL, z, t, r, cases)
+            steps += [*transfer.restrict(coarse_r, z, cases), below.jacobi(coarse_t, coarse_r, cases)]
+            steps += self.bind(coarse_z, coarse_r, coarse_t, cases, depth + 1)
+            steps += transfer.interpolate(t, coarse_z, cases)
+        return steps + level.operator.bind(SMOOTH, z, t, r, cases, smoother=level.smoother)
