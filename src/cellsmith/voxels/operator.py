@@ -27,7 +27,7 @@ STRAINED = "strained"  # -K (u + affine); its energy
 FORCED = "forced"  # b - K u; u.Ku - 2 u.b
 
 
-def _element_pair(run: Run, u: Pointer, starts: list[list[Value]], affine: list[Any]) -> list[list[Any]]:
+def element_pair(run: Run, u: Pointer, starts: list[list[Value]], affine: list[Any]) -> list[list[Any]]:
     """The modes of the elements below and above each node of a row. `starts` is [component][line]."""
     lines = [[butterflies([run.load(u, s, shift) for s in rows]) for rows in starts] for shift in (-1, 0, 1)]
     pair = []
@@ -66,7 +66,7 @@ def _energy(element: Element, modes: list[Any], scales: list[Value], matrix: Poi
     )
 
 
-def _masks(box: Box, row: Row, run: Run) -> list[Value]:
+def line_masks(box: Box, row: Row, run: Run) -> list[Value]:
     """Which lanes of each line of nodes belong to the box."""
     sides = [row.x >= box.x0, row.x + 1 < box.x1]
     if box.dimension == 3:
@@ -90,8 +90,8 @@ def _operator(
         offsets = [affine[case * element.unknowns + j] if j in moved else 0 for j in range(element.unknowns)]
         for row in box.rows(below=1):
             for run in box.runs():
-                here, masks = row.starts[0], _masks(box, row, run)
-                pair = _element_pair(run, u, [[i + start for start in row.starts] for i in reads], offsets)
+                here, masks = row.starts[0], line_masks(box, row, run)
+                pair = element_pair(run, u, [[i + start for start in row.starts] for i in reads], offsets)
                 scales = [[run.load(scale, t * box.size + here, z) for z in (-1, 0)] for t in range(terms)]
                 values, loads, products = [run.load(u, i + here) for i in reads], [], []
                 for i, forces in enumerate(_forces(element, pair, scales, matrix)):
