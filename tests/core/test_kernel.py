@@ -36,7 +36,7 @@ def moves(k, out, x, count):
     a, b = x[k.lane], x[k.lanes + k.lane]
     out[k.lane] = k.shuffle(a, b, 1)
     out[k.lanes + k.lane] = k.shuffle(a, b, 1, 2)
-    out[3 * k.lanes - 1 - k.lane] = a
+    out.store(3 * k.lanes - 1 - k.lane, a, (k.lane >= 0) & (k.program == 0))
     k.compress(out, k.program + 3 * k.lanes, a, a > 0)
     k.barrier()
     count.store(0, k.sum((a > 0).to(torch.int32)) + count.load(1, k.program > 0), k.program == 0)

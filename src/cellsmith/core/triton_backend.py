@@ -61,6 +61,8 @@ def _line(name: str, s: Statement, lanes: int) -> str:
         case "constant":
             number = repr(s.detail) if abs(s.detail) < float("inf") else f"float('{s.detail}')"
             return f"{name} = tl.full([], {number}, {_type(s.dtype)})"
+        case "splat" if s.dtype == torch.bool:  # the interpreter gives a comparison its operands' type
+            return f"{name} = tl.broadcast_to(tl.where({args[0]}, 1, 0), [{lanes}]) != 0"
         case "shuffle":
             item = f"({s.detail[0]} + {s.detail[1]} * (tl.arange(0, {lanes}) // {s.detail[2]}))"
             a, b = (f"tl.gather({v}, {item} % {lanes}, 0)" for v in args)
