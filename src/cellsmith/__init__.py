@@ -8,6 +8,16 @@ __version__ = "0.1.0"
 # Names load on first use, so that `cellsmith --help` does not wait for PyTorch.
 _HOMES = {
     "InputError": "core.errors",
+    "load_model": "potentials.loading",
+    "LennardJones": "potentials.pairs",
+    "Morse": "potentials.pairs",
+    "evaluate": "atoms.relax",
+    "relax": "atoms.relax",
+    "relax_stream": "atoms.relax",
+    "elastic": "atoms.elastic",
+    "Calculator": "atoms.calculator",
+    "homogenize": "voxels.homogenize",
+    "Homogenized": "voxels.result",
 }
 __all__ = sorted(_HOMES)
 

@@ -10,11 +10,13 @@ import typer
 
 from cellsmith import __version__
 from cellsmith.cli.common import note
+from cellsmith.cli.homogenize import Numbers, homogenize
 from cellsmith.core.errors import InputError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+app.command(cls=Numbers)(homogenize)
 
 
 def _show_version(asked: bool) -> None:

@@ -3,12 +3,15 @@
 This is Chronopoulos and Gear's form, with one reduction an iteration: z = M r and w = K z give g = r.z and
 z.w, and from them alpha and beta. A step lowers the energy, and its error |u - u*|_K^2, by alpha g. The error
 that is left is estimated as g times the largest ratio, so far, of the energy gained since a step to that
-step's g.
+step's g. A cell far softer than its stiffest phase has slow modes that the steps may not have met yet, so
+that ratio is also kept above a share of stiffest / effective.
 
 Once the estimate passes, or is about to, the residual is computed afresh from u. Only a step that passes on
 such a true residual is converged; otherwise CG restarts from it, and after too many restarts it has stalled.
 """
 
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -22,16 +25,43 @@ from cellsmith.voxels.multigrid import Level, chunks, pointwise, slot_of
 from cellsmith.voxels.operator import FORCED, PRODUCT, STRAINED
 
 RUNNING, CONVERGED, STALLED = range(3)
-# A slot's state. The first four are reported. FRESH_G and LEAST_G are since the last true residual.
-STATUS, STEPS, ERROR, ENERGY, ALPHA, BETA, G, FRESH_G, LEAST_G, CURVATURE, RATIO, RESTARTS = range(12)
-TOLERANCE, FLOOR, CONFIRM = range(12, 15)
-MEMORY = 64  # steps that the estimate looks back
-WIDTH = 16 + 2 * MEMORY  # the state, then for past steps g and the energy gained since
+MEMORY = 64  # steps that the estimate looks back; a longer solve has a longer tail, and scales it up
 MOST_RESTARTS = 12
 FIRST_RATIO = 1.5
 
 
+class Stop(NamedTuple):
+    """Energies are sums over the voxels."""
+
+    tolerance: float
+    floor: float  # stands in for a smaller energy
+    confirm: bool
+    stiffest: float = 0.0  # over the energy, it is the least ratio
+    hopeless: float = 0.0  # stall as soon as g would have to fall below this
+
+
+# A slot's state: these items, of which the first four are reported, then for past steps g and the gain since.
+ITEMS = (
+    "status",
+    "steps",
+    "error",
+    "energy",
+    "alpha",
+    "beta",
+    "g",
+    "fresh_g",
+    "curvature",
+    "ratio",
+    "restarts",
+)
+ITEMS += Stop._fields  # type: ignore[assignment]
+STATUS, STEPS, ERROR, ENERGY, ALPHA, BETA = range(6)
+WIDTH = len(ITEMS) + 2 * MEMORY
+
+
 class Preconditioner(Protocol):
+    setup: list[Launch]  # follows a change of the scale
+
     def bind(
         self, z: torch.Tensor, r: torch.Tensor, t: torch.Tensor, cases: torch.Tensor
     ) -> list[Launch]: ...
@@ -46,18 +76,15 @@ class Outcome(NamedTuple):
 
 
 @kernel
-def _begin(
-    k: Trace, state: Pointer, active: Pointer, fresh: Pointer, packed: Value, tolerance: Value, floor: Value,
-    confirm: Value,
-) -> None:  # fmt: skip
+def _begin(k: Trace, state: Pointer, active: Pointer, fresh: Pointer, packed: Value, *stop: Value) -> None:
     case, first = ((packed >> 4 * k.program) & 15) - 1, k.program * WIDTH
     active[k.program] = fresh[k.program] = case
     for part in range(2):
-        state[first + 16 + part * MEMORY + k.lane] = 0
-    start: dict[int, Any] = {STATUS: k.where(case < 0, CONVERGED, RUNNING), RATIO: FIRST_RATIO}
-    start |= {TOLERANCE: tolerance, FLOOR: floor, CONFIRM: confirm}
-    for item in range(CONFIRM + 1):
-        state[first + item] = start.get(item, 0)
+        state[first + len(ITEMS) + part * MEMORY + k.lane] = 0
+    start: dict[str, Any] = {"status": k.where(case < 0, CONVERGED, RUNNING), "ratio": FIRST_RATIO}
+    start |= dict(zip(Stop._fields, stop, strict=True))
+    for item, name in enumerate(ITEMS):
+        state[first + item] = start.get(name, 0)
 
 
 @kernel
@@ -70,10 +97,9 @@ def _add_tiles(k: Trace, totals: Pointer, sums: Pointer, count: Value) -> None:
 
 def _ratio(k: Trace, state: Pointer, first: Value, steps: Value, g: Value, gain: Value) -> Value:
     """Remember this step, and return the largest gain since a past step over that step's g."""
-    now = k.lane == steps.to(torch.int32) % MEMORY
-    past = k.where(now, g, state[first + 16 + k.lane])
-    gained = k.where(now, 0, state[first + 16 + MEMORY + k.lane]) + gain
-    state[first + 16 + k.lane], state[first + 16 + MEMORY + k.lane] = past, gained
+    now, places = k.lane == steps.to(torch.int32) % MEMORY, first + len(ITEMS) + k.lane
+    past, gained = k.where(now, g, state[places]), k.where(now, 0, state[places + MEMORY]) + gain
+    state[places], state[places + MEMORY] = past, gained
     return k.max(k.where(past > 0, gained / k.maximum(past, 1e-300), 0))
 
 
@@ -84,40 +110,29 @@ def _decide(
 ) -> None:  # fmt: skip
     slot, first = k.program, k.program * WIDTH
     case, true_residual = active[slot], fresh[slot] >= 0
-    old = [state[first + item] for item in range(CONFIRM + 1)]
+    old = SimpleNamespace(**{name: state[first + item] for item, name in enumerate(ITEMS)})
     k.barrier()
     moving[slot] = case
     with k.when(case >= 0):
         zw, g = totals[2 * slot], totals[2 * slot + 1]
-        energy = k.where(true_residual, totals[2 * (slots + slot)], old[ENERGY])
-        beta = k.where(true_residual, 0, g / k.maximum(old[G], 1e-300))
-        curvature = zw - beta * beta * old[CURVATURE]
+        beta = k.where(true_residual, 0, g / k.maximum(old.g, 1e-300))
+        curvature = zw - beta * beta * old.curvature
         sound = (curvature > 0) & (g > 0)  # else there is nothing left, or only rounding
         alpha = k.where(sound, g / k.maximum(curvature, 1e-300), 0)
-        ratio = k.maximum(_ratio(k, state, first, old[STEPS], g, alpha * g), old[RATIO])
-        energy = energy - alpha * g
-        error = ratio * abs(g) / k.maximum(abs(energy), old[FLOOR])
-        passed = error <= old[TOLERANCE]
-        done = passed & (true_residual | (old[CONFIRM] == 0))
-        nearly = (old[CONFIRM] > 0) & ~true_residual & (2 * error * beta <= old[TOLERANCE])
-        fresh_g, least_g = (k.where(true_residual, g, x) for x in (old[FRESH_G], k.minimum(g, old[LEAST_G])))
-        lost = (g < noise * k.maximum(fresh_g, abs(energy))) | (
-            g > 1e3 * least_g
-        )  # K is singular: CG would drift
-        again = ~done & (passed | nearly | lost | ~sound)
-        stalled = again & (old[RESTARTS] >= MOST_RESTARTS)
-        new: dict[int, Any] = {STATUS: k.where(done, CONVERGED, k.where(stalled, STALLED, RUNNING))}
-        new |= {STEPS: old[STEPS] + 1, RESTARTS: old[RESTARTS] + again.to(torch.float64)}
-        new |= {
-            ERROR: error,
-            ENERGY: energy,
-            ALPHA: alpha,
-            BETA: beta,
-            G: g,
-            CURVATURE: curvature,
-            RATIO: ratio,
-        }
-        for item, value in (new | {FRESH_G: fresh_g, LEAST_G: least_g}).items():
+        energy = k.where(true_residual, totals[2 * (slots + slot)], old.energy) - alpha * g
+        size = k.maximum(abs(energy), old.floor)
+        ratio = k.maximum(_ratio(k, state, first, old.steps, g, alpha * g), old.ratio)
+        amplified = k.maximum(ratio * k.maximum(old.steps / MEMORY, 1), old.stiffest / size) / size
+        error, fresh_g = abs(g) * amplified, k.where(true_residual, g, old.fresh_g)
+        done = (error <= old.tolerance) & (true_residual | (old.confirm == 0))
+        nearly = (old.confirm > 0) & ~true_residual & (error * k.minimum(2 * beta, 1) <= old.tolerance)
+        lost = ~sound | (g < noise * k.maximum(fresh_g, abs(energy)))  # K is singular, so CG would drift
+        again = ~done & (nearly | lost)
+        stalled = (again & (old.restarts >= MOST_RESTARTS)) | (old.hopeless * amplified > old.tolerance)
+        status = k.where(stalled, STALLED, k.where(done, CONVERGED, RUNNING))
+        restarts = old.restarts + again.to(torch.float64)
+        new = (status, old.steps + 1, error, energy, alpha, beta, g, fresh_g, curvature, ratio, restarts)
+        for item, value in enumerate(new):
             state[first + item] = value
         active[slot] = k.where(done | stalled, -1, case)
         fresh[slot] = k.where(again & ~stalled, case, -1)
@@ -188,10 +203,15 @@ class ConjugateGradients:
         return DeviceLoop(step, self.state[:, : ENERGY + 1])
 
     def run(
-        self, loop: DeviceLoop, cases: list[int], tolerance: float, floor: float, confirm: bool, limit: int
+        self, loop: DeviceLoop, cases: list[int], stop: Stop, limit: int, show: Callable[[str], None] | None
     ) -> np.ndarray:
         """Solve one case a slot, and return their reported states."""
         packed = sum((case + 1) << 4 * slot for slot, case in enumerate(cases))
-        settings = (packed, float(tolerance), max(float(floor), 1e-300), int(confirm))
-        _begin(len(self.state), self.state, self.active, self.fresh, *settings, lanes=MEMORY)
-        return loop.run(lambda state: state[:, STATUS].all(), limit)[0][: len(cases)]
+        _begin(len(self.state), self.state, self.active, self.fresh, packed, *map(float, stop), lanes=MEMORY)
+
+        def finished(state: np.ndarray) -> bool:
+            if show is not None:
+                show(f"iteration {state[:, STEPS].max():.0f}, error {state[:, ERROR].max():.0e}")
+            return all(state[:, STATUS].tolist())
+
+        return loop.run(finished, limit)[0][: len(cases)]

@@ -129,10 +129,10 @@ class Level:
 
 
 class Multigrid:
-    def __init__(self, operator: Operator) -> None:
-        self.levels = [Level(operator)]
+    def __init__(self, finest: Level) -> None:
+        self.levels, operator = [finest], finest.operator
         grid, always = operator.grid, operator.grid.device.zeros(1, dtype=torch.int64)
-        self.setup: list[Launch] = [self.levels[0].weigh]  # follows a change of the finest scale
+        self.setup: list[Launch] = [finest.weigh]
         while max(grid.shape) > 2:
             grid = grid.coarser()
             self.levels.append(Level(Operator(grid, operator.element, operator.materials, operator.slots)))

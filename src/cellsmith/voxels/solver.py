@@ -4,20 +4,24 @@ Lengths are in units of the shortest voxel edge, and K is scaled by the voxel's 
 tensor is the mean over voxels of s_e u_i^T K_e u_j. Everything is allocated once.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import torch
 
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.voxels import cg
-from cellsmith.voxels.cg import ConjugateGradients, Outcome
+from cellsmith.voxels.cg import ConjugateGradients, Outcome, Stop
 from cellsmith.voxels.element import Element
 from cellsmith.voxels.energy import Energies
+from cellsmith.voxels.green import Green
 from cellsmith.voxels.grid import Grid
-from cellsmith.voxels.multigrid import Multigrid
+from cellsmith.voxels.multigrid import Level, Multigrid
 from cellsmith.voxels.operator import STRAINED, Operator
 
+Progress = Callable[[int, str], None]  # cases done, and a text
+CAUTION = 0.1  # a confirmed solve expects modes as slow as effective / stiffest, divided by this
 BATCHED_NODES = {"cpu": 20_000, "cuda": 2_200_000}  # up to here, all cases run at once, to save launches
 
 
@@ -25,18 +29,34 @@ def slots_for(grid: Grid, element: Element) -> int:
     return element.cases if grid.voxels <= BATCHED_NODES[grid.device.where.type] * grid.ranks.size else 1
 
 
-class Solver:
-    """`materials` are one or two isotropic Voigt stiffnesses, or conductivities, of a size near 1."""
+def solver_bytes(grid: Grid, element: Element, fft: bool = False) -> int:
+    """The memory of a `Solver` with two materials."""
+    field, coarse, level = slots_for(grid, element) * element.components, 0, grid
+    while max(level.shape) > 2:
+        level = level.coarser()
+        coarse += (3 * field + 3) * level.size
+    fine = (element.cases * element.components + 5 * field + 3) * grid.size
+    return (fine + (field + 3) * grid.size if fft else fine + coarse) * grid.device.dtype.itemsize
 
-    def __init__(self, grid: Grid, *materials: np.ndarray, elastic: bool) -> None:
+
+class Solver:
+    """`materials` are one or two isotropic Voigt stiffnesses, or conductivities, of a size near 1.
+
+    The preconditioner is multigrid or, given a `reference` material, that material's Green operator.
+    """
+
+    def __init__(
+        self, grid: Grid, *materials: np.ndarray, elastic: bool, reference: np.ndarray | None = None
+    ) -> None:
         self.grid, self.element = grid, Element(grid.dimension, elastic)
         self.operator = Operator(grid, self.element, materials, slots_for(grid, self.element))
         self.scale = self.operator.scale
         self.u = self.operator.field(self.element.cases)
         self.energies = Energies(self.operator, self.u)
-        multigrid = Multigrid(self.operator)
-        self._setup = [grid.halo(self.scale).fill, *multigrid.setup]
-        self.cg = ConjugateGradients(multigrid.levels[0], multigrid)
+        level = Level(self.operator)
+        inverse = Multigrid(level) if reference is None else Green(grid, self.element, reference)
+        self._setup = [grid.halo(self.scale).fill, *inverse.setup]
+        self.cg = ConjugateGradients(level, inverse)
         self._loops: dict[tuple[int, int], DeviceLoop] = {}
         self._order = torch.arange(self.element.cases, device=grid.device.where)
 
@@ -49,29 +69,46 @@ class Solver:
 
     def solve(
         self, tolerance: float, cases: Iterable[int] | None = None, *, confirm: bool = True,
-        floor: float = 1e-9, limit: int = 1000,
+        floor: float = 1e-9, limit: int = 1000, impatient: bool = False, progress: Progress | None = None,
     ) -> Outcome:  # fmt: skip
-        """Improve `self.u` until each case's C_ii is within `tolerance` x max(C_ii, floor)."""
-        chosen = list(range(self.element.cases) if cases is None else cases)
-        return self._run(self.u, None, chosen, (tolerance, floor * self.grid.voxels, confirm, limit))
+        """Improve `self.u` until each case's C_ii is within `tolerance` x max(C_ii, floor).
+
+        `confirm` ends on a true residual, and estimates the error with more caution. An `impatient` solve
+        gives all cases up as soon as one seems beyond the precision.
+        """
+        voxels, rounding = self.grid.voxels, torch.finfo(self.u.dtype).eps ** 2
+        stop = Stop(
+            tolerance, floor * voxels, confirm, confirm * CAUTION * voxels, impatient * rounding * voxels
+        )
+        return self._run(self.u, None, cases, stop, limit, progress)
 
     def solve_forced(
         self, u: torch.Tensor, b: torch.Tensor, tolerance: float, cases: Iterable[int] | None = None, *,
         confirm: bool = True, limit: int = 1000,
     ) -> Outcome:  # fmt: skip
         """Improve u until the energy of its error in K u = b is `tolerance` times its own. Reuse u and b."""
-        return self._run(
-            u, b, list(range(len(u)) if cases is None else cases), (tolerance, 0.0, confirm, limit)
-        )
+        return self._run(u, b, cases, Stop(tolerance, 1e-150, confirm), limit, None)
 
-    def _run(self, u: torch.Tensor, b: torch.Tensor | None, cases: Sequence[int], settings: tuple) -> Outcome:
+    def _run(
+        self, u: torch.Tensor, b: torch.Tensor | None, cases: Iterable[int] | None, stop: Stop, limit: int,
+        progress: Progress | None,
+    ) -> Outcome:  # fmt: skip
         key = (u.data_ptr(), 0 if b is None else b.data_ptr())
         loop = self._loops.pop(key, None) or self.cg.loop(u, b)
         self._loops = dict([*self._loops.items(), (key, loop)][-8:])
         self.grid.halo(u).fill()
-        slots, states = self.operator.slots, np.zeros((len(cases), cg.ENERGY + 1))
-        for first in range(0, len(cases), slots):
-            states[first : first + slots] = self.cg.run(loop, list(cases[first : first + slots]), *settings)
+        chosen, slots = (
+            [int(case) for case in (range(len(u)) if cases is None else cases)],
+            self.operator.slots,
+        )
+        states = np.zeros((len(chosen), cg.ENERGY + 1))
+        for first in range(0, len(chosen), slots):
+            show = None if progress is None else partial(progress, first)
+            states[first : first + slots] = self.cg.run(
+                loop, chosen[first : first + slots], stop, limit, show
+            )
+            if stop.hopeless and cg.STALLED in states[:, cg.STATUS]:
+                break
         return Outcome(
             states[:, cg.STEPS].astype(int), states[:, cg.ERROR], states[:, cg.STATUS] == cg.CONVERGED
         )

@@ -1,0 +1,174 @@
+"""The effective stiffness or conductivity of a periodic, labelled image."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from cellsmith.core.device import Device, choose_device
+from cellsmith.core.errors import InputError
+from cellsmith.core.ranks import Ranks
+from cellsmith.core.timers import Timers
+from cellsmith.voxels.cell import Cell, as_labels, as_spacing, plane_runs, solver_order
+from cellsmith.voxels.cg import Outcome
+from cellsmith.voxels.element import Element
+from cellsmith.voxels.fields import as_load, local_fields
+from cellsmith.voxels.grid import ALONE, Grid
+from cellsmith.voxels.phases import parse_phases
+from cellsmith.voxels.result import Homogenized
+from cellsmith.voxels.solver import Solver, solver_bytes
+
+MOST_VOXELS = 2**33
+HOST_BYTES = 16  # a voxel of the whole image, while labels are counted and pieces found
+FLOOR = 1e-6  # a diagonal entry below this share of the softest phase has the tolerance of one that large
+
+
+class NotConverged(RuntimeWarning):
+    pass
+
+
+def check_size(
+    shape: Sequence[int], elastic: bool, device: Device, ranks: Ranks = ALONE, spacing: Any = None,
+    extra: int = 0, fft: bool = False,
+) -> None:  # fmt: skip
+    """Refuse a grid that cannot fit, from its shape alone. `extra` counts more bytes a voxel on the host."""
+    voxels, size = math.prod(shape), " x ".join(map(str, shape))
+    if voxels > MOST_VOXELS:
+        raise InputError(f"the image has {size} voxels, and the limit is {MOST_VOXELS:,}")
+    order, edges = solver_order(shape), as_spacing(spacing, len(shape))
+    grid = Grid.of([shape[axis] for axis in order], device, [edges[axis] for axis in order], ranks)
+    solver, host = (
+        solver_bytes(grid, Element(len(shape), elastic), fft),
+        replace(device, where=torch.device("cpu")),
+    )
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if ranks.size > 1 else 1
+    needs = {device: solver}
+    needs[host] = sharing * max(HOST_BYTES * voxels, needs.get(host, 0) + 2 * voxels) + extra * voxels
+    for place, needed in needs.items():
+        if needed > (free := place.free_bytes()):
+            raise InputError(
+                f"{size} voxels need about {needed / 2**30:.1f} GiB on the {place.where.type.upper()}, and"
+                f" {free / 2**30:.1f} GiB are free; crop or coarsen the image, or split it with torchrun"
+            )
+
+
+def _choice(name: str, given: Any, choices: Sequence[str]) -> str:
+    if (text := str(given).strip().lower()) not in choices:
+        raise InputError(f"unknown {name} {given!r}; choose {' or '.join(choices)}")
+    return text
+
+
+def _prefers_fft(cell: Cell) -> bool:
+    """Multigrid slows down as a phase nears incompressibility, and the Green operator as the contrast grows.
+
+    An FFT iteration costs about 1.5 of multigrid's, and the factor 4 is where their times crossed.
+    """
+    tensors = cell.tensors[:-1]
+    if not (cell.element.elastic and cell.solid[:-1].all()):
+        return False
+    axial, shear = tensors[:, 0, 0], tensors[:, -1, -1]
+    return bool((axial / shear).max() >= 4 * max(moduli.max() / moduli.min() for moduli in (axial, shear)))
+
+
+def _build(cell: Cell, device: Device, ranks: Ranks, fft: bool) -> Solver:
+    grid = Grid.of(cell.index.shape, device, cell.spacing, ranks)
+    materials, scales = cell.mixture()
+    reference = np.tensordot(list(cell.fractions.values()), cell.tensors[:-1], 1) / cell.unit if fft else None
+    solver = Solver(grid, *materials, elastic=cell.element.elastic, reference=reference)
+    table = scales.astype(np.float32 if device.precision == "single" else float)
+    for run in plane_runs(grid.slab, grid.shape):
+        local = slice(run.start - grid.slab.start, run.stop - grid.slab.start)
+        solver.scale[:, local] = torch.from_numpy(table.take(cell.index[run], 1))
+    solver.set_scale()
+    return solver
+
+
+def homogenize(
+    labels: Any, phases: Mapping[Any, Any] | Iterable[str], *, spacing: Any = None, plane: str = "strain",
+    tolerance: float = 1e-5, max_iterations: int = 5000, preconditioner: str = "auto", load: Any = None,
+    device: Any = None, precision: str = "single", ranks: Ranks = ALONE,
+    progress: Callable[[int, str], None] | None = None,
+) -> Homogenized:  # fmt: skip
+    """Homogenize `labels` [x, y(, z)], whose `phases` are "void", {"E": ..., "nu": ...} or {"k": ...}.
+
+    `tolerance` is the relative error allowed in the tensor. With a `load`, which is a case such as "xx" or a
+    macroscopic strain or gradient, the result holds the local `fields`. A solve that stalls in single
+    precision is repeated in double. One that does not converge gives a `NotConverged` warning.
+    """
+    labels, materials, chosen = as_labels(labels), parse_phases(phases), choose_device(device, precision)
+    edges, plane = as_spacing(spacing, labels.ndim), _choice("plane", plane, ("strain", "stress"))
+    method = _choice("preconditioner", preconditioner, ("auto", "multigrid", "fft"))
+    element = Element(labels.ndim, any(material.young for material in materials.values()))
+    macroscopic = None if load is None else as_load(load, element)
+    if not 0 < tolerance < 1 or max_iterations < 1:
+        raise InputError("the tolerance must lie between 0 and 1, and the iteration limit be at least 1")
+    if plane == "stress" and labels.ndim == 3:
+        raise InputError("plane stress is for 2D images, and this one is 3D")
+    if method == "fft" and ranks.size > 1:
+        raise InputError("the fft preconditioner runs on one rank; choose auto or multigrid")
+    extra = 0 if load is None else 4 * element.cases * chosen.dtype.itemsize
+    check_size(labels.shape, element.elastic, chosen, ranks, edges, extra, method == "fft")
+    timers = Timers(chosen.where)
+    with timers("phases and paths"):
+        cell = Cell(labels, materials, edges, plane)
+        cell.drop_islands()
+    fft = method == "fft" or (method == "auto" and ranks.size == 1 and _prefers_fft(cell))
+    solver, outcome = _solve(cell, chosen, ranks, fft, (tolerance, max_iterations), timers, progress)
+    with timers("tensor"):
+        tensor = 0 * cell.resisted if solver is None else solver.tensor().cpu().numpy() * cell.unit
+        tensor = (cell.resisted @ tensor @ cell.resisted)[np.ix_(cell.cases, cell.cases)]
+    fields = {}
+    if macroscopic is not None:
+        with timers("local fields"):
+            fields = local_fields(cell, solver, macroscopic)
+    if not (converged := bool(outcome.converged.all())):
+        cause = (
+            "raise max_iterations" if outcome.iterations.max() >= max_iterations else "loosen the tolerance"
+        )
+        cell.notes.append(f"The solve did not converge, so the diagonal is only an upper bound; {cause}.")
+        warnings.warn(cell.notes[-1], NotConverged, stacklevel=2)
+    settings = {
+        "shape": list(labels.shape), "spacing": list(edges), "plane": plane, "tolerance": tolerance,
+        "max_iterations": max_iterations, "preconditioner": "fft" if fft else "multigrid",
+        "precision": (solver.grid.device if solver else chosen).precision, "device": str(chosen),
+        "ranks": ranks.size, "load": None if macroscopic is None else macroscopic.tolist(),
+    }  # fmt: skip
+    return Homogenized(
+        (tensor + tensor.T) / 2, converged, outcome.iterations[cell.cases], outcome.error[cell.cases],
+        materials, cell.fractions, settings, cell.notes, timers.seconds(), fields,
+    )  # fmt: skip
+
+
+def _solve(
+    cell: Cell,
+    device: Device,
+    ranks: Ranks,
+    fft: bool,
+    stop: tuple[float, int],
+    timers: Timers,
+    progress: Any,
+) -> tuple[Solver | None, Outcome]:
+    """Solve the cases that something resists. Without any, there is no solver."""
+    cases, (tolerance, limit), count = np.flatnonzero(cell.resisted.any(1)), stop, cell.element.cases
+    outcome = Outcome(np.zeros(count, int), np.zeros(count), np.ones(count, bool))
+    if not len(cases):
+        return None, outcome
+    with timers("set-up"):
+        solver = _build(cell, device, ranks, fft)
+    with timers("solve"):
+        floor, single = FLOOR * cell.softest, device.precision == "single"
+        found = solver.solve(tolerance, cases, floor=floor, limit=limit, impatient=single, progress=progress)
+    for whole, part in zip(outcome, found, strict=True):
+        whole[cases] = part
+    if not single or (found.converged | (found.iterations >= limit)).all():
+        return solver, outcome
+    del solver
+    cell.notes.append("Single precision could not reach the tolerance, so the solve was repeated in double.")
+    double = replace(device, dtype=torch.float64)
+    check_size(cell.index.shape, cell.element.elastic, double, ranks, cell.spacing, fft=fft)
+    return _solve(cell, double, ranks, fft, stop, timers, progress)

@@ -1,0 +1,77 @@
+"""`cellsmith homogenize`, and what it stores."""
+
+import json
+
+import h5netcdf
+import numpy as np
+import pytest
+from PIL import Image
+from support import ROOT, command
+from typer.testing import CliRunner
+
+from cellsmith import Homogenized, InputError, homogenize
+from cellsmith.cli import app
+from cellsmith.voxels.images import read_image
+
+SAMPLES = ROOT / "tests" / "samples"
+CELL = (np.random.default_rng(0).random((6, 5, 4)) < 0.7).astype("u1")
+PHASES = ["--phase", "0:void", "--phase", "1:E=2,nu=0.3"]
+EXPECTED = {"labels": CELL, "phases": PHASES[1::2], "spacing": (1, 2, 1.5)}
+
+
+def run(*args):
+    return CliRunner().invoke(app, ["homogenize", *map(str, args)], catch_exceptions=False)
+
+
+@pytest.fixture
+def raw(tmp_path):
+    CELL.T.tofile(tmp_path / "cell.raw")
+    return [tmp_path / "cell.raw", "--shape", 6, 5, 4, "--spacing", 1, 2, 1.5, *PHASES]
+
+
+def test_all_outputs_are_written_and_kept(raw, tmp_path):
+    names = {"-o": "c.json", "--fields": "f.vti", "--plot": "p.png"}
+    outputs = [word for option, name in names.items() for word in (option, tmp_path / name)]
+    done = run(*raw, *outputs, "--load", 0, 0, 0, 0, 0, -1e-3, "--json")
+    summary, expected = json.loads(done.stdout), homogenize(**EXPECTED, load=[0, 0, 0, 0, 0, -1e-3])
+    assert done.exit_code == 0 and summary["seconds"] > 0 and "solve" in summary["stages"]
+    np.testing.assert_allclose(summary["stiffness"], expected.stiffness)
+    assert str(Homogenized.load(tmp_path / "c.json")) == str(expected)
+    stress = read_image(tmp_path / "f.vti", variable="stress_xy")
+    assert (stress.labels == expected.fields["stress"][..., 5]).all() and stress.spacing == [1, 2, 1.5]
+    assert Image.open(tmp_path / "p.png").width > 500
+    with pytest.raises(InputError, match="--overwrite"):
+        run(*raw, *outputs)
+
+
+def test_a_design_needs_no_options(tmp_path):
+    with h5netcdf.File(tmp_path / "cell.nc", "w") as file:
+        file.dimensions = dict(zip("xy", CELL.shape, strict=False))
+        file.create_variable("density", ("x", "y"), data=0.5 * CELL[..., 0])
+        file.create_variable("solid", ("x", "y"), data=CELL[..., 0])
+        file.attrs.update(spacing=[1.0, 2.0], plane="stress", solid_material="E=2,nu=0.3")
+    expected = homogenize(CELL[..., 0], PHASES[1::2], spacing=(1, 2), plane="stress")
+    assert str(expected) in run(tmp_path / "cell.nc").stdout
+    assert "Effective conductivity" in run(tmp_path / "cell.nc", "--phase", "1:k=1").stdout
+
+
+def test_exit_status_tells_unconverged_from_wrong(raw):
+    done = run(*raw, "--max-iterations", 1)
+    assert done.exit_code == 1 and "NOT CONVERGED" in done.stdout
+    done = command("homogenize", *raw[:-2])
+    assert done.returncode == 2 and "labels 0 (" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_stored_results_of_format_1_open():
+    stored = Homogenized.load(SAMPLES / "homogenize-1.json")
+    labels = read_image(SAMPLES / "homogenize-1.vti", variable="label").labels
+    again = homogenize(labels, stored.phases, spacing=stored.settings["spacing"])
+    np.testing.assert_allclose(stored.stiffness, again.stiffness, atol=1e-4)
+    assert stored.fractions == again.fractions and "Voigt order" in str(stored)
+
+
+def test_a_later_format_is_refused(tmp_path):
+    stored = json.loads((SAMPLES / "homogenize-1.json").read_text())
+    (tmp_path / "new.json").write_text(json.dumps(stored | {"format_version": 99}))
+    with pytest.raises(InputError, match="version 99"):
+        Homogenized.load(tmp_path / "new.json")

@@ -1,0 +1,161 @@
+"""One image, saved in the ways that people save it."""
+
+import base64
+import zlib
+
+import h5netcdf.legacyapi
+import h5py
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+from scipy.io import netcdf_file
+
+from cellsmith import InputError
+from cellsmith.voxels.images import read_image
+from cellsmith.voxels.phases import parse_label
+from cellsmith.voxels.vti import write_vti
+
+CELL = np.random.default_rng(0).choice(np.array([0, 85, 255], "u1"), (5, 6, 11))
+PAGES = np.ascontiguousarray(CELL.T)
+GREY = Image.fromarray(PAGES[0])
+
+
+def hdf5(path, array, labels=""):
+    with h5py.File(path, "w") as file:
+        file["times"], file["scan/labels"] = np.arange(3), array
+        for axis, label in zip(file["scan/labels"].dims, labels, strict=False):
+            axis.label = label
+
+
+def netcdf(path, opener, kind):
+    with opener(path, "w") as file:
+        for name, size in zip(("nz", "ny", "nx"), PAGES.shape, strict=True):
+            file.createDimension(name, size)
+        file.createVariable("phase", kind, ("nz", "ny", "nx"))[:] = PAGES
+
+
+def vti(path, form, compressed):
+    payload = zlib.compress(PAGES.tobytes()) if compressed else PAGES.tobytes()
+    header = np.array([1, PAGES.size, 0, len(payload)] if compressed else [len(payload)], "<u4").tobytes()
+    packed = (
+        base64.b64encode(header) + base64.b64encode(payload)
+        if compressed
+        else base64.b64encode(header + payload)
+    )
+    text = " ".join(map(str, PAGES.ravel())) if form == "ascii" else packed.decode()
+    path.write_text(
+        f"""<VTKFile type="ImageData" {'compressor="vtkZLibDataCompressor"' * compressed}><ImageData>
+        <Piece Extent="1 5 0 5 0 10"><PointData><DataArray type="UInt8" Name="a" format="{form}">
+        {text}</DataArray></PointData></Piece></ImageData></VTKFile>"""
+    )
+
+
+def slices(path, name="slice {}.PNG"):
+    path.mkdir()
+    for z, page in enumerate(PAGES):
+        Image.fromarray(page).save(path / name.format(z))
+    (path / "notes.txt").write_text("scan 7")
+    (path / "._slice 0.PNG").write_text("")
+
+
+def page_by_page(path):
+    for page in PAGES:
+        tifffile.imwrite(path, page, append=True)
+
+
+WHOLE = {
+    "c.npy": lambda p: np.save(p, CELL),
+    "fortran.npy": lambda p: np.save(p, np.asfortranarray(CELL, ">f4")),
+    "one.npz": lambda p: np.savez_compressed(p, labels=CELL, spacing=[1, 1, 1]),
+    "stack.TIF": lambda p: tifffile.imwrite(p, PAGES),
+    "lzw.tiff": lambda p: tifffile.imwrite(p, PAGES.astype(">u2"), compression="lzw"),
+    "rgb.tif": lambda p: tifffile.imwrite(p, PAGES[..., None].repeat(3, -1), photometric="rgb"),
+    "imagej.tif": lambda p: tifffile.imwrite(p, PAGES, imagej=True),
+    "appended.tif": page_by_page,
+    "pillow.tif": lambda p: GREY.save(p, save_all=True, append_images=[*map(Image.fromarray, PAGES[1:])]),
+    "plain.h5": lambda p: hdf5(p, CELL),
+    "labelled.hdf5": lambda p: hdf5(p, PAGES, "zyx"),
+    "four.nc": lambda p: netcdf(p, h5netcdf.legacyapi.Dataset, "u1"),
+    "classic.nc": lambda p: netcdf(p, netcdf_file, "h"),
+    "ours.vti": lambda p: write_vti(p, {"label": CELL}, (1, 1, 1)),
+    "text.vti": lambda p: vti(p, "ascii", False),
+    "base64.vti": lambda p: vti(p, "binary", False),
+    "zlib.vti": lambda p: vti(p, "binary", True),
+    "pictures": slices,
+    "tiffs": lambda p: slices(p, "s{:04}_seg.tif"),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_each_format_gives_the_same_cell(name, tmp_path):
+    WHOLE[name](tmp_path / name)
+    np.testing.assert_array_equal(read_image(tmp_path / name).labels, CELL)
+
+
+@pytest.mark.parametrize("name", [name for name in WHOLE if "." in name])
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_file_cut_short_is_refused_unless_whole(name, kept, tmp_path):
+    WHOLE[name](path := tmp_path / name)
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    try:
+        np.testing.assert_array_equal(read_image(path).labels, CELL)  # ImageJ puts all pixels first
+    except InputError as error:
+        assert name in str(error)
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA", "LA", "I;16"])
+def test_picture_modes_give_the_same_labels(mode, tmp_path):
+    (GREY.quantize(3) if mode == "P" else GREY.convert(mode)).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png").labels, CELL[..., 0])
+
+
+def test_bits_colours_and_transparency(tmp_path):
+    solid, path = PAGES[0] > 0, tmp_path / "a.png"
+    Image.fromarray(solid).save(path)
+    np.testing.assert_array_equal(read_image(path).labels, solid.T)
+    Image.fromarray(np.where(solid[..., None], [255, 0, 16], 255).astype("u1")).save(path)
+    np.testing.assert_array_equal(read_image(path).labels, np.where(solid.T, parse_label("#ff0010"), 255))
+    Image.fromarray((solid[..., None] * [0, 0, 0, 255]).astype("u1")).save(path)
+    with pytest.raises(InputError, match="transparent"):
+        read_image(path)
+
+
+def test_raw_bytes_have_x_fastest_and_the_right_size(tmp_path):
+    PAGES.astype(">u2").tofile(path := tmp_path / "a.raw")
+    np.testing.assert_array_equal(read_image(path, shape=CELL.shape, dtype=">u2").labels, CELL)
+    for shape, cause in [(CELL.shape, "try --dtype uint16"), ((5, 6, 7), "660 bytes"), (None, "--shape")]:
+        with pytest.raises(InputError, match=cause):
+            read_image(path, shape=shape)
+
+
+def test_spacing_comes_from_the_file_and_follows_the_axes(tmp_path):
+    about = {"axes": "ZYX", "spacing": 2.0, "unit": "um"}
+    tifffile.imwrite(path := tmp_path / "a.tif", PAGES, imagej=True, resolution=(2, 4), metadata=about)
+    assert read_image(path).spacing == [0.5, 0.25, 2]
+    turned = read_image(path, axes="xyz")
+    assert turned.spacing == [2, 0.25, 0.5] and (turned.labels == PAGES).all()
+
+
+def test_ambiguous_files_name_the_cause(tmp_path):
+    np.savez(tmp_path / "two.npz", a=CELL, b=CELL + 1)
+    with pytest.raises(InputError, match=r"--variable.*a, b"):
+        read_image(tmp_path / "two.npz")
+    assert (read_image(tmp_path / "two.npz", variable="b").labels == CELL + 1).all()
+    slices(folder := tmp_path / "slices")
+    (folder / "slice 4.PNG").rename(folder / "preview.png")
+    with pytest.raises(InputError, match=r"preview\.png"):
+        read_image(folder)
+    (folder / "preview.png").unlink()
+    with pytest.raises(InputError, match=r"missing.*slice 3"):
+        read_image(folder)
+
+
+def test_a_huge_image_is_refused_by_its_header(tmp_path):
+    def admit(shape):
+        raise InputError(f"{shape} is too large")
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", (10**5,) * 3, "u1", chunks=(64,) * 3)
+    with pytest.raises(InputError, match="100000"):
+        read_image(tmp_path / "a.h5", admit=admit)
