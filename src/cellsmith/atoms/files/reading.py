@@ -1,12 +1,20 @@
-"""Structures from files and folders."""
+"""Structures from files and folders, one at a time. Whatever cannot be read is reported in its place."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from ase import Atoms
 
+from cellsmith.atoms.files.fields import VERSION_KEY, check_occupancies, keep_input_results
+from cellsmith.atoms.files.formats import FORMATS, checked_format, detect, expand
+from cellsmith.atoms.files.streams import check_atom_count, is_compressed, plain_name
 from cellsmith.core.errors import InputError
+
+_SUFFIX = re.compile(r"(?i)(?<=.)\.((ext)?xyz|cif|vasp|poscar|contcar|traj|db|jsonl?|pwi|in|data|lmp)$")
+_COUNTING_BUDGET = 256 << 20  # bytes; about 0.2 s
 
 
 @dataclass(frozen=True)
@@ -17,30 +25,123 @@ class Unreadable:
     reason: str
 
 
-def input_files(paths: Sequence[str | Path]) -> list[Path]:
-    files = []
-    for path in map(Path, paths):
-        if not path.exists():
-            raise InputError(f"{path} does not exist")
-        files += sorted(path.iterdir()) if path.is_dir() else [path]
-    return files
+def read_structures(paths: Sequence[str | Path], format: str | None = None) -> Iterator[Atoms | Unreadable]:
+    """Every structure, lazily and in order, with info["source"] and info["id"] unless it has its own."""
+    format = checked_format(format)
+    files = expand(paths, format)
+    return (item for path, root in files for item in _read_file(path, _default_id(path, root), format))
 
 
 def count_structures(paths: Sequence[str | Path], format: str | None = None) -> int | None:
-    return None
+    """The total for a progress bar, or None where it would take parsing. Damaged files can put it off."""
+    format = checked_format(format)
+    total, budget = 0, _COUNTING_BUDGET
+    for path, _ in expand(paths, format):
+        try:
+            kind = format or detect(path)
+            budget -= path.stat().st_size if kind in ("extxyz", "cif", "json") else 0
+            count = _count(path, kind) if budget > 0 else None
+        except Exception:
+            count = 1
+        if count is None:
+            return None
+        total += count
+    return total
 
 
-def read_structures(paths: Sequence[str | Path], format: str | None = None) -> Iterator[Atoms | Unreadable]:
-    return (item for path in input_files(paths) for item in _read(path, format))
+def _read_file(path: Path, name: str, format: str | None) -> Iterator[Atoms | Unreadable]:
+    """One item is read ahead, as only a file with several numbers them."""
+    items = _items(path, format)
+    item, following = next(items, "the file holds no structure"), next(items, None)
+    if following is None:
+        yield _labelled(item, str(path), name)
+        return
+    yield _labelled(item, f"{path}@0", f"{name}-0")
+    yield _labelled(following, f"{path}@1", f"{name}-1")
+    for index, item in enumerate(items, 2):
+        yield _labelled(item, f"{path}@{index}", f"{name}-{index}")
 
 
-def _read(path: Path, format: str | None) -> Iterator[Atoms | Unreadable]:
-    from ase.io import iread
-
+def _items(path: Path, format: str | None) -> Iterator[Atoms | str]:
+    """Structures, or the reasons why not. Parsers raise errors of every type on bad input."""
     try:
-        for frame, atoms in enumerate(iread(path, ":", format=format)):
-            atoms.info.setdefault("source", f"{path}@{frame}")
-            atoms.info.setdefault("id", f"{path.stem}-{frame}")
-            yield atoms
+        if path.is_dir():
+            raise InputError("the folder cannot be listed")
+        format = format or detect(path)
+        if format is None:
+            raise InputError(f"the format is not recognized; give --format, one of {', '.join(FORMATS)}")
+        for frame in FORMATS[format].frames(path):
+            try:
+                yield _checked(frame())
+            except Exception as error:
+                yield _reason(error, format)
     except Exception as error:
-        yield Unreadable(str(path), str(error))
+        yield _reason(error, format)
+
+
+def _checked(atoms: Atoms) -> Atoms:
+    check_atom_count(len(atoms))
+    if VERSION_KEY not in atoms.info:  # a failed result of ours may hold anything
+        if not 0 < min(numbers := atoms.numbers.tolist()) <= max(numbers) <= 118:
+            raise InputError("an atom is no element: its atomic number is outside 1 to 118")
+        if not (np.isfinite(atoms.positions).all() and np.isfinite(atoms.cell.array).all()):
+            raise InputError("a position or a cell vector is not finite")
+    if isinstance(sites := atoms.info.get("occupancy"), dict):  # left by ASE's CIF reader
+        check_occupancies(
+            share for site in sites.values() if isinstance(site, dict) for share in site.values()
+        )
+    keep_input_results(atoms)
+    return atoms
+
+
+def _reason(error: Exception, format: str | None) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    detail = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
+    return f"not a valid {format or 'structure'} file: {' '.join(detail.split())[:300]}"
+
+
+def _labelled(item: Atoms | str, source: str, name: str) -> Atoms | Unreadable:
+    if isinstance(item, str):
+        return Unreadable(source, item)
+    item.info.setdefault("id", name)
+    item.info.setdefault("source", source)
+    return item
+
+
+def _default_id(path: Path, root: Path) -> str:
+    """The path below the folder given, without suffixes. A bare POSCAR takes its folder's name too."""
+    name = _SUFFIX.sub("", plain_name(path))
+    folders = path.parent.parts[len(root.parts) :]
+    if not folders and name in ("POSCAR", "CONTCAR"):
+        folders = path.absolute().parent.parts[1:][-1:]
+    return "/".join([*folders, name])
+
+
+def _count(path: Path, format: str | None) -> int | None:
+    if format in ("vasp", "lammps-data", "espresso-in", None):
+        return 1
+    if is_compressed(path) or not path.is_file():
+        return None
+    if format in ("traj", "db"):
+        from cellsmith.atoms.files import databases
+
+        return databases.trajectory_length(path) if format == "traj" else databases.sqlite_length(path)
+    marks = {
+        "extxyz": (b"Properties=",),
+        "cif": (b"_atom_site_fract_x",),
+        "json": (b'"sites"', b'"positions"'),
+    }
+    count = lines = 0
+    with path.open("rb") as file:
+        first = file.readline(64)
+        while chunk := file.read(1 << 22):
+            chunk = (b"" if lines else first) + chunk + file.readline(1 << 22)
+            count += sum(map(chunk.count, marks[str(format)]))
+            lines += 1 if count else chunk.count(b"\n") + 1
+    if format == "extxyz" and not count:  # plain xyz, if its frames are of one size
+        count, left = divmod(lines, int(first) + 2)
+        return count if left < 3 else None
+    return count or 1

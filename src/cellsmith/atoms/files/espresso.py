@@ -1,0 +1,114 @@
+"""Input files of Quantum ESPRESSO's pw.x. The lattice is settled here, and ASE parses the cards."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from math import sqrt
+from pathlib import Path
+
+import numpy as np
+from ase import Atoms
+from ase.cell import Cell
+from ase.io.espresso import ffloat, get_atomic_positions, get_cell_parameters, label_to_symbol, units
+
+from cellsmith.atoms.files.fields import element_number, fix_atoms
+from cellsmith.atoms.files.frames import Frame
+from cellsmith.atoms.files.streams import check_atom_count, read_text
+from cellsmith.core.errors import InputError
+
+# Twice the primitive vectors, in units of the conventional cell's edges, by ibrav.
+_PRIMITIVE = ((2, 0, 0), (0, 2, 0), (0, 0, 2))
+_CENTRED = {
+    **dict.fromkeys((1, 4, 6, 8, 12, -12, 14), _PRIMITIVE),
+    2: ((-1, 0, 1), (0, 1, 1), (-1, 1, 0)),
+    3: ((1, 1, 1), (-1, 1, 1), (-1, -1, 1)),
+    -3: ((-1, 1, 1), (1, -1, 1), (1, 1, -1)),
+    7: ((1, -1, 1), (1, 1, 1), (-1, -1, 1)),
+    9: ((1, 1, 0), (-1, 1, 0), (0, 0, 2)),
+    -9: ((1, -1, 0), (1, 1, 0), (0, 0, 2)),
+    91: ((2, 0, 0), (0, 1, -1), (0, 1, 1)),
+    10: ((1, 0, 1), (1, 1, 0), (0, 1, 1)),
+    11: ((1, 1, 1), (-1, 1, 1), (-1, -1, 1)),
+    13: ((1, 0, -1), (0, 2, 0), (1, 0, 1)),
+}
+_CARD = re.compile(r"(?i)^(ATOMIC_POSITIONS|CELL_PARAMETERS)")
+
+
+def frames(path: Path) -> Iterator[Frame]:
+    yield partial(_read, path)
+
+
+def _read(path: Path) -> Atoms:
+    text = re.sub(r"""'[^'\n]*'|"[^"\n]*"|[!#].*""", "", read_text(path))
+    if not (namelist := re.search(r"(?is)&system\b(.*?)(?:/|&end)", text)):
+        raise InputError("not a pw.x input: there is no &SYSTEM namelist")
+    pairs = re.findall(r"(\w+(?:\s*\(\s*\d\s*\))?)\s*=\s*([-+]?[\d.][\w.+-]*)", namelist[1])
+    system = {re.sub(r"\s", "", key).lower(): value for key, value in pairs}
+    if int(system.get("space_group", 0)):
+        raise InputError("space_group and crystal_sg are not supported; list every atom")
+    for key in ("ibrav", "nat"):
+        if key not in system:
+            raise InputError(f"&SYSTEM does not give {key}")
+    check_atom_count(count := int(system["nat"]))
+    lines = [
+        _CARD.sub(lambda card: card[0].upper(), line.strip()) for line in text.replace(",", " ").split("\n")
+    ]
+    lines = [line for line in lines if line]
+    _check_positions(lines, count)
+    cell, alat = _lattice(system, lines)
+    labels, positions, moves = zip(*get_atomic_positions(lines, count, cell, alat), strict=True)
+    numbers = [element_number(label_to_symbol(label)) for label in labels]
+    atoms = Atoms(numbers=numbers, positions=positions, cell=cell, pbc=True)
+    fix_atoms(atoms, np.array([flags or (1, 1, 1) for flags in moves]) == 0)
+    return atoms
+
+
+def _check_positions(lines: list[str], count: int) -> None:
+    start = next((index for index, line in enumerate(lines) if line.startswith("ATOMIC_POSITIONS")), None)
+    if start is None:
+        raise InputError("there is no ATOMIC_POSITIONS card")
+    rows = [*lines[start + 1 :], ""]
+    found = next(
+        index for index, row in enumerate(rows) if not re.match(r"[A-Za-z]\S*(\s+[-+.\d(]\S*){3}", row)
+    )
+    if found != count:
+        raise InputError(f"nat is {count} and ATOMIC_POSITIONS has {found} atoms")
+
+
+def _lattice(system: dict[str, str], lines: list[str]) -> tuple[np.ndarray, float]:
+    """The cell and the lattice parameter, in angstrom."""
+    ibrav = int(system["ibrav"])
+    shape = {
+        key: ffloat(value) for key, value in system.items() if re.fullmatch(r"celldm.*|[abc]|cos..", key)
+    }
+    alat = shape.get("celldm(1)", 0) * units["Bohr"] or shape.get("a")
+    if ibrav == 0:
+        cell, stated = get_cell_parameters(lines, alat)
+        if cell is None:
+            raise InputError("ibrav is 0 and there is no CELL_PARAMETERS card")
+        return cell, stated or alat or float(np.linalg.norm(cell[0]))
+    if not alat:
+        raise InputError(f"ibrav is {ibrav} and &SYSTEM gives neither celldm(1) nor A")
+    if shape.get("celldm(1)"):
+        celldm = [shape.get(f"celldm({index})", 0.0) for index in range(2, 7)]
+    else:
+        cosines = {14: ("cosbc", "cosac", "cosab"), -12: ("", "cosac", "")}.get(ibrav, ("cosab", "", ""))
+        celldm = [shape.get(key, 0) / alat for key in "bc"] + [shape.get(key, 0.0) for key in cosines]
+    return alat * _bravais(ibrav, *celldm), alat
+
+
+def _bravais(ibrav: int, b: float, c: float, cos4: float, cos5: float, cos6: float) -> np.ndarray:
+    """pw.x's lattice vectors in units of alat, from celldm(2) to celldm(6)."""
+    if abs(ibrav) == 5:
+        x, y, z = sqrt((1 - cos4) / 2), sqrt((1 - cos4) / 6), sqrt((1 + 2 * cos4) / 3)
+        if ibrav == 5:
+            return np.array([(x, -y, z), (0, 2 * y, z), (-x, -y, z)])
+        return (z + sqrt(2) * y * (1 - 3 * np.eye(3))) / sqrt(3)
+    if ibrav not in _CENTRED:  # -13 has changed its meaning between versions of pw.x
+        raise InputError(f"ibrav = {ibrav} is not supported; use ibrav = 0 and CELL_PARAMETERS")
+    lengths = (1, 1, 1) if abs(ibrav) <= 3 else (1, 1, c) if 4 <= ibrav <= 7 else (1, b, c)
+    if min(lengths) <= 0:
+        raise InputError(f"ibrav = {ibrav} needs more lengths: celldm(2) and celldm(3), or B and C")
+    cosines = {4: (0, 0, -0.5), 12: (0, 0, cos4), 13: (0, 0, cos4), -12: (0, cos5, 0), 14: (cos4, cos5, cos6)}
+    angles = np.degrees(np.arccos(cosines.get(ibrav, (0, 0, 0))))
+    return np.array(_CENTRED[ibrav]) / 2 @ Cell.fromcellpar([*lengths, *angles]).array

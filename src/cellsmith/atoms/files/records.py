@@ -1,0 +1,146 @@
+"""A record is one result as an extxyz frame, at full precision. Every output is made from records."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.data import chemical_symbols
+
+from cellsmith.atoms.files.fields import (
+    ATOM_RESULTS,
+    CELL_RESULTS,
+    VERSION,
+    VERSION_KEY,
+    input_name,
+    to_json,
+)
+from cellsmith.atoms.files.keyvalues import format_numbers, format_value, quote
+from cellsmith.atoms.files.xyz import EXTRA_KEY, parse_frame
+
+_RESULTS = CELL_RESULTS | ATOM_RESULTS
+_RESERVED_COLUMNS = {"species", "symbols", "pos", "Z", "charge", "move_mask"}
+_RESERVED_KEYS = {"lattice", "properties", "pbc", ""}
+_COLUMN_NAME = re.compile(r"[\w.-]+", re.ASCII)
+_FULL_STRESS = np.array([0, 5, 4, 5, 1, 3, 4, 3, 2])
+Extra = dict[str, Any]
+
+
+def encode(atoms: Atoms) -> bytes:
+    results = getattr(atoms.calc, "results", {})
+    extra: Extra = {}
+    columns = _columns(atoms, results, extra)
+    properties = "species:S:1" + "".join(f":{n}:{t}:{len(texts)}" for n, (t, texts) in columns.items())
+    pairs = [f"Lattice={format_numbers(atoms.cell.array)}"] if atoms.cell.array.any() else []
+    pairs += [f"Properties={properties}", *_info_pairs(atoms.info, extra)]
+    if "energy" in results:
+        pairs.append(f"energy={float(results['energy'])!r}")
+    if "stress" in results:
+        stress = np.asarray(results["stress"], float)
+        pairs.append(f"stress={format_numbers(stress[_FULL_STRESS] if stress.size == 6 else stress)}")
+    if extra:
+        pairs.append(f"{EXTRA_KEY}={format_value(EXTRA_KEY, extra)}")
+    pbc = " ".join(["FT"[flag] for flag in atoms.pbc.tolist()])
+    pairs.append(f'{VERSION_KEY}={VERSION} pbc="{pbc}"')
+    symbols = [chemical_symbols[number] for number in atoms.numbers.tolist()]
+    rows = zip(symbols, *(column for _, texts in columns.values() for column in texts), strict=True)
+    return "\n".join([str(len(atoms)), " ".join(pairs), *map(" ".join, rows), ""]).encode()
+
+
+def decode(record: bytes) -> Atoms:
+    return parse_frame(record.decode().split("\n")[:-1])
+
+
+def _info_pairs(info: dict[Any, Any], extra: Extra) -> list[str]:
+    stale = {VERSION_KEY}
+    if VERSION_KEY in info and info.get("status") != "failed":
+        stale.add("reason")
+    pairs = []
+    for name, value in info.items():
+        if name in stale:
+            continue
+        key = str(name)
+        if key in CELL_RESULTS or key == EXTRA_KEY or key.lower() in _RESERVED_KEYS:
+            key = input_name(key, info)
+        text = _info_text(key, value) if key.isprintable() else None
+        if text is None:
+            extra.setdefault("info", {})[key] = json.loads(to_json(value))
+        else:
+            pairs.append(f"{quote(key)}={text}")
+    return pairs
+
+
+def _info_text(key: str, value: Any) -> str | None:
+    if key == "virial":  # ASE insists on 9 numbers
+        matrix = isinstance(value, np.ndarray) and value.shape == (3, 3) and value.dtype.kind in "if"
+        return format_numbers(value.T) if matrix else None
+    if key.lower() == "uid":  # ASE takes it as it stands
+        return quote(value) if isinstance(value, str) and value and value.isprintable() else None
+    return format_value(key, value)
+
+
+def _columns(atoms: Atoms, results: dict[str, Any], extra: Extra) -> dict[str, tuple[str, list[Any]]]:
+    """For each name, its extxyz type and the text of each of its columns."""
+    arrays = {"pos": atoms.positions}
+    if atoms.constraints and (moves := _move_mask(atoms, extra)) is not None:
+        arrays["move_mask"] = moves
+    for name, array in atoms.arrays.items():
+        if name not in ("numbers", "positions"):
+            name = input_name(name, atoms.arrays) if name in _RESULTS else str(name)
+            if _fits_columns(name, array, atoms.arrays):
+                arrays[name] = array
+            else:
+                values = [json.loads(to_json(value)) for value in array]
+                extra.setdefault("arrays", {})[name] = values
+    if "forces" in results:
+        arrays["forces"] = np.asarray(results["forces"], float)
+    return {name: _column_texts(array) for name, array in arrays.items()}
+
+
+def _fits_columns(name: str, array: np.ndarray, others: dict[str, np.ndarray]) -> bool:
+    stem = name.rstrip("0123456789")  # ASE calls the columns of "pos" pos0, pos1 and pos2
+    clashes = stem != name and (stem in ("pos", "forces", "move_mask") or np.ndim(others.get(stem, 0)) > 1)
+    if clashes or name in _RESERVED_COLUMNS or not _COLUMN_NAME.fullmatch(name):
+        return False
+    if not (array.ndim == 1 or (array.ndim == 2 and array.shape[1] > 1)):
+        return False
+    if array.dtype.kind in "iu":
+        return bool(array.size == 0 or -(2**31) <= array.min() <= array.max() < 2**31)
+    if array.dtype.kind in "UO":
+        return all(
+            isinstance(word, str) and word.isprintable() and word.split() == [word] for word in array.flat
+        )
+    return array.dtype.kind in "fb" and array.itemsize <= 8
+
+
+def _column_texts(array: np.ndarray) -> tuple[str, list[Any]]:
+    columns = array.T.tolist() if array.ndim == 2 else [array.tolist()]
+    if array.dtype.kind == "b":
+        return "L", [["FT"[flag] for flag in column] for column in columns]
+    if array.dtype.kind in "UO":
+        return "S", columns
+    return "R" if array.dtype.kind == "f" else "I", [map(repr, column) for column in columns]
+
+
+def _move_mask(atoms: Atoms, extra: Extra) -> np.ndarray | None:
+    """FixAtoms and FixCartesian as a column. Others go to `extra`, if they can be rebuilt from it."""
+    from ase.constraints import FixAtoms, FixCartesian, dict2constraint
+
+    moves = np.ones((len(atoms), 3), bool)
+    for constraint in atoms.constraints:
+        if isinstance(constraint, FixAtoms | FixCartesian):
+            moves[constraint.index] &= ~constraint.mask if isinstance(constraint, FixCartesian) else False
+            continue
+        try:
+            stored = json.loads(to_json(constraint.todict()))
+            dict2constraint(stored)
+        except Exception:  # a user's own class, or one that holds a whole structure
+            extra.setdefault("info", {}).setdefault("unsaved_constraints", []).append(
+                type(constraint).__name__
+            )
+        else:
+            extra.setdefault("constraints", []).append(stored)
+    if moves.all():
+        return None
+    return moves[:, 0] if (moves == moves[:, :1]).all() else moves
