@@ -11,6 +11,7 @@ LANES = 32
 @kernel
 def pointwise(k, y, x, flags, n, offset, *, power):
     i = k.program * k.lanes + k.lane
+    x.prefetch(k.program + 10**9)  # far outside, and harmless
     v = x.load(i, i < n)
     smooth = k.exp(-abs(v)) + k.sqrt(v * v + 1) - k.log(2 + v**power) + k.floor(v) / 3
     y.store(i, k.where(flags.load(i, i < n), smooth, k.minimum(v, 0.25)) + offset, i < n)

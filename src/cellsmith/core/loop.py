@@ -37,17 +37,19 @@ class DeviceLoop:
     # Steps between a step and its report. Tests set the CPU's to 1, to run the GPU's schedule.
     LAG = {"cpu": 0, "cuda": 1}  # noqa: RUF012
 
-    def __init__(self, step: Callable[[], None], *watched: torch.Tensor) -> None:
+    def __init__(self, step: Callable[[], None], *watched: torch.Tensor, waits: bool = False) -> None:
+        """A step that `waits` for the host all the same is neither captured nor reported late."""
         self.step, self.watched = step, watched
         self.where = watched[0].device
-        self.lag = self.LAG[self.where.type]
+        self.replayed = self.where.type == "cuda" and not waits
+        self.lag = 0 if waits else self.LAG[self.where.type]
         self.steps = 0
         self._graph: Any = None
         self._pending: deque[Download] = deque()
 
     def advance(self) -> Report | None:
         """Queue a step. Return the report of the step `lag` before it, if there was one."""
-        if self.where.type == "cpu" or self.steps == 0:  # the first step compiles kernels and plans FFTs
+        if not self.replayed or self.steps == 0:  # the first step compiles kernels and plans FFTs
             self.step()
         else:
             self._graph = self._graph or self._capture()

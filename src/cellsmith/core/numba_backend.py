@@ -219,6 +219,9 @@ class _Lowering:
             mask = mask or self._splat(None, I1(1))
             self.call(f"masked.{name}", ir.VoidType(), value, address, I32(dtype.itemsize), mask)
 
+    def _prefetch(self, s: Statement, offset: Any) -> None:
+        self.call("prefetch.p0", ir.VoidType(), self.address(s, torch.uint8, offset), I32(0), I32(3), I32(1))
+
     def _barrier(self, s: Statement) -> None:
         """The lanes of a register are always in step."""
 

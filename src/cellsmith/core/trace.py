@@ -126,6 +126,11 @@ class Pointer:
         value = self.k.convert(value, self.dtype, kind != "one")
         self.k.emit("store", (value, *args), detail=(self.argument, kind))
 
+    def prefetch(self, index: Value) -> None:
+        """Ask a CPU for the cache line of this item, which need not exist. A GPU hides latency by itself."""
+        if not self.k.triton:
+            self.k.emit("prefetch", (index * self.dtype.itemsize,), detail=(self.argument, "one"))
+
     __getitem__ = load
     __setitem__ = store
 

@@ -1,0 +1,137 @@
+"""Relaxation as a minimization: the enthalpy H = E + p V of each slot, as a function of one vector.
+
+A point's atom rows are positions u in the first cell, r = u F^T, and its cell rows give F (see `cell`).
+Constraints project gradients and moves, so an optimizer sees a free problem.
+"""
+
+import numpy as np
+import torch
+from ase.units import GPa
+from torch import Tensor
+
+from cellsmith.atoms import cell
+from cellsmith.atoms.constraints import read_constraints
+from cellsmith.atoms.entries import Entry
+from cellsmith.atoms.settings import Settings
+from cellsmith.atoms.vectors import Vectors
+from cellsmith.core.kernel import blocks
+from cellsmith.potentials.batch import Batch, Status
+
+
+def _product(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Not bmm, whose rounding depends on the size of the batch."""
+    return (matrices * vectors[:, None, :]).sum(-1)
+
+
+class Problem:
+    def __init__(self, batch: Batch, settings: Settings) -> None:
+        self.batch, self.settings, self.vectors = batch, settings, Vectors(batch)
+        numbers, f64 = self.vectors.numbers, torch.float64
+        self.point, self.gradient = self.vectors.zeros(), self.vectors.zeros()
+        self.first_cell, self.first_lattice, self.deformation = (numbers(3, 3) for _ in range(3))
+        self.first_volume, self.growth, self.value, self.residual = (numbers() for _ in range(4))
+        self.strains = numbers(9, 9)
+        self.constrained = False  # until a structure has constraints, a step skips their arithmetic
+        self.free = batch.device.zeros(batch.atoms, 3, dtype=f64) + 1
+        self.basis = torch.diag_embed(self.free)
+        self.orbit = torch.arange(batch.atoms, device=batch.device.where)
+        self.shares = torch.zeros_like(self.free)
+        self._pressure = settings.pressure_gpa * GPa * torch.eye(3, dtype=f64, device=batch.device.where)
+
+    def admit(self, entries: list[Entry], slots: list[int], starts: list[int]) -> None:
+        """Start structures in free slots and rows."""
+        b, upload = self.batch, self.batch.device.tensor
+        structures, sizes = [entry.atoms for entry in entries], [len(entry.atoms) for entry in entries]
+        rows = upload(
+            np.concatenate([np.arange(a, a + n) for a, n in zip(starts, sizes, strict=True)]), torch.int64
+        )
+        cells = np.array([atoms.cell.array for atoms in structures])
+        by_slot = [
+            (b.start, starts),
+            (b.size, sizes),
+            (b.status, [Status.RUNNING] * len(slots)),
+            (b.strained, [entry.strains is not None for entry in entries]),
+            (self.first_cell, cells),
+            (self.first_volume, np.abs(np.linalg.det(cells))),
+            (self.first_lattice, [entry.lattice for entry in entries]),
+            (
+                self.strains,
+                [np.zeros((9, 9)) if entry.strains is None else entry.strains for entry in entries],
+            ),
+            (self.vectors.cells(self.point), 0 * cells),
+        ]
+        by_row = [
+            (b.numbers, [a.numbers for a in structures]),
+            (self.point, [a.positions for a in structures]),
+        ]
+        self.constrained |= any(entry.constraints for entry in entries)
+        if self.constrained:
+            held = [entry.constraints or read_constraints(entry.atoms) for entry in entries]
+            by_row += [
+                (getattr(self, name), [getattr(c, name) for c in held])
+                for name in ("free", "basis", "shares")
+            ]
+            by_row.append((self.orbit, [c.orbit + start for c, start in zip(held, starts, strict=True)]))
+        index = upload(slots, torch.int64)
+        for target, values in by_slot:
+            target.index_copy_(0, index, upload(np.asarray(values), target.dtype))
+        for target, parts in by_row:
+            target.index_copy_(0, rows, upload(np.concatenate(parts), target.dtype))
+        b.sources.update(zip(slots, structures, strict=True))
+
+    def _launch(self, kernel: cell.kernel, *args: Tensor) -> None:
+        b = self.batch
+        kernel(
+            blocks(b.slots, b.device.lanes),
+            *args,
+            b.size,
+            b.slots,
+            frechet=self.settings.cell_filter == "frechet",
+        )
+
+    def place(self) -> None:
+        """Set the batch's geometry from the point."""
+        b, coordinates = self.batch, self.vectors.cells(self.point)
+        first = (self.first_cell, self.first_lattice)
+        self._launch(cell.deform, self.deformation, b.cell, b.lattice, self.growth, coordinates, *first)
+        b.positions.copy_(_product(self.deformation[b.slot], self.vectors.atoms(self.point)))
+
+    def differentiate(self) -> None:
+        """Set the value, the gradient and the residual, which is compared with fmax, from the batch's results."""
+        b, vectors = self.batch, self.vectors
+        volume = self.first_volume * self.growth
+        torch.add(b.energy, volume, alpha=self.settings.pressure_gpa * GPa, out=self.value)
+        virial = torch.where(
+            b.strained[:, None, None], b.virial + volume[:, None, None] * self._pressure, 0.0
+        )
+        virial, uphill = self.project_strain(virial), self._project_forces(-b.forces)
+        vectors.atoms(self.gradient).copy_(
+            self._project_forces(_product(self.deformation[b.slot].mT, uphill))
+        )
+        by_cell = vectors.cells(self.gradient)
+        self._launch(cell.pull_back, by_cell, virial, self.deformation, vectors.cells(self.point))
+        by_cell.copy_(self.project_strain(by_cell))
+        true = torch.cat([uphill, (virial / b.size.clamp(min=1)[:, None, None]).view(-1, 3)])
+        self.residual.copy_(vectors.longest(self.gradient if self.settings.follows_ase else true))
+
+    def move(self, step: Tensor, moving: Tensor) -> None:
+        vectors = self.vectors
+        if self.constrained:
+            atoms = self._project(vectors.atoms(step))
+            step = torch.cat([atoms - self.free * self._total(self.shares * atoms), step[self.batch.atoms :]])
+        self.point += torch.where(vectors.spread(moving), step, 0.0)
+
+    def project_strain(self, strain: Tensor) -> Tensor:
+        return _product(self.strains, strain.view(-1, 9)).view(-1, 3, 3)
+
+    def _project(self, v: Tensor) -> Tensor:
+        terms = torch.where((self.batch.slot > 0)[:, None], _product(self.basis.mT, v), 0.0)
+        return _product(self.basis, torch.zeros_like(v).index_add_(0, self.orbit, terms)[self.orbit])
+
+    def _total(self, v: Tensor) -> Tensor:
+        """Each atom gets its structure's sum."""
+        return self.vectors.numbers(3).index_add_(0, self.batch.slot, v)[self.batch.slot]
+
+    def _project_forces(self, v: Tensor) -> Tensor:
+        """The transpose of `move`, which undoes a shift of the centre of mass by translating the free atoms."""
+        return self._project(v - self.shares * self._total(self.free * v)) if self.constrained else v

@@ -1,0 +1,67 @@
+import json
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cellsmith.cli import common, structures
+
+SHOWN = 20  # results printed, from a file small enough to hold no more than a few hundred
+
+
+def _table(path: Path) -> str:
+    if path.stat().st_size > 2**20:
+        return ""
+    stored = json.loads(path.read_text())
+    results = [result for result in stored["results"] if result["status"] == "converged"][:SHOWN]
+    lines = [""]
+    for result in results:
+        bulk, shear = (result[f"{name}_modulus_gpa"]["hill"] for name in ("bulk", "shear"))
+        moduli = (
+            f"K = {bulk:.1f} GPa, G = {shear:.1f} GPa (Hill)" if result["stable"] else "mechanically unstable"
+        )
+        lines.append(f"{result['id']} ({result['formula']}): {moduli}")
+    if len(results) == 1:
+        lines.append(f"Stiffness ({stored['convention']})")
+        lines += ["".join(f"{value:z9.1f}" for value in row) for row in results[0]["stiffness_gpa"]]
+    return "\n".join(lines)
+
+
+def elastic(
+    inputs: structures.Inputs,
+    output: structures.Output = Path("elastic.json"),
+    model: structures.ModelOption = "sevennet-0",
+    head: structures.HeadOption = None,
+    strain: Annotated[float, typer.Option(help="The strain of the central differences.")] = 0.005,
+    fmax: structures.FmaxOption = 0.001,
+    steps: structures.StepsOption = 500,
+    cell: Annotated[str, typer.Option(help="auto takes bulk crystals only; free takes any cell.")] = "auto",
+    keep_symmetry: structures.SymmetryOption = False,
+    format: structures.FormatOption = None,
+    device: common.DeviceOption = "auto",
+    precision: common.PrecisionOption = "single",
+    resume: structures.ResumeOption = False,
+    overwrite: common.OverwriteOption = False,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Relax crystals, then compute their relaxed-ion stiffness in GPa."""
+    from cellsmith.atoms.elastic import Elastic, JsonWriter
+    from cellsmith.atoms.settings import Settings
+
+    settings = Settings(fmax=fmax, steps=steps, cell=cell, keep_symmetry=keep_symmetry)
+    job = structures.Job(
+        "elastic", inputs, output, format, model, head, device, precision, resume, overwrite, as_json
+    )
+    job.run(
+        {
+            "strain": strain,
+            "fmax": fmax,
+            "steps": steps,
+            "cell": settings.cell,
+            "keep_symmetry": keep_symmetry,
+        },
+        lambda replace, record: JsonWriter(output, replace, record),
+        lambda potential, timers, _: nullcontext(Elastic(potential, settings, strain, timers)),
+        report=lambda: _table(output),
+    )

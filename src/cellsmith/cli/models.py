@@ -1,0 +1,54 @@
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+import typer
+
+from cellsmith.cli import common, structures
+
+app = typer.Typer(rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def models(context: typer.Context, as_json: common.JsonOption = False) -> None:
+    """List the models that have a name, or check one."""
+    if context.invoked_subcommand:
+        return
+    from cellsmith.potentials.catalogue import MODELS
+
+    rows = [
+        {
+            "name": name,
+            "elements": model.elements,
+            "licence": model.licence,
+            "cached": str(model.cached() or ""),
+        }
+        for name, model in MODELS.items()
+    ]
+    if as_json:
+        print(json.dumps({"models": rows}))
+        return
+    for row in [{key: key for key in rows[0]}, *rows]:
+        print(f"{row['name']:<22}{row['elements']:<27}{row['licence']:<23}{row['cached'] or 'no'}")
+
+
+@app.command()
+def check(
+    model: Annotated[str, typer.Argument(help="A name or a checkpoint file.")],
+    head: structures.HeadOption = None,
+    device: common.DeviceOption = "auto",
+    precision: common.PrecisionOption = "single",
+    as_json: common.JsonOption = False,
+) -> None:
+    """Compare cellsmith with the model's own package. That package runs the file's pickle: trust it first."""
+    from cellsmith.atoms.check import check_model
+
+    with redirect_stdout(sys.stderr):  # the packages print as they load
+        result = check_model(model, device, precision, head)
+    lines = [f"{result['model']} against {result['package']}, on {result['structures']} structures"]
+    lines += [f"  {name:<7} relative error {error:.1e}" for name, error in result["errors"].items()]
+    lines.append(
+        f"{'They agree' if result['agrees'] else 'They DO NOT agree'} within {result['tolerance']:.0e}."
+    )
+    common.finish(result, "\n".join(lines), {}, as_json, ok=result["agrees"])

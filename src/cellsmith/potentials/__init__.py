@@ -1,0 +1,1 @@
+"""Interatomic potentials: neighbour lists, the equivariant engine, checkpoint readers and adapters."""

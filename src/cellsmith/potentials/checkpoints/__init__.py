@@ -1,0 +1,1 @@
+"""Readers that turn a model file into a `Network`, without running code from it."""

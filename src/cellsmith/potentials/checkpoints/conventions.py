@@ -1,0 +1,77 @@
+"""What e3nn leaves implicit in its weights: their order and normalization. Also the radial building blocks."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from cellsmith.core.errors import InputError
+from cellsmith.potentials.engine.network import Activation, Irrep, Matrices
+
+Irreps = list[tuple[int, Irrep]]  # channels and irrep of each block
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": torch.nn.functional.silu,
+    "tanh": torch.tanh,
+    "ssp": lambda x: torch.nn.functional.softplus(x) - math.log(2),
+}
+
+
+class Unsupported(InputError):
+    def __init__(self, part: str) -> None:
+        super().__init__(
+            f"the fused engine does not support {part}. "
+            "To run this model, pass its own ASE calculator to cellsmith.relax in Python"
+        )
+
+
+def channels(irreps: Irreps) -> dict[Irrep, int]:
+    return {irrep: sum(n for n, other in irreps if other == irrep) for _, irrep in irreps}
+
+
+def linear(weights: Tensor, sources: Irreps, targets: Irreps, elements: int = 1) -> Matrices:
+    """An `o3.Linear`, or with `elements` a fully connected product with their one-hot vector."""
+    depth, width = channels(sources), channels(targets)
+    shapes = [(n, elements, m) for n, a in sources for m, b in targets if a == b]
+    if weights.numel() != sum(map(math.prod, shapes)):
+        raise Unsupported(f"a linear layer of {weights.numel()} weights between its declared features")
+    parts = iter(weights.double().flatten().split([math.prod(shape) for shape in shapes]))
+    rows: dict[Irrep, list[Tensor]] = {}
+    for n, irrep in sources:
+        if irrep in width:
+            row = [next(parts).reshape(n, elements, m) for m, other in targets if other == irrep]
+            rows.setdefault(irrep, []).append(torch.cat(row, dim=2))
+    return {i: torch.cat(row).transpose(0, 1) / math.sqrt(depth[i] * elements) for i, row in rows.items()}
+
+
+def coupling(l1: int, l2: int, l3: int, stored: Callable[[str], Tensor]) -> Tensor:
+    """Clebsch-Gordan coefficients of unit norm. Their signs changed between releases, so files hold them."""
+    if min(l1, l2, l3) > 0:
+        return stored(f"_w3j_{l1}_{l2}_{l3}").double()
+    size = 2 * max(l1, l2, l3) + 1
+    return torch.eye(size, dtype=torch.float64).reshape(2 * l1 + 1, 2 * l2 + 1, 2 * l3 + 1) / math.sqrt(size)
+
+
+@cache
+def activation(name: str) -> Activation:
+    """Scaled to a unit second moment. e3nn estimates that from a seeded sample, so the weights assume its error."""
+    if name not in FUNCTIONS:
+        raise Unsupported(f"the activation {name}")
+    sample = torch.randn(1_000_000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return Activation(name, float(FUNCTIONS[name](sample).square().mean() ** -0.5))
+
+
+def perceptron(x: Tensor, layers: list[Tensor], act: Activation) -> Tensor:
+    for weights in layers:
+        x = act.gain * FUNCTIONS[act.name](x @ weights.double() / math.sqrt(len(weights)))
+    return x
+
+
+def bessel(r: Tensor, frequencies: Tensor) -> Tensor:
+    return torch.sin(r[:, None] * frequencies.double()) / r[:, None]
+
+
+def polynomial_envelope(x: Tensor, p: float) -> Tensor:
+    """Falls from 1 at x = 0 to 0 at x = 1, where its first two derivatives vanish too."""
+    return 1 - x**p * (1 + p * (1 - x) + p * (p + 1) / 2 * (1 - x) ** 2)

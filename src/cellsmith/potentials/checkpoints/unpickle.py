@@ -1,0 +1,117 @@
+"""Reads a `torch.save` archive as inert data.
+
+No name in the pickle is imported. Tensors and plain containers are rebuilt by the functions here; any other
+class or function becomes a `Stub`, which only records its name, arguments and state.
+"""
+
+import io
+import pickle
+import zipfile
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from cellsmith.core.errors import InputError
+
+LARGEST = 8 * 2**30  # bytes unpacked; the largest published model has 0.3 GiB
+STORAGES = {
+    "Double": torch.float64, "Float": torch.float32, "Half": torch.float16, "BFloat16": torch.bfloat16,
+    "Long": torch.int64, "Int": torch.int32, "Short": torch.int16, "Char": torch.int8, "Byte": torch.uint8,
+    "Bool": torch.bool,
+}  # fmt: skip
+# Stubs make any name harmless, but a model file that names something outside these is not to be trusted.
+EXPECTED = {"torch", "__torch__", "e3nn", "mace", "sevenn", "numpy", "ase", "pathlib", "argparse", "datetime"}
+EXPECTED |= {"cuequivariance", "cuequivariance_torch", "openequivariance", "opt_einsum_fx", "collections"}
+
+
+class Stub:
+    """Stands for an object of the class `kind`. Its attributes are those of the object, or of the module."""
+
+    kind = ""
+    args: tuple = ()
+    state: Any = None
+
+    def __new__(cls, *args: Any) -> "Stub":
+        stub = super().__new__(cls)
+        stub.args = args
+        return stub
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def get(self, name: str, default: Any = None) -> Any:
+        state = self.state if isinstance(self.state, dict) else {}
+        for group in (state, *(state.get(g) or {} for g in ("_modules", "_parameters", "_buffers"))):
+            if name in group:
+                return group[name]
+        return default
+
+    def __getitem__(self, name: str) -> Any:
+        if (value := self.get(name)) is None:
+            raise KeyError(f"{self.kind}.{name}")
+        return value
+
+    @property
+    def children(self) -> dict[str, "Stub"]:
+        return self.get("_modules", {})
+
+
+def _tensor(storage: torch.Tensor, offset: int, shape: tuple, strides: tuple, *_: Any) -> torch.Tensor:
+    tensor = storage.as_strided(shape, strides, offset)
+    if tensor.numel() > max(storage.numel(), 2**20):
+        raise InputError("it holds a tensor larger than its data")
+    return tensor
+
+
+def _first(value: Any, *_: Any) -> Any:
+    return value
+
+
+def _encode(text: str, _: str) -> bytes:
+    """How pickle's protocol 2 spells bytes."""
+    return text.encode("latin-1")
+
+
+KNOWN: dict[str, Any] = {
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_parameter": _first,
+    "torch._utils._rebuild_parameter_with_state": _first,
+    "torch.Size": tuple,
+    "collections.OrderedDict": OrderedDict,
+    "_codecs.encode": _encode,
+} | {f"torch.{name}Storage": dtype for name, dtype in STORAGES.items()}
+INERT_BUILTINS = {"set", "frozenset", "slice", "range", "xrange", "list", "dict", "tuple", "complex", "bytes"}
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self.archive, self.folder = archive, archive.namelist()[0].partition("/")[0]
+        self.storages: dict[str, torch.Tensor] = {}
+        super().__init__(io.BytesIO(archive.read(f"{self.folder}/data.pkl")))
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (known := KNOWN.get(f"{module}.{name}")) is not None:
+            # A fresh wrapper, since a pickle can set attributes on what it is handed.
+            return known if isinstance(known, torch.dtype) else lambda *args: known(*args)
+        builtin = module in ("builtins", "__builtin__") and name in INERT_BUILTINS
+        if not builtin and module.partition(".")[0] not in EXPECTED:
+            raise InputError(f"its pickle asks for {module}.{name}, which no model needs; nothing was run")
+        return type(name, (Stub,), {"kind": name})
+
+    def persistent_load(self, pid: Any) -> torch.Tensor:
+        _, dtype, key, *_ = pid
+        if key not in self.storages:
+            data = bytearray(self.archive.read(f"{self.folder}/data/{key}"))
+            self.storages[key] = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+        return self.storages[key]
+
+
+def read_archive(data: bytes) -> Any:
+    """The object that `torch.save` or `torch.jit.save` wrote."""
+    if not zipfile.is_zipfile(io.BytesIO(data)):
+        raise InputError("it is not a PyTorch archive, or it is cut short")
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    if sum(item.file_size for item in archive.infolist()) > LARGEST:
+        raise InputError(f"it unpacks to more than {LARGEST // 2**30} GiB")
+    return _Reader(archive).load()

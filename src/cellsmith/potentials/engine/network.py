@@ -1,0 +1,164 @@
+"""The description that every checkpoint is read into. Tensors are float64, on the host.
+
+A network is a chain of operations: convolutions, gates and symmetric contractions. The input of each, and the
+energy of an atom, is an affine function of earlier operations' outputs. Composing affine functions when the
+file is read folds consecutive linear layers, embeddings and read-outs into one product.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+Irrep = tuple[int, int]  # degree l and parity
+Space = dict[Irrep, tuple[int, ...]]  # the channels of each irrep, in runs that an operation treats alike
+Matrices = dict[Irrep, Tensor]  # [1 or elements, channels in, channels out]
+RadialFunction = Callable[[Tensor, float], Tensor]  # distances [n], the pair's length scale -> [n, width]
+SCALAR: Irrep = (0, 1)
+
+
+@dataclass(frozen=True)
+class Affine:
+    terms: dict[Operation, Matrices] = field(default_factory=dict)
+    bias: Tensor | None = None  # [1 or elements, scalar channels]
+
+    def then(self, matrices: Matrices, bias: Tensor | None = None) -> Affine:
+        """This function, followed by a linear layer."""
+        terms = {
+            source: {irrep: m @ matrices[irrep] for irrep, m in own.items() if irrep in matrices}
+            for source, own in self.terms.items()
+        }
+        carried = None if self.bias is None else (self.bias[:, None] @ matrices[SCALAR])[:, 0]
+        return Affine(terms, carried) + Affine({}, bias)
+
+    def __add__(self, other: Affine) -> Affine:
+        terms = {source: dict(own) for source, own in self.terms.items()}
+        for source, matrices in other.terms.items():
+            own = terms.setdefault(source, {})
+            own |= {irrep: m + own[irrep] if irrep in own else m for irrep, m in matrices.items()}
+        biases = [b for b in (self.bias, other.bias) if b is not None]
+        return Affine(terms, sum(biases[1:], biases[0]) if biases else None)
+
+
+@dataclass(eq=False)
+class Operation:
+    input: Affine
+
+    @property
+    def takes(self) -> Space:
+        raise NotImplementedError
+
+    @property
+    def gives(self) -> Space:
+        raise NotImplementedError
+
+    @property
+    def output(self) -> Affine:
+        eyes = {irrep: torch.eye(sum(runs), dtype=torch.float64)[None] for irrep, runs in self.gives.items()}
+        return Affine({self: eyes})
+
+
+@dataclass(frozen=True)
+class Path:
+    source: Irrep
+    degree: int  # of the spherical harmonic
+    target: Irrep
+    channels: int
+    coupling: Tensor  # [2 l_source + 1, 2 degree + 1, 2 l_target + 1]
+
+
+@dataclass(eq=False)
+class Convolution(Operation):
+    """out_i[path, c] = sum over neighbours j of w[path, c](r_ij) coupling(x_j[c], Y(r_j - r_i)).
+
+    The radial weights are w = hidden(r) @ last. Paths to one irrep follow each other in its channels.
+    """
+
+    paths: list[Path]
+    hidden: RadialFunction
+    last: Tensor
+
+    @property
+    def takes(self) -> Space:
+        return {path.source: (path.channels,) for path in self.paths}
+
+    @property
+    def gives(self) -> Space:
+        targets = dict.fromkeys(path.target for path in self.paths)
+        return {target: tuple(p.channels for p in self.paths if p.target == target) for target in targets}
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    gain: float
+
+
+@dataclass(eq=False)
+class Gate(Operation):
+    """Scalars pass through an activation. Each other channel is multiplied by an activated scalar, its gate.
+
+    In the input, the gates follow the even scalars, in the order of `channels`.
+    """
+
+    channels: dict[Irrep, int]
+    activations: dict[Irrep, Activation]  # of the scalars, or of the irrep's gates
+
+    @property
+    def takes(self) -> Space:
+        gates = tuple(count for (l, _), count in self.channels.items() if l > 0)
+        return self.gives | {SCALAR: (self.channels[SCALAR], *gates)}
+
+    @property
+    def gives(self) -> Space:
+        return {irrep: (count,) for irrep, count in self.channels.items()}
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    """out[m, c] = sum basis[m, i1, ..., in, k] weights[element, k, c] x[i1, c] ... x[in, c]."""
+
+    target: Irrep
+    basis: Tensor
+    weights: Tensor
+
+
+@dataclass(eq=False)
+class Contraction(Operation):
+    """A sum of polynomials in each channel's components, after dividing by 1 + sum_j density(r_ij)."""
+
+    sources: list[Irrep]
+    polynomials: list[Polynomial]
+    density: RadialFunction | None
+
+    @property
+    def takes(self) -> Space:
+        return dict.fromkeys(self.sources, (self.polynomials[0].weights.shape[-1],))
+
+    @property
+    def gives(self) -> Space:
+        return {p.target: (p.weights.shape[-1],) for p in self.polynomials}
+
+
+@dataclass(frozen=True)
+class Repulsion:
+    """Each edge adds strength / r x sum_n weights_n exp(-rates_n r / screening) x envelope(r / reach)."""
+
+    pairs: Tensor  # [elements, elements, 3]: strength, screening, reach
+    weights: tuple[float, ...]
+    rates: tuple[float, ...]
+    power: int  # of the polynomial envelope
+
+
+@dataclass
+class Network:
+    numbers: list[int]  # atomic number of each element
+    cutoff: float
+    operations: list[Operation]
+    energy: Affine  # one scalar channel
+    scales: Tensor | None = None  # [elements, elements], where radial functions depend on the pair
+    kink: float | None = None  # a distance where the radial functions' second derivative jumps
+    repulsion: Repulsion | None = None
