@@ -56,13 +56,7 @@ class Homogenized:
 
     @property
     def convention(self) -> str:
-        order = " ".join(self.element.names)
-        if not self.element.elastic:
-            return f"axes {order}"
-        planar = f"; plane {self.settings['plane']}, K = (C11 + 2 C12 + C22) / 4" * (
-            self.element.dimension == 2
-        )
-        return f"Voigt order {order}, engineering shear{planar}"
+        return convention(self.element, self.settings["plane"])
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -102,23 +96,8 @@ class Homogenized:
             raise InputError(f"{path} is not a homogenize result that this release reads: {error}") from error
 
     def __str__(self) -> str:
-        names, settings = self.element.names, self.settings
-        title = "stiffness" if self.element.elastic else "conductivity"
-        lines = [f"Effective {title}, in the phases' units ({self.convention})", _row("", names)]
-        noise = 1e-7 * np.sqrt(abs(np.outer(self.tensor.diagonal(), self.tensor.diagonal())))
-        lines += [
-            _row(n, row)
-            for n, row in zip(names, np.where(abs(self.tensor) > noise, self.tensor, 0), strict=True)
-        ]
-        groups: dict[str, list[str]] = {}
-        for name, value in self.constants.items():
-            kind = name.partition("_")[0] if "_" in name else "mean"
-            groups.setdefault(kind, []).append(f"{name} = {'undefined' if value is None else f'{value:.6g}'}")
-        lines += ["Engineering constants" if self.element.elastic else "Principal values"]
-        lines += [
-            "  " + ", ".join(group) + " (mean over directions)" * (kind == "mean")
-            for kind, group in groups.items()
-        ]
+        settings = self.settings
+        lines = tensor_lines(self.tensor, self.element, settings["plane"], "phases'")
         lines += ["Bounds (those of Hashin and Shtrikman hold for an isotropic cell)"]
         lines += [_row("", ["Reuss", "H-S lower", "H-S upper", "Voigt"])]
         lines += [_row(name, kinds.values()) for name, kinds in self.bounds.items()]
@@ -134,6 +113,33 @@ class Homogenized:
             f" {settings['precision']} precision)"
         )
         return "\n".join(lines + self.notes)
+
+
+def convention(element: Element, plane: str) -> str:
+    order = " ".join(element.names)
+    if not element.elastic:
+        return f"axes {order}"
+    planar = f"; plane {plane}, K = (C11 + 2 C12 + C22) / 4" * (element.dimension == 2)
+    return f"Voigt order {order}, engineering shear{planar}"
+
+
+def tensor_lines(tensor: np.ndarray, element: Element, plane: str, whose: str) -> list[str]:
+    """The labelled tensor and its constants."""
+    names = element.names
+    title = "stiffness" if element.elastic else "conductivity"
+    lines = [f"Effective {title}, in the {whose} units ({convention(element, plane)})", _row("", names)]
+    noise = 1e-7 * np.sqrt(abs(np.outer(tensor.diagonal(), tensor.diagonal())))
+    lines += [_row(n, row) for n, row in zip(names, np.where(abs(tensor) > noise, tensor, 0), strict=True)]
+    groups: dict[str, list[str]] = {}
+    for name, value in properties.constants(tensor, element.elastic).items():
+        kind = name.partition("_")[0] if "_" in name else "mean"
+        groups.setdefault(kind, []).append(f"{name} = {'undefined' if value is None else f'{value:.6g}'}")
+    lines += ["Engineering constants" if element.elastic else "Principal values"]
+    lines += [
+        "  " + ", ".join(group) + " (mean over directions)" * (kind == "mean")
+        for kind, group in groups.items()
+    ]
+    return lines
 
 
 def _row(name: str, cells: Any) -> str:
