@@ -190,7 +190,7 @@ class ConjugateGradients:
         operator = self.level.operator
         grid, job = operator.grid, STRAINED if b is None else FORCED
         update = _update.bind(
-            operator.slots * chunks(grid), u, self.r, self.p, self.q, self.z, self.t, *self.level.smoother,
+            operator.slots * chunks(grid), u, self.r, self.p, self.q, self.z, self.t, *self.level.sweeps[0],
             self.state, self.moving, grid.size, n=u.shape[1], **grid.options(operator.slots),
         )  # fmt: skip
         residual = operator.bind(job, self.r, u, u if b is None else b, self.fresh, self.sums[1])

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from cellsmith.core.device import Device
@@ -21,6 +22,7 @@ Launch = Callable[[], object]
 ALONE = Ranks()
 GATHERED_NODES = 40_000  # a coarse grid this small costs less to repeat on every rank than to exchange
 THREADED_NODES = 8_000  # below this, waking threads costs more than it saves
+HUGE_ITEMS = 1 << 20  # from here NumPy allocates, which asks for huge pages and so faults far less often
 _stagger = itertools.cycle(range(0, 4096, 448))
 
 
@@ -83,10 +85,14 @@ class Grid:
     def field(self, *leading: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Zeros. Fields start on different cache sets, or those of a power-of-two grid evict each other."""
         items = math.prod(leading) * self.size
-        memory = self.device.zeros(items + 1024, dtype=dtype)
-        first = (next(_stagger) - memory.data_ptr()) % 4096 // memory.element_size() % 1024
+        dtype = dtype or self.device.dtype
         if self.device.where.type == "cuda":
-            first = 0
+            return self.device.zeros(*leading, *self.stored, dtype=dtype)
+        if items < HUGE_ITEMS:
+            memory = self.device.zeros(items + 4096 // dtype.itemsize, dtype=dtype)
+        else:
+            memory = torch.from_numpy(np.zeros(items * dtype.itemsize + 4096, np.uint8)).view(dtype)
+        first = (next(_stagger) - memory.data_ptr()) % 4096 // dtype.itemsize
         return memory[first : first + items].view(*leading, *self.stored)
 
     def own(self, field: torch.Tensor) -> torch.Tensor:

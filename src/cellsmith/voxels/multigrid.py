@@ -1,4 +1,4 @@
-"""A geometric multigrid V-cycle, z = M r, with a damped Jacobi sweep before and after each correction.
+"""A geometric multigrid V-cycle, z = M r, with Jacobi sweeps before and after each coarse correction.
 
 A coarse voxel holds the sum of the scales that it covers, so every level runs the same matrix-free operator,
 and the set-up is two kernels a level. The smoother's weight W is the inverse of a bound on the node's block
@@ -21,7 +21,10 @@ from cellsmith.voxels.operator import RESIDUAL, SMOOTH, Operator
 from cellsmith.voxels.stencil import Box, butterflies, total
 from cellsmith.voxels.transfer import Transfer
 
-DAMPING = {True: 1.85, False: 1.4}  # over the largest eigenvalue, for elasticity and conduction; below 2
+# Damping factors of the sweeps, over the largest eigenvalue, for elasticity and for conduction. On the
+# coarse levels a second sweep, with Chebyshev's factors, saves 15 to 30% of the iterations and costs 8%.
+FINEST_SWEEPS = {True: (1.85,), False: (1.4,)}
+COARSE_SWEEPS = {True: (4.66, 1.16), False: (3.15, 1.13)}
 CHUNK = 64  # runs of lanes in a program of a pointwise kernel
 
 
@@ -95,18 +98,19 @@ def _node_blocks(operator: Operator) -> np.ndarray:
     for matrix in operator.matrices:
         full = element.corner_matrix(matrix * np.outer(varies, varies))
         largest = np.linalg.eigvals(np.linalg.pinv(full * corners) @ full).real.max()
-        result.append(full[:n, :n] * largest / DAMPING[element.elastic])
+        result.append(full[:n, :n] * largest)
     return np.array(result)
 
 
 class Level:
     """One grid's operator and smoother."""
 
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, operator: Operator, sweeps: dict[bool, Any] = FINEST_SWEEPS) -> None:
         self.operator, grid = operator, operator.grid
         node_blocks = _node_blocks(operator)
         diagonal = node_blocks.sum(0).diagonal() + 1e-30
-        self.smoother = weight, _ = grid.field(), grid.device.tensor(1 / diagonal)
+        weight = grid.field()
+        self.sweeps = [(weight, grid.device.tensor(f / diagonal)) for f in sweeps[operator.element.elastic]]
         tiles = grid.tiles(0, grid.owned)
         self.weigh = _weights.bind(
             len(tiles), weight, operator.scale, grid.device.tensor(node_blocks / diagonal[:, None]), tiles,
@@ -120,7 +124,7 @@ class Level:
             slots * chunks(grid),
             out,
             b,
-            *self.smoother,
+            *self.sweeps[0],
             cases,
             grid.size,
             n=out.shape[1],
@@ -135,7 +139,8 @@ class Multigrid:
         self.setup: list[Launch] = [finest.weigh]
         while max(grid.shape) > 2:
             grid = grid.coarser()
-            self.levels.append(Level(Operator(grid, operator.element, operator.materials, operator.slots)))
+            coarser = Operator(grid, operator.element, operator.materials, operator.slots)
+            self.levels.append(Level(coarser, COARSE_SWEEPS))
         for fine, coarse in itertools.pairwise(self.levels):
             a, b = fine.operator, coarse.operator
             self.setup += Transfer(a.grid, b.grid, voxels=True).restrict(b.scale[None], a.scale[None], always)
@@ -144,9 +149,12 @@ class Multigrid:
     def bind(
         self, z: torch.Tensor, r: torch.Tensor, t: torch.Tensor, cases: torch.Tensor, depth: int = 0
     ) -> list[Launch]:
-        """z = M r, where the scratch field t holds W r at the start."""
+        """z = M r, where the scratch field t holds the first sweep. Each further one swaps the two."""
         level = self.levels[depth]
         steps: list[Launch] = []
+        for sweep in level.sweeps[1:]:
+            steps += level.operator.bind(SMOOTH, z, t, r, cases, smoother=sweep)
+            z, t = t, z
         if depth + 1 < len(self.levels):
             below = self.levels[depth + 1]
             transfer = Transfer(level.operator.grid, below.operator.grid)
@@ -155,4 +163,7 @@ class Multigrid:
             steps += [*transfer.restrict(coarse_r, z, cases), below.jacobi(coarse_t, coarse_r, cases)]
             steps += self.bind(coarse_z, coarse_r, coarse_t, cases, depth + 1)
             steps += transfer.interpolate(t, coarse_z, cases)
-        return steps + level.operator.bind(SMOOTH, z, t, r, cases, smoother=level.smoother)
+        for sweep in reversed(level.sweeps):
+            steps += level.operator.bind(SMOOTH, z, t, r, cases, smoother=sweep)
+            z, t = t, z
+        return steps

@@ -74,6 +74,16 @@ def line_masks(box: Box, row: Row, run: Run) -> list[Value]:
     return [run.inside & side for side in sides]
 
 
+def _scatter(out: Pointer, places: list[Value], forces: list[Any], masks: list[Value]) -> Value:
+    """Add forces to a row's lines, and return the first, which is complete. The last has nothing yet."""
+    sums = [
+        force + out.load(place, mask) for force, place, mask in zip(forces[:-1], places, masks, strict=False)
+    ]
+    for force, place, mask in zip([*sums[1:], forces[-1]], places[1:], masks[1:], strict=True):
+        out.store(place, force, mask)
+    return sums[0]
+
+
 @kernel
 def _operator(
     k: Trace, out: Pointer, u: Pointer, b: Pointer, scale: Pointer, weight: Pointer, matrix: Pointer,
@@ -91,23 +101,25 @@ def _operator(
         for row in box.rows(below=1):
             for run in box.runs():
                 here, masks = row.starts[0], line_masks(box, row, run)
+                for start in row.starts[1::2]:  # the other lines were here a row ago
+                    run.prefetch(u, [i + start for i in reads])
+                    run.prefetch(out, [i + start for i in writes])
+                run.prefetch(b, [i + here for i in reads if job != STRAINED])
+                run.prefetch(scale, [t * box.size + here for t in range(terms)])
+                run.prefetch(weight, [here] * (job == SMOOTH))
                 pair = element_pair(run, u, [[i + start for start in row.starts] for i in reads], offsets)
                 scales = [[run.load(scale, t * box.size + here, z) for z in (-1, 0)] for t in range(terms)]
-                values, loads, products = [run.load(u, i + here) for i in reads], [], []
+                loads, products = [], []
                 for i, forces in enumerate(_forces(element, pair, scales, matrix)):
                     places = [writes[i] + start + run.index for start in row.starts]
-                    for line, (place, mask) in enumerate(zip(places, masks, strict=True)):
-                        if line + 1 < len(places):  # the last line is touched for the first time
-                            forces[line] += out.load(place, mask)
-                        if line > 0:  # and the first for the last time
-                            out.store(place, forces[line], mask)
+                    force, value = _scatter(out, places, forces, masks), run.load(u, reads[i] + here)
                     load = 0 if job == STRAINED else run.load(b, reads[i] + here)
-                    result = forces[0] if job == PRODUCT else load - forces[0]
+                    result = force if job == PRODUCT else load - force
                     if job == SMOOTH:
-                        result = values[i] + damping[i] * run.load(weight, here) * result
+                        result = value + damping[i] * run.load(weight, here) * result
                     out.store(places[0], result, masks[0])
-                    loads.append(load * values[i])
-                    products.append(forces[0] * values[i])
+                    loads.append(load * value)
+                    products.append(force * value)
                 if job == STRAINED:
                     products = [_energy(element, pair[1], [above for _, above in scales], matrix)]
                 if job not in (RESIDUAL, SMOOTH):

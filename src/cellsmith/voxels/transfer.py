@@ -6,6 +6,7 @@ coarse voxels. One table an axis gives the share of the upper one. Restriction i
 interpolation.
 """
 
+import itertools
 from functools import partial
 from typing import Any
 
@@ -107,6 +108,8 @@ def _restrict(
 
                 for z in k.range(0, mz, k.lanes):
                     run = Run(k, z, mz)
+                    for (start, _), half in itertools.product(lines, range(2 * halve)):  # for the next row
+                        fine.prefetch(field * fine_size + start + 2 * (nz + z) + half * k.lanes)
                     value = _restricted(k, mix, shares, z, nz, mz) if halve else mix(run.index, run.inside)
                     run.store(coarse, ((field * planes + x) * my + y) * mz, value)
 
@@ -133,6 +136,7 @@ def _interpolate(
                         if halve:
                             a, b = (k.shuffle(v, v, half * k.lanes // 2, repeat=2) for v in (low, high - low))
                             value = a + b * shares.load(run.index, run.inside)
+                        run.prefetch(fine, [start + nz])
                         run.store(fine, start, run.load(fine, start) + value)
 
 

@@ -1,0 +1,167 @@
+"""Speed and memory of `homogenize`. docs/performance-homogenize.md holds the results.
+
+python benchmarks/homogenize.py peer PYTHON    against muGrid, which that Python imports
+python benchmarks/homogenize.py scaling        iterations by grid size, and two threads against one
+python benchmarks/homogenize.py commands       the command and the function, cold and warm
+python benchmarks/homogenize.py memory ARG...  time and peak memory of `cellsmith homogenize ARG...`
+python benchmarks/homogenize.py gpu            the operator against a copy, and a 256^3 cell
+"""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+import cellsmith
+from cellsmith.core.device import choose_device
+from cellsmith.voxels.element import Element, isotropic
+from cellsmith.voxels.grid import Grid
+from cellsmith.voxels.operator import RESIDUAL, Operator
+
+POROUS = ["0:void", "1:E=1,nu=0.3"]
+TOLERANCE = 1e-4
+
+
+def gyroid(n):
+    """A sheet that fills 29% of the cell."""
+    x, y, z = np.meshgrid(*[(np.arange(n) + 0.5) * 2 * np.pi / n] * 3, indexing="ij", sparse=True)
+    return (abs(np.sin(x) * np.cos(y) + np.sin(y) * np.cos(z) + np.sin(z) * np.cos(x)) < 0.45).astype("u1")
+
+
+def blobs(*shape, solid=0.5):
+    noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=shape), 3, mode="wrap")
+    return (noise < np.quantile(noise, solid)).astype("u1")
+
+
+def fastest(call, repeats=3):
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        result = call()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times[1:]), result
+
+
+def operator_seconds(n, device, materials):
+    """Of r = b - K u, which moves 9 numbers a voxel, and a scale for each material."""
+    solids = [isotropic(3, 1, poisson) for poisson in (0.3, 0.1)[:materials]]
+    operator = Operator(Grid.of((n,) * 3, choose_device(device)), Element(3, True), solids, 1)
+    operator.scale.fill_(1)
+    fields = [operator.field().normal_() for _ in range(3)]
+    (launch,) = operator.bind(RESIDUAL, *fields, torch.zeros(1, dtype=torch.int64, device=device))
+    return fastest(launch, 10)[0]
+
+
+def peer(python, size="64"):
+    torch.set_num_threads(1)
+    n, operators = int(size), []
+    for name, labels in {"gyroid": gyroid(n), "random": blobs(n, n, n)}.items():
+        for contrast in (5, 1e4):
+            options = {"phases": [f"0:E={1 / contrast},nu=0.3", POROUS[1]], "labels": labels, "device": "cpu"}
+            exact = cellsmith.homogenize(**options, precision="double", tolerance=1e-9).tensor
+            seconds, ours = fastest(lambda o=options: cellsmith.homogenize(**o, tolerance=TOLERANCE))
+            error = (abs(ours.tensor - exact) / np.sqrt(np.outer(exact.diagonal(), exact.diagonal()))).max()
+            with tempfile.TemporaryDirectory() as folder:
+                young, path = np.where(labels, 1, 1 / contrast), Path(folder) / "cell.npz"
+                np.savez(path, young=young, exact=exact.diagonal(), tolerance=TOLERANCE)
+                call = [python, Path(__file__).with_name("homogenize_mugrid.py"), path]
+                theirs = json.loads(subprocess.check_output(call, env=os.environ | {"OMP_NUM_THREADS": "1"}))
+            operators.append(theirs["operator"])
+            print(
+                f"{name} {n}^3, contrast {contrast:g}: {seconds:.3f} s, {ours.iterations.sum()} iterations,"
+                f" error {error:.0e}; muGrid {theirs['preconditioner']} {theirs['seconds']:.2f} s,"
+                f" {sum(theirs['iterations'])} iterations, error {theirs['error']:.0e};"
+                f" {theirs['seconds'] / seconds:.0f}x",
+                flush=True,
+            )
+    for materials in (1, 2):
+        mine, theirs = (
+            seconds / n**3 * 1e9 for seconds in (operator_seconds(n, "cpu", materials), min(operators))
+        )
+        print(
+            f"operator, {materials} materials: {mine:.1f} ns a voxel; muGrid {theirs:.0f}; {theirs / mine:.0f}x"
+        )
+
+
+def scaling():
+    for n in (32, 64, 97, 128):
+        labels, seconds = gyroid(n), []
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            best, result = fastest(
+                lambda x=labels: cellsmith.homogenize(x, POROUS, tolerance=TOLERANCE, device="cpu")
+            )
+            seconds.append(best)
+        exact = cellsmith.homogenize(labels, POROUS, tolerance=1e-8).tensor
+        error = abs(exact.diagonal() / result.tensor.diagonal() - 1).max()
+        print(
+            f"gyroid {n}^3: iterations {result.iterations}, error {error:.0e},"
+            f" one thread {seconds[0]:.3f} s, two {seconds[1]:.3f} s, {seconds[0] / seconds[1]:.2f}x",
+            flush=True,
+        )
+
+
+def command(*args, **variables):
+    """The summary, with the process's wall time and peak memory."""
+    start, call = time.perf_counter(), [sys.executable, "-m", "cellsmith", "homogenize", *args, "--json"]
+    process = subprocess.Popen(call, stdout=subprocess.PIPE, env=os.environ | variables)
+    summary = json.loads(process.stdout.read())
+    return summary | {
+        "peak": os.wait4(process.pid, 0)[2].ru_maxrss * 1024,
+        "wall": time.perf_counter() - start,
+    }
+
+
+def commands():
+    phases = ["0:E=3,nu=0.35", "1:E=70,nu=0.2"]
+    for shape in [(30, 20), (900, 700), (90, 80, 70), (190, 170, 155)]:
+        labels = blobs(*shape, solid=0.3)
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(path := f"{folder}/cell.npy", labels)
+            args = [path, *(f"--phase={phase}" for phase in phases)]
+            cold, warm = (command(*args, CELLSMITH_CACHE=folder)["wall"] for _ in range(2))
+        seconds, result = fastest(lambda x=labels: cellsmith.homogenize(x, phases), 1)
+        print(
+            f"{shape}: command {cold:.1f} s cold, {warm:.1f} s warm; function {seconds:.3f} s,"
+            f" {result.iterations.sum()} iterations",
+            flush=True,
+        )
+
+
+def memory(*args):
+    summary = command(*args)
+    print(
+        f"{summary['wall']:.0f} s, iterations {summary['iterations']}, converged {summary['converged']}, peak"
+        f" {summary['peak'] / 2**30:.2f} GiB,"
+        f" {summary['peak'] / math.prod(summary['settings']['shape']):.0f} B a voxel",
+        {stage: round(seconds, 1) for stage, seconds in summary["stages"].items()},
+    )
+
+
+def gpu():
+    source, target = torch.zeros(2, 2**27, device="cuda")
+    copy = 2 * source.nbytes / fastest(lambda: target.copy_(source), 10)[0]
+    moved = 40 * 256**3 / operator_seconds(256, "cuda", 1)
+    print(f"copy {copy / 1e9:.0f} GB/s, operator {moved / 1e9:.0f} GB/s, {moved / copy:.0%}")
+    labels = gyroid(256)
+    seconds, result = fastest(
+        lambda: cellsmith.homogenize(labels, POROUS, tolerance=TOLERANCE, device="cuda")
+    )
+    print(f"gyroid 256^3 on {result.settings['device']}: {seconds:.2f} s", result.seconds)
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (peer, scaling, commands, memory, gpu)}
+    if len(sys.argv) < 2 or sys.argv[1] not in jobs:
+        sys.exit(__doc__)
+    jobs[sys.argv[1]](*sys.argv[2:])
