@@ -15,7 +15,7 @@ from ase.data import atomic_numbers, chemical_symbols
 
 from cellsmith.atoms.files.fields import check_occupancies, element_number, unpack_note
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import check_atom_count, read_text
+from cellsmith.atoms.files.streams import MAX_ATOMS, check_atom_count, read_text
 from cellsmith.core.errors import InputError
 
 _NOTE = "_cellsmith_result"
@@ -33,7 +33,7 @@ def frames(path: Path) -> Iterator[Frame]:
         match.start() for match in re.finditer(r"(?im)^;(?s:.*?)^;|^[ \t]*data_", text) if match[0][0] != ";"
     ]
     for start, end in zip(starts or [0], [*starts[1:], len(text)], strict=True):
-        if re.search(r"(?i)_atom_site[_.](fract|cartn)_x", text[start:end]):  # others hold only authors
+        if re.search(r"(?i)_atom_site[_.]|_cell[_.]length_a", text[start:end]):  # others hold only authors
             yield partial(_read_block, text[start:end])
 
 
@@ -200,8 +200,11 @@ def _expand(
     """Every image once, and the site that each came from."""
     from scipy.spatial import KDTree
 
-    check_atom_count(len(numbers) * len(operations) // 8 or 1)  # few of a large cell's sites are special
     seitz = np.array([operation.float_seitz() for operation in operations])
+    if len(numbers) * len(operations) > MAX_ATOMS:  # count the images before making them
+        moves = (scaled @ matrix[:3, :3].T + matrix[:3, 3] - scaled for matrix in seitz)
+        stabilizers = sum((np.abs(move - np.rint(move)) < 1e-3).all(axis=1) for move in moves)
+        check_atom_count(round((len(operations) / np.maximum(stabilizers, 1)).sum()))
     images = (np.einsum("oij,sj->soi", seitz[:, :3, :3], scaled) + seitz[:, :3, 3]).reshape(-1, 3) % 1 % 1
     origins = np.repeat(np.arange(len(numbers)), len(operations))
     rounded = np.column_stack([np.rint(images * 1e5) % 1e5, numbers[origins]])
@@ -232,7 +235,7 @@ def _check_compound(atoms: Atoms, tags: Tags, rows: np.ndarray, formula: Counter
     units = (len(atoms) - found[1]) / heavy if heavy else found[1] / (formula[1] or 1)
     wrong = {z for z in found | formula if abs(found[z] - units * formula[z]) > 0.02 * units * formula[z]}
     implicit = round(units * formula[1] - found[1]) if wrong == {1} else 0
-    if "_atom_site_attached_hydrogens" in tags and (not formula or wrong):
+    if "_atom_site_attached_hydrogens" in tags and (wrong or not formula[1]):
         implicit = round(_numbers(tags, "_atom_site_attached_hydrogens", 0)[rows].sum()) or implicit
     if implicit > 0:
         raise InputError(f"{implicit} hydrogens per cell are implicit (no coordinates): add them first")

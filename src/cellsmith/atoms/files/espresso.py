@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from ase import Atoms
 from ase.cell import Cell
-from ase.io.espresso import ffloat, get_atomic_positions, get_cell_parameters, label_to_symbol, units
+from ase.io.espresso import get_atomic_positions, get_cell_parameters, label_to_symbol, units
 
 from cellsmith.atoms.files.fields import element_number, fix_atoms
 from cellsmith.atoms.files.frames import Frame
@@ -40,6 +40,7 @@ def frames(path: Path) -> Iterator[Frame]:
 
 def _read(path: Path) -> Atoms:
     text = re.sub(r"""'[^'\n]*'|"[^"\n]*"|[!#].*""", "", read_text(path))
+    text = re.sub(r"(?<=[\d.])[dD](?=[-+]?\d)", "e", text)  # Fortran's exponents
     if not (namelist := re.search(r"(?is)&system\b(.*?)(?:/|&end)", text)):
         raise InputError("not a pw.x input: there is no &SYSTEM namelist")
     pairs = re.findall(r"(\w+(?:\s*\(\s*\d\s*\))?)\s*=\s*([-+]?[\d.][\w.+-]*)", namelist[1])
@@ -78,9 +79,7 @@ def _check_positions(lines: list[str], count: int) -> None:
 def _lattice(system: dict[str, str], lines: list[str]) -> tuple[np.ndarray, float]:
     """The cell and the lattice parameter, in angstrom."""
     ibrav = int(system["ibrav"])
-    shape = {
-        key: ffloat(value) for key, value in system.items() if re.fullmatch(r"celldm.*|[abc]|cos..", key)
-    }
+    shape = {key: float(value) for key, value in system.items() if re.fullmatch(r"celldm.*|[abc]|cos..", key)}
     alat = shape.get("celldm(1)", 0) * units["Bohr"] or shape.get("a")
     if ibrav == 0:
         cell, stated = get_cell_parameters(lines, alat)

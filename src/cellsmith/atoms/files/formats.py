@@ -91,17 +91,13 @@ def detect(path: Path, any_name: bool = True) -> str | None:
 
 def input_files(paths: Sequence[str | Path], format: str | None = None) -> list[Path]:
     """The files named, and the structure files in and below the folders named, sorted within each."""
-    return [file for file, _ in expand(paths, checked_format(format))]
-
-
-def expand(paths: Sequence[str | Path], format: str | None) -> list[tuple[Path, Path]]:
-    """Each file, with the folder that its id is relative to."""
+    format = checked_format(format)
     files = []
     for path in map(Path, paths):
         if not os.path.exists(path):
             raise InputError(f"{path} does not exist")
         if not path.is_dir():
-            files.append((path, path.parent))
+            files.append(path)
             continue
         visible = list(_walk(path, {path.resolve()}))
         chosen = [file for file in visible if _holds_structures(file, format)]
@@ -109,7 +105,7 @@ def expand(paths: Sequence[str | Path], format: str | None) -> list[tuple[Path, 
             chosen = visible
         if not chosen:
             raise InputError(f"the folder {path} holds no structure files; if it does, give their --format")
-        files += [(file, path) for file in chosen]
+        files += chosen
     return files
 
 

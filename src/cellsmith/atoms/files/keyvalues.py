@@ -28,7 +28,7 @@ def parse_line(line: str) -> dict[str, Any]:
     """A line that is not made of key=value pairs, as in plain xyz, is kept as "comment"."""
     pairs = _PAIR.findall(line)
     if all(text for _, text in pairs) or any(k.lower() in ("lattice", "properties") and v for k, v in pairs):
-        return {_unquote(key): _parse_value(key, _unquote(text)) if text else True for key, text in pairs}
+        return {_unquote(key): _parse_value(key, text) if text else True for key, text in pairs}
     return {"comment": line.strip()}
 
 
@@ -81,13 +81,14 @@ def _unquote(text: str) -> str:
     return text
 
 
-def _parse_value(key: str, text: str) -> Any:
+def _parse_value(key: str, written: str) -> Any:
+    text = _unquote(written)
     if text.startswith("_JSON "):
         try:
             return numbers_as_array(json.loads(text[6:]))
         except ValueError:
             return text
-    inner = re.sub(r"[][{}]", " ", text) if text[:1] in "[{" else text
+    inner = re.sub(r"[][{}]", " ", text) if written[0] in "[{" else text
     words = inner.replace(",", " ").split()
     if not words or key.lower() == "uid":
         return text

@@ -1,5 +1,6 @@
 """Structures from files and folders, one at a time. Whatever cannot be read is reported in its place."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 from ase import Atoms
 
 from cellsmith.atoms.files.fields import VERSION_KEY, check_occupancies, keep_input_results
-from cellsmith.atoms.files.formats import FORMATS, checked_format, detect, expand
+from cellsmith.atoms.files.formats import FORMATS, checked_format, detect, input_files
 from cellsmith.atoms.files.streams import check_atom_count, is_compressed, plain_name
 from cellsmith.core.errors import InputError
 
@@ -28,15 +29,15 @@ class Unreadable:
 def read_structures(paths: Sequence[str | Path], format: str | None = None) -> Iterator[Atoms | Unreadable]:
     """Every structure, lazily and in order, with info["source"] and info["id"] unless it has its own."""
     format = checked_format(format)
-    files = expand(paths, format)
-    return (item for path, root in files for item in _read_file(path, _default_id(path, root), format))
+    files = input_files(paths, format)
+    return (item for path in files for item in _read_file(path, format))
 
 
 def count_structures(paths: Sequence[str | Path], format: str | None = None) -> int | None:
     """The total for a progress bar, or None where it would take parsing. Damaged files can put it off."""
     format = checked_format(format)
     total, budget = 0, _COUNTING_BUDGET
-    for path, _ in expand(paths, format):
+    for path in input_files(paths, format):
         try:
             kind = format or detect(path)
             budget -= path.stat().st_size if kind in ("extxyz", "cif", "json") else 0
@@ -49,9 +50,9 @@ def count_structures(paths: Sequence[str | Path], format: str | None = None) -> 
     return total
 
 
-def _read_file(path: Path, name: str, format: str | None) -> Iterator[Atoms | Unreadable]:
+def _read_file(path: Path, format: str | None) -> Iterator[Atoms | Unreadable]:
     """One item is read ahead, as only a file with several numbers them."""
-    items = _items(path, format)
+    name, items = _default_id(path), _items(path, format)
     item, following = next(items, "the file holds no structure"), next(items, None)
     if following is None:
         yield _labelled(item, str(path), name)
@@ -97,6 +98,8 @@ def _checked(atoms: Atoms) -> Atoms:
 def _reason(error: Exception, format: str | None) -> str:
     if isinstance(error, InputError):
         return str(error)
+    if isinstance(error, MemoryError):
+        return "not enough memory to read it"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     detail = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
@@ -111,13 +114,10 @@ def _labelled(item: Atoms | str, source: str, name: str) -> Atoms | Unreadable:
     return item
 
 
-def _default_id(path: Path, root: Path) -> str:
-    """The path below the folder given, without suffixes. A bare POSCAR takes its folder's name too."""
+def _default_id(path: Path) -> str:
+    """The file's name without suffixes. A bare POSCAR takes its folder's name too."""
     name = _SUFFIX.sub("", plain_name(path))
-    folders = path.parent.parts[len(root.parts) :]
-    if not folders and name in ("POSCAR", "CONTCAR"):
-        folders = path.absolute().parent.parts[1:][-1:]
-    return "/".join([*folders, name])
+    return f"{Path(os.path.abspath(path)).parent.name}/{name}" if name in ("POSCAR", "CONTCAR") else name
 
 
 def _count(path: Path, format: str | None) -> int | None:
@@ -143,5 +143,5 @@ def _count(path: Path, format: str | None) -> int | None:
             lines += 1 if count else chunk.count(b"\n") + 1
     if format == "extxyz" and not count:  # plain xyz, if its frames are of one size
         count, left = divmod(lines, int(first) + 2)
-        return count if left < 3 else None
+        return count if count and left < 3 else None
     return count or 1

@@ -134,7 +134,7 @@ def _move_mask(atoms: Atoms, extra: Extra) -> np.ndarray | None:
             continue
         try:
             stored = json.loads(to_json(constraint.todict()))
-            dict2constraint(stored)
+            dict2constraint(stored).adjust_forces(atoms, np.ones((len(atoms), 3)))  # as a database will
         except Exception:  # a user's own class, or one that holds a whole structure
             extra.setdefault("info", {}).setdefault("unsaved_constraints", []).append(
                 type(constraint).__name__

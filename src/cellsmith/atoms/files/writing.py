@@ -71,7 +71,7 @@ class Writer:
                     target / self.summary.name if inside else stack.enter_context(replacing(self.summary))
                 )
                 table = stack.enter_context(
-                    partial.open("w", encoding="utf-8-sig", errors="replace", newline="")
+                    partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
                 )
                 records = _summarized(records, table)
             structures = map(record_format.decode, records)
@@ -181,20 +181,27 @@ def _summarized(records: Iterable[bytes], file: IO[str]) -> Iterator[bytes]:
         atoms = record_format.decode(record)
         results = getattr(atoms.calc, "results", {})
         energy = results.get("energy", np.nan)
+        periodic = atoms.pbc.all() and np.isfinite(atoms.cell.array).all()
         row = atoms.info | {
             "index": index,
             "formula": atoms.symbols.formula.format("metal"),
             "atoms": len(atoms),
             "energy_eV": energy,
             "energy_per_atom_eV": energy / len(atoms),
-            "max_force_eV_A": float(np.linalg.norm(atoms.get_forces(), axis=1).max())
-            if "forces" in results
-            else None,
-            "volume_A3": float(atoms.cell.volume) if atoms.pbc.all() else None,
+            "max_force_eV_A": _max_force(atoms, results["forces"]) if "forces" in results else None,
+            "volume_A3": float(atoms.cell.volume) if periodic else None,
             VERSION_KEY: VERSION,
         }
         table.writerow([_cell(row.get(column)) for column in _SUMMARY])
         yield record
+
+
+def _max_force(atoms: Atoms, forces: np.ndarray) -> float:
+    """The largest force that the constraints leave."""
+    if np.isfinite(forces).all():
+        for constraint in atoms.constraints:
+            constraint.adjust_forces(atoms, forces)
+    return float(np.linalg.norm(forces, axis=1).max())
 
 
 def _cell(value: Any) -> Any:

@@ -90,8 +90,8 @@ def _split(text: IO[str]) -> Iterator[tuple[int, list[str]]]:
             if lines:
                 yield start, lines
             lines, start, size, wanted = [line], number, 0, int(line) + 2
-            if wanted > MAX_ATOMS + 2:
-                check_atom_count(wanted - 2)
+            if wanted > MAX_ATOMS + 2:  # refused by its count alone
+                wanted = 0
         elif line.isspace() or (lines and not wanted):
             continue
         elif len(lines) < wanted or (wanted and _ATOM_LINE.match(line)):
