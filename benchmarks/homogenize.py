@@ -88,9 +88,7 @@ def peer(python, size="64"):
         mine, theirs = (
             seconds / n**3 * 1e9 for seconds in (operator_seconds(n, "cpu", materials), min(operators))
         )
-        print(
-            f"operator, {materials} materials: {mine:.1f} ns a voxel; muGrid {theirs:.0f}; {theirs / mine:.0f}x"
-        )
+        print(f"operator, {materials} materials: {mine:.1f} ns; muGrid {theirs:.0f}; {theirs / mine:.0f}x")
 
 
 def scaling():

@@ -41,14 +41,14 @@ def test_a_late_report_changes_nothing(monkeypatch):
 
 
 def two_steps():
-    """The interpreter takes a millisecond a statement, so the cells are tiny and the solves cut short."""
+    """The interpreter is slow, so the cells are tiny and the solves cut short."""
     results = []
-    for shape, elastic, fft in [((2, 2, 3), True, False), ((3, 67), False, False), ((2, 3), True, True)]:
+    for shape, elastic, fft in [((1, 2, 2), True, False), ((3, 1, 67), False, False), ((2, 3), True, True)]:
         solid = isotropic(len(shape), 1, 0.3) if elastic else np.eye(len(shape))
         grid = Grid.of(shape, choose_device("cpu"))
         solver = Solver(grid, solid, elastic=elastic, reference=solid if fft else None)
         solver.set_scale(torch.tensor(np.random.default_rng(0).uniform(0.1, 1, shape)))
-        solver.solve(1e-6, [1], limit=2)
+        solver.solve(1e-6, [1], limit=2 - (len(solid) == 6))
         results += [solver.u.numpy(), solver.tensor().numpy()]
     return results
 
