@@ -10,6 +10,7 @@ from support.gpu_path import compile_all, interpret
 from cellsmith import homogenize
 from cellsmith.core.device import choose_device
 from cellsmith.core.loop import DeviceLoop
+from cellsmith.voxels import multigrid
 from cellsmith.voxels.element import isotropic
 from cellsmith.voxels.grid import Grid
 from cellsmith.voxels.solver import Solver
@@ -19,9 +20,10 @@ PHASES = {0: "E=1,nu=0.3", 1: "E=30,nu=0.1"}
 
 
 @pytest.mark.parametrize("reference", [None, isotropic(3, 0.5, 0.3)])
-def test_set_up_iterations_and_the_tensor_never_wait(reference):
+def test_set_up_iterations_and_the_tensor_never_wait(reference, monkeypatch):
+    monkeypatch.setattr(multigrid, "REPEATED_VOXELS", 1)
     grid, scale = Grid.of(LABELS.shape, choose_device("cpu")), torch.tensor(LABELS + 0.1)
-    solver = Solver(grid, isotropic(3, 1, 0.3), elastic=True, reference=reference)
+    solver = Solver(grid, isotropic(3, 1, 0.3), elastic=True, reference=reference, slender=True)
     solver.set_scale(scale)
     solver.solve(1e-6, limit=1)
     step, before = solver.cg.loop(solver.u, None).step, solver.tensor()

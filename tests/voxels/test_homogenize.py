@@ -91,6 +91,15 @@ def test_iterations_do_not_grow_with_the_grid():
     assert max(counts) <= min(counts[0], 15)
 
 
+def test_slender_struts_take_few_iterations():
+    x, y, z = np.indices((32, 32, 32)) < 4
+    struts = (x & y) | (y & z) | (x & z)
+    result = homogenize(struts, POROUS, tolerance=1e-4)
+    exact = homogenize(struts, POROUS, tolerance=1e-9, precision="double").stiffness
+    np.testing.assert_allclose(result.stiffness.diagonal(), exact.diagonal(), rtol=1e-4)
+    assert result.iterations.max() <= 12  # a plain V-cycle takes 17
+
+
 @pytest.mark.parametrize("plane", ["strain", "stress"])
 def test_a_uniform_cell_gives_its_material(plane):
     result = homogenize(np.ones((5, 8), bool), {True: "E=2, nu=0.25"}, plane=plane)

@@ -13,7 +13,7 @@ from support import ROOT
 
 from cellsmith import homogenize
 from cellsmith.core.ranks import join
-from cellsmith.voxels import grid
+from cellsmith.voxels import grid, multigrid
 
 PHASES = {0: "void", 1: "E=1,nu=0.3", 2: "E=8,nu=0.1"}
 CONDUCTING = {0: "void", 1: "k=1", 2: "k=8"}
@@ -58,7 +58,8 @@ def solve_all(ranks):
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_ranks_take_the_same_steps_as_one(count, tmp_path):
+def test_ranks_take_the_same_steps_as_one(count, tmp_path, monkeypatch):
+    monkeypatch.setattr(multigrid, "REPEATED_VOXELS", 20)
     torchrun(count, __file__, tmp_path / "results.npz")
     alone = [array for arrays in solve_all(grid.ALONE) for array in arrays]
     for split, whole in zip(np.load(tmp_path / "results.npz").values(), alone, strict=True):
@@ -119,7 +120,7 @@ def test_slabs_cover_the_grid_and_stay_balanced():
 
 
 if __name__ == "__main__":
-    grid.GATHERED_NODES = 20  # so that these small cells have coarse levels in slabs too
+    grid.GATHERED_NODES = multigrid.REPEATED_VOXELS = 20  # so that small cells have such levels in slabs
     ranks = join("cpu")[1]
     arrays = [array for arrays in solve_all(ranks) for array in arrays]
     if ranks.rank == 0:

@@ -26,6 +26,7 @@ from cellsmith.voxels.operator import FORCED, PRODUCT, STRAINED
 
 RUNNING, CONVERGED, STALLED = range(3)
 MEMORY = 64  # steps that the estimate looks back; a longer solve has a longer tail, and scales it up
+BRISK_STEPS = 6  # a slower solve flatters itself: on foams the error was twice the estimate after 25 steps
 MOST_RESTARTS = 12
 FIRST_RATIO = 1.5
 
@@ -122,7 +123,8 @@ def _decide(
         energy = k.where(true_residual, totals[2 * (slots + slot)], old.energy) - alpha * g
         size = k.maximum(abs(energy), old.floor)
         ratio = k.maximum(_ratio(k, state, first, old.steps, g, alpha * g), old.ratio)
-        amplified = k.maximum(ratio * k.maximum(old.steps / MEMORY, 1), old.stiffest / size) / size
+        tail = k.maximum(k.maximum(old.steps / MEMORY, old.confirm * k.sqrt(old.steps / BRISK_STEPS)), 1)
+        amplified = k.maximum(ratio * tail, old.stiffest / size) / size
         error, fresh_g = abs(g) * amplified, k.where(true_residual, g, old.fresh_g)
         done = (error <= old.tolerance) & (true_residual | (old.confirm == 0))
         nearly = (old.confirm > 0) & ~true_residual & (error * k.minimum(2 * beta, 1) <= old.tolerance)

@@ -25,6 +25,7 @@ from cellsmith.voxels.solver import Solver, solver_bytes
 
 MOST_VOXELS = 2**33
 HOST_BYTES = 16  # a voxel of the whole image, while labels are counted and pieces found
+SLENDER_CONTRAST = 300  # from here, the stiff phase stands as it would in void
 FLOOR = 1e-6  # a diagonal entry below this share of the softest phase has the tolerance of one that large
 
 
@@ -79,7 +80,8 @@ def _build(cell: Cell, device: Device, ranks: Ranks, fft: bool) -> Solver:
     grid = Grid.of(cell.index.shape, device, cell.spacing, ranks)
     materials, scales = cell.mixture()
     reference = np.tensordot(list(cell.fractions.values()), cell.tensors[:-1], 1) / cell.unit if fft else None
-    solver = Solver(grid, *materials, elastic=cell.element.elastic, reference=reference)
+    slender = not cell.solid[:-1].all() or cell.softest * SLENDER_CONTRAST < 1
+    solver = Solver(grid, *materials, elastic=cell.element.elastic, reference=reference, slender=slender)
     table = scales.astype(np.float32 if device.precision == "single" else float)
     for run in plane_runs(grid.slab, grid.shape):
         local = slice(run.start - grid.slab.start, run.stop - grid.slab.start)

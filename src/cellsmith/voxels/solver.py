@@ -43,18 +43,20 @@ class Solver:
     """`materials` are one or two isotropic Voigt stiffnesses, or conductivities, of a size near 1.
 
     The preconditioner is multigrid or, given a `reference` material, that material's Green operator.
+    `slender` gives multigrid a stronger cycle, which pays for struts and foams in void or in a soft matrix.
     """
 
     def __init__(
-        self, grid: Grid, *materials: np.ndarray, elastic: bool, reference: np.ndarray | None = None
-    ) -> None:
+        self, grid: Grid, *materials: np.ndarray, elastic: bool, reference: np.ndarray | None = None,
+        slender: bool = False,
+    ) -> None:  # fmt: skip
         self.grid, self.element = grid, Element(grid.dimension, elastic)
         self.operator = Operator(grid, self.element, materials, slots_for(grid, self.element))
         self.scale = self.operator.scale
         self.u = self.operator.field(self.element.cases)
         self.energies = Energies(self.operator, self.u)
         level = Level(self.operator)
-        inverse = Multigrid(level) if reference is None else Green(grid, self.element, reference)
+        inverse = Multigrid(level, slender) if reference is None else Green(grid, self.element, reference)
         self._setup = [grid.halo(self.scale).fill, *inverse.setup]
         self.cg = ConjugateGradients(level, inverse)
         self._loops: dict[tuple[int, int], DeviceLoop] = {}
