@@ -5,8 +5,9 @@ A job that runs alone is `Ranks()`, whose methods return at once, without import
 
 import atexit
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib import import_module
@@ -82,6 +83,34 @@ class Ranks:
         return wait
 
 
+def _take_own_cores() -> None:
+    """Where a node's ranks fill its cores exactly, each keeps to its share, which gains about 5%."""
+    if sys.platform == "linux":
+        cores, threads = sorted(os.sched_getaffinity(0)), torch.get_num_threads()
+        if len(cores) == threads * int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+            with suppress(OSError):
+                os.sched_setaffinity(0, cores[threads * int(os.environ["LOCAL_RANK"]) :][:threads])
+
+
+@contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads started here wait for a free core when they wake, and do not take one from a running thread.
+
+    With every core busy, Gloo's receiver would displace the thread that holds its lock, and then spin on that
+    lock for a time slice. That made two ranks no faster than one.
+    """
+    changed = False
+    with suppress(OSError):  # a sandbox may forbid it
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def join(device: str | torch.device | None = None, precision: str = "single") -> tuple[Device, Ranks]:
     """This process's device and place in the job. Under torchrun, auto and cuda mean the local rank's GPU."""
     chosen = choose_device(device, precision)
@@ -95,8 +124,11 @@ def join(device: str | torch.device | None = None, precision: str = "single") ->
     ranks = Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     with ranks.talking() as dist:
         if not dist.is_initialized():
-            dist.init_process_group(
-                "nccl" if gpu else "gloo", timeout=PATIENCE, device_id=chosen.where if gpu else None
-            )
+            if not gpu:
+                _take_own_cores()
+            with nullcontext() if gpu else _polite_threads():
+                dist.init_process_group(
+                    "nccl" if gpu else "gloo", timeout=PATIENCE, device_id=chosen.where if gpu else None
+                )
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return chosen, ranks
