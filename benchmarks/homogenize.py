@@ -1,12 +1,15 @@
 """Speed and memory of `homogenize`. docs/performance-homogenize.md holds the results.
 
 python benchmarks/homogenize.py peer PYTHON    against muGrid, which that Python imports
-python benchmarks/homogenize.py scaling        iterations by grid size, and two threads against one
+python benchmarks/homogenize.py iterations     iterations and true error, by cell and grid size
+python benchmarks/homogenize.py threads        two threads against one
+torchrun --nproc-per-node 2 benchmarks/homogenize.py ranks    two ranks against one
 python benchmarks/homogenize.py commands       the command and the function, cold and warm
 python benchmarks/homogenize.py memory ARG...  time and peak memory of `cellsmith homogenize ARG...`
 python benchmarks/homogenize.py gpu            the operator against a copy, and a 256^3 cell
 """
 
+import itertools
 import json
 import math
 import os
@@ -14,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +26,7 @@ from scipy import ndimage
 
 import cellsmith
 from cellsmith.core.device import choose_device
+from cellsmith.core.ranks import join
 from cellsmith.voxels.element import Element, isotropic
 from cellsmith.voxels.grid import Grid
 from cellsmith.voxels.operator import RESIDUAL, Operator
@@ -38,6 +43,19 @@ def gyroid(n):
 
 def blobs(*shape, solid=0.5):
     noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=shape), 3, mode="wrap")
+    return (noise < np.quantile(noise, solid)).astype("u1")
+
+
+def struts(n):
+    """Square bars along the axes, an eighth of the cell wide."""
+    x, y, z = np.indices((n, n, n), sparse=True)
+    return ((x < n // 8) * 1 + (y < n // 8) + (z < n // 8) > 1).astype("u1")
+
+
+def foam(n, solid):
+    """The same random shape at any resolution."""
+    noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(32, 32, 32)), 2, mode="wrap")
+    noise = ndimage.zoom(noise, n / 32, order=1, mode="grid-wrap", grid_mode=True)
     return (noise < np.quantile(noise, solid)).astype("u1")
 
 
@@ -62,6 +80,10 @@ def operator_seconds(n, device, materials):
     return fastest(launch, 10)[0]
 
 
+def largest_error(tensor, exact):
+    return (abs(tensor - exact) / np.sqrt(np.outer(exact.diagonal(), exact.diagonal()))).max()
+
+
 def peer(python, size="64"):
     torch.set_num_threads(1)
     n, operators = int(size), []
@@ -70,7 +92,11 @@ def peer(python, size="64"):
             options = {"phases": [f"0:E={1 / contrast},nu=0.3", POROUS[1]], "labels": labels, "device": "cpu"}
             exact = cellsmith.homogenize(**options, precision="double", tolerance=1e-9).tensor
             seconds, ours = fastest(lambda o=options: cellsmith.homogenize(**o, tolerance=TOLERANCE))
-            error = (abs(ours.tensor - exact) / np.sqrt(np.outer(exact.diagonal(), exact.diagonal()))).max()
+            error = largest_error(ours.tensor, exact)
+            for loose in TOLERANCE * 2.0 ** np.arange(6, -1, -1):  # like the peer, stop knowing the answer
+                informed, result = fastest(lambda o=options, t=loose: cellsmith.homogenize(**o, tolerance=t))
+                if largest_error(result.tensor, exact) <= TOLERANCE:
+                    break
             with tempfile.TemporaryDirectory() as folder:
                 young, path = np.where(labels, 1, 1 / contrast), Path(folder) / "cell.npz"
                 np.savez(path, young=young, exact=exact.diagonal(), tolerance=TOLERANCE)
@@ -81,7 +107,8 @@ def peer(python, size="64"):
                 f"{name} {n}^3, contrast {contrast:g}: {seconds:.3f} s, {ours.iterations.sum()} iterations,"
                 f" error {error:.0e}; muGrid {theirs['preconditioner']} {theirs['seconds']:.2f} s,"
                 f" {sum(theirs['iterations'])} iterations, error {theirs['error']:.0e};"
-                f" {theirs['seconds'] / seconds:.0f}x",
+                f" {theirs['seconds'] / seconds:.1f}x; stopped alike, {informed:.3f} s, error"
+                f" {largest_error(result.tensor, exact):.0e}, {theirs['seconds'] / informed:.1f}x",
                 flush=True,
             )
     for materials in (1, 2):
@@ -91,22 +118,36 @@ def peer(python, size="64"):
         print(f"operator, {materials} materials: {mine:.1f} ns; muGrid {theirs:.0f}; {theirs / mine:.0f}x")
 
 
-def scaling():
-    for n in (32, 64, 97, 128):
-        labels, seconds = gyroid(n), []
-        for threads in (1, 2):
-            torch.set_num_threads(threads)
-            best, result = fastest(
-                lambda x=labels: cellsmith.homogenize(x, POROUS, tolerance=TOLERANCE, device="cpu")
-            )
-            seconds.append(best)
-        exact = cellsmith.homogenize(labels, POROUS, tolerance=1e-8).tensor
-        error = abs(exact.diagonal() / result.tensor.diagonal() - 1).max()
-        print(
-            f"gyroid {n}^3: iterations {result.iterations}, error {error:.0e},"
-            f" one thread {seconds[0]:.3f} s, two {seconds[1]:.3f} s, {seconds[0] / seconds[1]:.2f}x",
-            flush=True,
-        )
+def iterations():
+    cells = {"gyroid": gyroid, "struts": struts}
+    cells |= {f"foam, {solid:.0%} solid": partial(foam, solid=solid) for solid in (0.5, 0.3)}
+    for (name, cell), n in itertools.product(cells.items(), (32, 64, 128)):
+        result, exact = (cellsmith.homogenize(cell(n), POROUS, tolerance=t) for t in (TOLERANCE, 1e-6))
+        error = largest_error(result.tensor, exact.tensor)
+        print(f"{name}, {n}^3: iterations {result.iterations}, error {error:.0e}", flush=True)
+
+
+def porous(n, **options):
+    return partial(cellsmith.homogenize, gyroid(n), POROUS, tolerance=TOLERANCE, **options)
+
+
+def threads():
+    for n in (64, 97, 128):
+        seconds = []
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            seconds.append(fastest(porous(n, device="cpu"))[0])
+        one, two = seconds
+        print(f"gyroid {n}^3: one thread {one:.3f} s, two {two:.3f} s, {one / two:.2f}x", flush=True)
+
+
+def ranks():
+    device, job = join()
+    for n in (128, 192):
+        split = fastest(porous(n, device=device.where, ranks=job), 2)[0]
+        if job.rank == 0:
+            one = fastest(porous(n, device=device.where), 2)[0]
+            print(f"gyroid {n}^3: one rank {one:.2f} s, {job.size} {split:.2f} s, {one / split:.2f}x")
 
 
 def command(*args, **variables):
@@ -151,15 +192,12 @@ def gpu():
     copy = 2 * source.nbytes / fastest(lambda: target.copy_(source), 10)[0]
     moved = 40 * 256**3 / operator_seconds(256, "cuda", 1)
     print(f"copy {copy / 1e9:.0f} GB/s, operator {moved / 1e9:.0f} GB/s, {moved / copy:.0%}")
-    labels = gyroid(256)
-    seconds, result = fastest(
-        lambda: cellsmith.homogenize(labels, POROUS, tolerance=TOLERANCE, device="cuda")
-    )
+    seconds, result = fastest(porous(256, device="cuda"))
     print(f"gyroid 256^3 on {result.settings['device']}: {seconds:.2f} s", result.seconds)
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (peer, scaling, commands, memory, gpu)}
+    jobs = {job.__name__: job for job in (peer, iterations, threads, ranks, commands, memory, gpu)}
     if len(sys.argv) < 2 or sys.argv[1] not in jobs:
         sys.exit(__doc__)
     jobs[sys.argv[1]](*sys.argv[2:])
