@@ -18,6 +18,10 @@ _HOMES = {
     "Calculator": "atoms.calculator",
     "homogenize": "voxels.homogenize",
     "Homogenized": "voxels.result",
+    "design": "topology.design",
+    "export": "topology.export",
+    "Design": "topology.result",
+    "DesignProblem": "topology.derivatives",
 }
 __all__ = sorted(_HOMES)
 

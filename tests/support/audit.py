@@ -1,10 +1,13 @@
 """Finds, on the CPU, the operations that would make the host wait for a GPU."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from cellsmith.core.loop import DeviceLoop
 
 # Their result or its shape is needed on the host, or (lift_fresh) they copy Python data to the device.
 WAITING = {
@@ -14,17 +17,8 @@ WAITING = {
     "linalg_eig", "_linalg_svd", "linalg_lstsq", "linalg_pinv", "one_hot", "segment_reduce",
 }  # fmt: skip
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-HOST_METHODS = {
-    "numpy",
-    "tolist",
-    "cpu",
-    "item",
-    "__array__",
-    "__bool__",
-    "__int__",
-    "__float__",
-    "__index__",
-}
+HOST_METHODS = {"numpy", "tolist", "cpu", "item"}
+HOST_METHODS |= {"__array__", "__bool__", "__int__", "__float__", "__index__"}
 
 
 class HostWait(AssertionError):
@@ -54,3 +48,19 @@ class _Methods(TorchFunctionMode):
 def no_host_wait():
     with _Methods(), _Operations():
         yield
+
+
+@contextmanager
+def audit_steps():
+    """Audit every step of every device loop in the block. Yield a list that grows by one for each."""
+    steps, plain = [], DeviceLoop.__init__
+
+    def audited(loop, step, *watched, **options):
+        def checked():
+            with no_host_wait():
+                steps.append(step())
+
+        plain(loop, checked, *watched, **options)
+
+    with mock.patch.object(DeviceLoop, "__init__", audited):
+        yield steps

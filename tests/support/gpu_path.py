@@ -19,14 +19,8 @@ def interpret(function, folder):
     env = os.environ | {"TRITON_INTERPRET": "1", "CELLSMITH_CACHE": str(folder), "CUDA_VISIBLE_DEVICES": ""}
     env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), env.get("PYTHONPATH", "")])
     result = folder / "result.pickle"
-    call = [
-        sys.executable,
-        "-m",
-        "support.gpu_path",
-        function.__code__.co_filename,
-        function.__name__,
-        result,
-    ]
+    target = (function.__code__.co_filename, function.__name__)
+    call = [sys.executable, "-m", "support.gpu_path", *target, result]
     done = subprocess.run(call, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return pickle.loads(result.read_bytes())

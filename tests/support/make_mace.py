@@ -1,4 +1,4 @@
-"""Builds MACE checkpoints with the published architectures and random weights. Runs where mace-torch is installed.
+"""Builds MACE checkpoints with the published architectures and random weights. Needs mace-torch.
 
     python make_mace.py FOLDER CHANNELS ELEMENTS STRUCTURES ARCHITECTURE...
 

@@ -1,7 +1,7 @@
 """A job from files to a file: shared among ranks, journalled as it goes, and written in input order.
 
-A structure's key is its file's number and its frame. Every rank walks the input, and claims the next chunk of a
-file from a shared counter when it has room, so faster ranks take more.
+A structure's key is its file's number and its frame. Every rank walks the input, and claims the next chunk
+of a file from a shared counter when it has room, so faster ranks take more.
 """
 
 import hashlib
@@ -23,9 +23,8 @@ from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
 
 CHUNK = 8  # structures claimed at once
-SMALL_FILE = (
-    2**20
-)  # bytes. Where such files are many, each goes whole to one rank, and only that one parses it
+SMALL_FILE = 2**20  # bytes. Where such files are many, each goes whole to one rank, which alone parses it
+NOTED = ("status", "reason", "force_calls", "cell_relaxed")
 MOST_PROBLEMS = 100  # that a summary lists; the output has the status of all
 
 Work = Callable[[Iterable[tuple[int, Atoms]]], Iterator[tuple[int, Atoms]]]
@@ -100,8 +99,8 @@ class Campaign:
     ranks: Ranks
     timers: Timers
 
-    def run(self, work: Work, show: Callable[[int, dict[str, Any]], None]) -> None:
-        """Do this rank's share of what the journal lacks. `show` gets an estimate of the total done, and a note."""
+    def run(self, work: Work, show: Callable[[int], None]) -> None:
+        """Do this rank's share of what the journal lacks. `show` gets an estimate of the total done."""
         done = self.journal.keys()
         self.ranks.gather(None)  # no rank adds a record before all have read the same journal
         self.ranks.broadcast(None)
@@ -110,7 +109,7 @@ class Campaign:
         def record(key: int, note: dict[str, Any], result: bytes) -> None:
             nonlocal count
             append(key, note, result)
-            show(count := count + self.ranks.size, note)
+            show(count := count + self.ranks.size)
 
         def pending() -> Iterator[tuple[int, Atoms]]:
             share = _share(self.paths, self.format, self.ranks)
@@ -129,11 +128,7 @@ class Campaign:
         with self.journal.appending() as append:
             for key, atoms in work(pending()):
                 with self.timers("writing"):
-                    note = {
-                        k: atoms.info[k]
-                        for k in ("status", "reason", "force_calls", "cell_relaxed")
-                        if k in atoms.info
-                    }
+                    note = {name: atoms.info[name] for name in NOTED if name in atoms.info}
                     record(key, note | {"source": str(atoms.info["source"])}, self.writer.encode(atoms))
         self.ranks.gather(None)
 

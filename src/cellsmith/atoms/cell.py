@@ -13,10 +13,9 @@ import torch
 from cellsmith.core.kernel import kernel
 from cellsmith.core.trace import Pointer, Trace, Value
 from cellsmith.potentials import matrices
-from cellsmith.potentials.matrices import array, load_matrix, scaled
+from cellsmith.potentials.matrices import IDENTITY, array, load_matrix, scaled
 
 HALVINGS, TERMS = 4, 12  # exact to rounding for |A| up to 5; a cell has failed long before
-IDENTITY = np.eye(3, dtype=int).astype(object)
 
 
 def _exponential(k: Trace, a: np.ndarray, direction: np.ndarray | None = None) -> np.ndarray:

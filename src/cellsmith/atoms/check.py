@@ -56,10 +56,8 @@ def check_model(name: str, device: str, precision: str, head: str | None) -> dic
         theirs.append({key: calculator.get_property(key, atoms) for key in ("energy", "forces", "stress")})
     errors = {}
     for key in theirs[0]:
-        mine, exact = (
-            np.array([a.calc.results[key] for a in ours]),
-            np.array([results[key] for results in theirs]),
-        )
+        mine = np.array([atoms.calc.results[key] for atoms in ours])
+        exact = np.array([results[key] for results in theirs])
         errors[key] = float(np.abs(mine - exact).max() / np.abs(exact).max())
     tolerance = 1e-7 if precision == "double" and package.endswith("64") else 1e-4
     result = {"package": package, "structures": len(structures), "errors": errors, "tolerance": tolerance}

@@ -1,8 +1,8 @@
 """Constraints as projectors, made on the host.
 
 Atoms: a displacement v becomes B_i mean_j(B_j^T v_j), over the atoms j in the orbit of i. Without symmetry an
-atom is its own orbit and B masks its fixed components. With it, B_i is the rotation from the orbit's first atom
-to i, times the projector on the directions in which that atom may move.
+atom is its own orbit and B masks its fixed components. With it, B_i is the rotation from the orbit's first
+atom to i, times the projector on the directions in which that atom may move.
 Cell: a 9 x 9 projector on the strain, in the filter's coordinates.
 """
 
@@ -25,7 +25,8 @@ class Constraints:
     free: np.ndarray  # [atoms, 3]
     basis: np.ndarray  # [atoms, 3, 3]: B over the root of the orbit's size
     orbit: np.ndarray  # [atoms]: its first atom
-    shares: np.ndarray  # [atoms, 3]: each component's share of the movable mass; zero without FixCom
+    shifts: np.ndarray  # [atoms, 3]: FixCom takes shifts x sum(shares x v) from a displacement v
+    shares: np.ndarray  # [atoms, 3]: zero without FixCom
     rotations: np.ndarray | None  # [operations, 3, 3], Cartesian
 
 
@@ -55,7 +56,8 @@ def _orbits(atoms: Atoms, symmetry: FixSymmetry, free: np.ndarray) -> tuple[np.n
     rotations = cell.T @ symmetry.rotations @ np.linalg.inv(cell.T)
     fractions = atoms.get_scaled_positions(wrap=False)
     if images.shape[1] == len(atoms):
-        miss = fractions @ symmetry.rotations.mT + symmetry.translations[:, None] - fractions[images]
+        shifts = fractions @ symmetry.rotations.mT - fractions[images]
+        miss = shifts - shifts[:, :1]  # spglib's own translations are good only to its tolerance
         distorted = np.abs(rotations @ rotations.mT - np.eye(3)).max() > 1e-6
     if images.shape[1] != len(atoms) or distorted or np.abs((miss - miss.round()) @ cell).max() > 1e-4:
         raise InputError("it does not have the symmetry of its FixSymmetry; make the constraint again")
@@ -68,14 +70,12 @@ def _orbits(atoms: Atoms, symmetry: FixSymmetry, free: np.ndarray) -> tuple[np.n
     return basis, orbit, rotations
 
 
-def read_constraints(atoms: Atoms) -> Constraints:
+def read_constraints(atoms: Atoms, settings: Settings) -> Constraints:
     free, centred, symmetry = np.ones((len(atoms), 3), bool), False, None
     for constraint in atoms.constraints:
         kind = type(constraint)  # not isinstance: a subclass means something else
         if kind in (FixAtoms, FixCartesian):
-            if constraint.index.size and not -len(
-                atoms
-            ) <= constraint.index.min() <= constraint.index.max() < len(atoms):
+            if ((constraint.index < -len(atoms)) | (constraint.index >= len(atoms))).any():
                 raise InputError(f"its {kind.__name__} names an atom that it does not have")
             free[constraint.index] &= ~np.asarray(getattr(constraint, "mask", True), bool)
         elif kind is FixCom:
@@ -84,14 +84,16 @@ def read_constraints(atoms: Atoms) -> Constraints:
             symmetry = constraint
         else:
             raise InputError(
-                f"the constraint {kind.__name__} is not supported; FixAtoms, FixCartesian, FixCom and one FixSymmetry are"
+                f"the constraint {kind.__name__} is not supported; "
+                "FixAtoms, FixCartesian, FixCom and one FixSymmetry are"
             )
     masses = atoms.get_masses()[:, None] * free * centred
-    shares = masses / np.maximum(masses.sum(axis=0), 1e-30)
+    shifts = masses if settings.follows_ase else free * 1.0  # ASE projects; a translation stretches no spring
+    shares = masses / np.maximum((masses * shifts).sum(axis=0), 1e-30)
     if symmetry is None:
-        return Constraints(free, free[:, :, None] * np.eye(3), np.arange(len(atoms)), shares, None)
+        return Constraints(free, free[:, :, None] * np.eye(3), np.arange(len(atoms)), shifts, shares, None)
     basis, orbit, rotations = _orbits(atoms, symmetry, free)
-    return Constraints(free, basis, orbit, shares, rotations)
+    return Constraints(free, basis, orbit, shifts, shares, rotations)
 
 
 @cache

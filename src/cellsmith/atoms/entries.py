@@ -62,7 +62,9 @@ def prepare(key: Any, atoms: Atoms, potential: Potential, settings: Settings) ->
     potential.admit(atoms.numbers)
     atoms = symmetrized(atoms) if settings.keep_symmetry else atoms
     lattice = search_lattice(atoms.cell.array, atoms.pbc)
-    constraints = read_constraints(atoms) if atoms.constraints and settings is not SINGLE_POINT else None
+    constraints = (
+        read_constraints(atoms, settings) if atoms.constraints and settings is not SINGLE_POINT else None
+    )
     moves = _cell_moves(atoms, lattice, constraints, settings.cell)
     strains = strain_projector(settings, constraints.rotations if constraints else None) if moves else None
     density = len(atoms) / abs(np.linalg.det(lattice))
@@ -78,7 +80,7 @@ def result(
     forces: np.ndarray,
     virial: np.ndarray,
 ) -> Atoms:
-    """A copy of `atoms` at a new geometry, which answers for that geometry. Without a volume, stress is zero."""
+    """A copy of `atoms` at a new geometry, with its results. Without a volume, stress is zero."""
     copy = atoms.copy()
     copy.info.pop("reason", None)
     copy.info.update(info)
@@ -89,8 +91,16 @@ def result(
     return copy
 
 
+class _Failed(SinglePointCalculator):
+    def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
+        """NaN holds for any geometry. ASE would take a NaN in the input for a change, and raise."""
+        return []
+
+
 def failure(atoms: Atoms, reason: str, calls: int = 0) -> Atoms:
     """The structure as it came in, with NaN for every result."""
     info = {"status": "failed", "reason": reason, "force_calls": calls, "cell_relaxed": False}
     forces, virial = np.full((len(atoms), 3), np.nan), np.full((3, 3), np.nan)
-    return result(atoms, info, atoms.positions, atoms.cell.array, np.nan, forces, virial)
+    copy = result(atoms, info, atoms.positions, atoms.cell.array, np.nan, forces, virial)
+    copy.calc = _Failed(copy, **copy.calc.results)
+    return copy

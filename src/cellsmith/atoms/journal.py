@@ -1,8 +1,9 @@
 """Results of a job, stored as they finish, so that a killed job resumes and memory does not grow.
 
-The folder OUTPUT.partial holds job.json and, for each process that worked on the job, a file of records. A record
-is a header (key, two lengths, CRC-32), a JSON note and the result. Files are only appended to, and a torn last
-record fails its checksum and is passed over. The output is made from them in key order, then they are removed.
+The folder OUTPUT.partial holds job.json and, for each process that worked on the job, a file of records.
+A record is a header (key, two lengths, CRC-32), a JSON note and the result. Files are only appended to, and a
+torn last record fails its checksum and is passed over. The output is made from them in key order, then they
+are removed.
 """
 
 import json

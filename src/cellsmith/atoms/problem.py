@@ -6,6 +6,7 @@ Constraints project gradients and moves, so an optimizer sees a free problem.
 
 import numpy as np
 import torch
+from ase.data import covalent_radii
 from ase.units import GPa
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from cellsmith.atoms.settings import Settings
 from cellsmith.atoms.vectors import Vectors
 from cellsmith.core.kernel import blocks
 from cellsmith.potentials.batch import Batch, Status
+
+NO_STRAIN = np.zeros((9, 9))
 
 
 def _product(matrices: Tensor, vectors: Tensor) -> Tensor:
@@ -31,12 +34,20 @@ class Problem:
         self.first_cell, self.first_lattice, self.deformation = (numbers(3, 3) for _ in range(3))
         self.first_volume, self.growth, self.value, self.residual = (numbers() for _ in range(4))
         self.strains = numbers(9, 9)
+        self.radii, self.spheres = (
+            batch.device.zeros(batch.atoms, dtype=f64),
+            numbers(),
+        )  # covalent r, sum r^3
         self.constrained = False  # until a structure has constraints, a step skips their arithmetic
         self.free = batch.device.zeros(batch.atoms, 3, dtype=f64) + 1
         self.basis = torch.diag_embed(self.free)
         self.orbit = torch.arange(batch.atoms, device=batch.device.where)
-        self.shares = torch.zeros_like(self.free)
+        self.shifts, self.shares = torch.zeros_like(self.free), torch.zeros_like(self.free)
         self._pressure = settings.pressure_gpa * GPa * torch.eye(3, dtype=f64, device=batch.device.where)
+
+    @property
+    def volume(self) -> Tensor:
+        return self.first_volume * self.growth
 
     def admit(self, entries: list[Entry], slots: list[int], starts: list[int]) -> None:
         """Start structures in free slots and rows."""
@@ -46,7 +57,9 @@ class Problem:
             np.concatenate([np.arange(a, a + n) for a, n in zip(starts, sizes, strict=True)]), torch.int64
         )
         cells = np.array([atoms.cell.array for atoms in structures])
+        radii = [covalent_radii[atoms.numbers] for atoms in structures]
         by_slot = [
+            (self.spheres, [(r**3).sum() for r in radii]),
             (b.start, starts),
             (b.size, sizes),
             (b.status, [Status.RUNNING] * len(slots)),
@@ -54,22 +67,20 @@ class Problem:
             (self.first_cell, cells),
             (self.first_volume, np.abs(np.linalg.det(cells))),
             (self.first_lattice, [entry.lattice for entry in entries]),
-            (
-                self.strains,
-                [np.zeros((9, 9)) if entry.strains is None else entry.strains for entry in entries],
-            ),
+            (self.strains, [NO_STRAIN if entry.strains is None else entry.strains for entry in entries]),
             (self.vectors.cells(self.point), 0 * cells),
         ]
         by_row = [
             (b.numbers, [a.numbers for a in structures]),
+            (self.radii, radii),
             (self.point, [a.positions for a in structures]),
         ]
         self.constrained |= any(entry.constraints for entry in entries)
         if self.constrained:
-            held = [entry.constraints or read_constraints(entry.atoms) for entry in entries]
+            held = [entry.constraints or read_constraints(entry.atoms, self.settings) for entry in entries]
             by_row += [
                 (getattr(self, name), [getattr(c, name) for c in held])
-                for name in ("free", "basis", "shares")
+                for name in ("free", "basis", "shifts", "shares")
             ]
             by_row.append((self.orbit, [c.orbit + start for c, start in zip(held, starts, strict=True)]))
         index = upload(slots, torch.int64)
@@ -80,14 +91,8 @@ class Problem:
         b.sources.update(zip(slots, structures, strict=True))
 
     def _launch(self, kernel: cell.kernel, *args: Tensor) -> None:
-        b = self.batch
-        kernel(
-            blocks(b.slots, b.device.lanes),
-            *args,
-            b.size,
-            b.slots,
-            frechet=self.settings.cell_filter == "frechet",
-        )
+        b, frechet = self.batch, self.settings.cell_filter == "frechet"
+        kernel(blocks(b.slots, b.device.lanes), *args, b.size, b.slots, frechet=frechet)
 
     def place(self) -> None:
         """Set the batch's geometry from the point."""
@@ -97,9 +102,9 @@ class Problem:
         b.positions.copy_(_product(self.deformation[b.slot], self.vectors.atoms(self.point)))
 
     def differentiate(self) -> None:
-        """Set the value, the gradient and the residual, which is compared with fmax, from the batch's results."""
+        """From the batch's results, set the value, the gradient, and the residual that fmax is tested on."""
         b, vectors = self.batch, self.vectors
-        volume = self.first_volume * self.growth
+        volume = self.volume
         torch.add(b.energy, volume, alpha=self.settings.pressure_gpa * GPa, out=self.value)
         virial = torch.where(
             b.strained[:, None, None], b.virial + volume[:, None, None] * self._pressure, 0.0
@@ -111,14 +116,14 @@ class Problem:
         by_cell = vectors.cells(self.gradient)
         self._launch(cell.pull_back, by_cell, virial, self.deformation, vectors.cells(self.point))
         by_cell.copy_(self.project_strain(by_cell))
-        true = torch.cat([uphill, (virial / b.size.clamp(min=1)[:, None, None]).view(-1, 3)])
+        true = vectors.join(uphill, virial / b.size.clamp(min=1)[:, None, None])
         self.residual.copy_(vectors.longest(self.gradient if self.settings.follows_ase else true))
 
     def move(self, step: Tensor, moving: Tensor) -> None:
         vectors = self.vectors
         if self.constrained:
             atoms = self._project(vectors.atoms(step))
-            step = torch.cat([atoms - self.free * self._total(self.shares * atoms), step[self.batch.atoms :]])
+            step = vectors.join(atoms - self.shifts * self._total(self.shares * atoms), vectors.cells(step))
         self.point += torch.where(vectors.spread(moving), step, 0.0)
 
     def project_strain(self, strain: Tensor) -> Tensor:
@@ -133,5 +138,5 @@ class Problem:
         return self.vectors.numbers(3).index_add_(0, self.batch.slot, v)[self.batch.slot]
 
     def _project_forces(self, v: Tensor) -> Tensor:
-        """The transpose of `move`, which undoes a shift of the centre of mass by translating the free atoms."""
-        return self._project(v - self.shares * self._total(self.free * v)) if self.constrained else v
+        """The transpose of `move`, which holds the centre of mass by shifting the free atoms."""
+        return self._project(v - self.shares * self._total(self.shifts * v)) if self.constrained else v

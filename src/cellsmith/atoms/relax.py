@@ -34,7 +34,8 @@ def structures_of(source: Any) -> Iterator[Atoms | files.Unreadable]:
 
 
 def run(runner: Any, source: Any) -> Iterator[tuple[int, Atoms]]:
-    """Results with their place in the input. What cannot be read keeps its place, as a failure with no atoms."""
+    """Results with their place in the input. What cannot be read keeps its place, as an empty failure."""
+    unreadable: list[tuple[int, Atoms]] = []
 
     def readable() -> Iterator[tuple[int, Atoms]]:
         for index, item in enumerate(structures_of(source)):
@@ -43,8 +44,10 @@ def run(runner: Any, source: Any) -> Iterator[tuple[int, Atoms]]:
             else:
                 yield index, item
 
-    unreadable: list[tuple[int, Atoms]] = []
-    yield from runner.stream(readable())
+    for result in runner.stream(readable()):
+        yield from unreadable
+        unreadable.clear()
+        yield result
     yield from unreadable
 
 

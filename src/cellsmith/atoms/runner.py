@@ -12,16 +12,18 @@ from cellsmith.atoms.entries import Entry, failure, prepare, result
 from cellsmith.atoms.settings import SINGLE_POINT, Settings
 from cellsmith.atoms.stepper import LARGEST_GROWTH, Report, Stepper, bytes_per_atom
 from cellsmith.core.errors import InputError
+from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers
 from cellsmith.potentials.batch import CLOSEST, Potential, Status
 
 # Edges in a batch. On the CPU a step's fixed cost is then 3% of it; a GPU needs many more to fill it.
 THREAD_EDGES, GPU_EDGES = 20_000, 2_000_000
 FEWEST_EDGES = 30  # charged to any atom, for its own share of the work
+BACKLOG = 1_000  # structures refused on their way in, at which they are handed back before more are read
 REASONS = {
     Status.OVERLAP: f"two atoms overlap: they are closer than {CLOSEST} A",
     Status.COLLAPSED: "the structure collapsed: it is far denser than any solid",
-    Status.EXPLODED: f"the structure exploded: its volume grew {LARGEST_GROWTH:.0f} times, or an atom flew away",
+    Status.EXPLODED: f"the structure exploded: it grew {LARGEST_GROWTH:.0f} times, or an atom flew away",
     Status.NOT_FINITE: "the model gave an energy, force or stress that is not finite",
 }
 Finished = tuple[Any, Atoms]
@@ -48,12 +50,13 @@ class Runner:
         gpu = potential.device.where.type == "cuda"
         self.budget = float(GPU_EDGES if gpu else THREAD_EDGES * torch.get_num_threads())
         self.stepper: Any = None
+        self._loop: DeviceLoop | None = None
         self.waiting: deque[Entry] = deque()
         self.running: dict[int, Running] = {}
         self.finished: deque[Finished] = deque()
 
     def stream(self, structures: Iterable[tuple[Any, Atoms]]) -> Iterator[Finished]:
-        """Yield each key with its result, as soon as it is known. Input is read only as far as there is room."""
+        """Yield each key with its result, as soon as it is known. Input is read only when there is room."""
         self._source = iter(structures)
         while self.running or self.waiting or self._pull():
             try:
@@ -87,7 +90,7 @@ class Runner:
         atoms, edges, width, room = 0, 0.0, 32, 0.5 * self.potential.device.free_bytes()
         seen = 0
         while edges < self.budget and atoms * bytes_per_atom(self.potential, width) < room:
-            if seen == len(self.waiting) and (len(self.finished) > 1000 or not self._pull()):
+            if seen == len(self.waiting) and (len(self.finished) > BACKLOG or not self._pull()):
                 break
             if seen < len(self.waiting):
                 entry, seen = self.waiting[seen], seen + 1
@@ -108,7 +111,9 @@ class Runner:
                 self._allocate()
         free = np.diff(np.concatenate([[False], self._owner == 0, [False]])).nonzero()[0]
         gaps, sizes, slots = free[::2], free[1::2] - free[::2], []
-        while self._free_slots and len(gaps) and len(self.finished) < 1000 and (self.waiting or self._pull()):
+        while (
+            self._free_slots and len(gaps) and len(self.finished) < BACKLOG and (self.waiting or self._pull())
+        ):
             if not self.waiting:
                 continue
             count = len(self.waiting[0].atoms)
@@ -154,18 +159,8 @@ class Runner:
         self._reported += 1
         slots = self.running if self.record else np.flatnonzero(report.status > Status.RUNNING).tolist()
         for slot in [s for s in slots if s in self.running and self.running[s].since < self._reported]:
-            (entry, rows, _), status, calls = (
-                self.running[slot],
-                Status(report.status[slot]),
-                int(report.calls[slot]),
-            )
-            state = (
-                report.positions[rows],
-                report.cell[slot],
-                report.energy[slot],
-                report.forces[rows],
-                report.virial[slot],
-            )
+            entry, rows, _ = self.running[slot]
+            status, calls, state = Status(report.status[slot]), int(report.calls[slot]), report.of(slot, rows)
             if self.record and calls > len(entry.frames):
                 entry.frames.append(tuple(item.copy() for item in state))
             if status != Status.RUNNING:
@@ -180,14 +175,11 @@ class Runner:
         if status not in (Status.CONVERGED, Status.STEP_LIMIT):
             return failure(entry.atoms, REASONS.get(status) or self.stepper.batch.reasons.pop(slot), calls)
         name = "evaluated" if self.settings is SINGLE_POINT else status.name.lower()
-        return result(
-            entry.atoms,
-            {"status": name, "force_calls": calls, "cell_relaxed": entry.strains is not None},
-            *state,
-        )
+        info = {"status": name, "force_calls": calls, "cell_relaxed": entry.strains is not None}
+        return result(entry.atoms, info, *state)
 
     def _shrink(self) -> None:
-        """Out of memory: start the running structures again in a smaller batch, or fail one that ran alone."""
+        """Out of memory: start the running structures again in a smaller batch, or fail a lone one."""
         entries = [running.entry for running in self.running.values()]
         for entry in reversed(entries):
             entry.frames.clear()

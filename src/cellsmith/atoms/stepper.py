@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from cellsmith.atoms.crowding import Crowding
 from cellsmith.atoms.optimizers import Optimizer
 from cellsmith.atoms.optimizers.fire import Fire
 from cellsmith.atoms.optimizers.lbfgs import Lbfgs, Precon
@@ -33,6 +34,10 @@ class Report(NamedTuple):
     positions: np.ndarray
     forces: np.ndarray
 
+    def of(self, slot: int, rows: slice) -> tuple:
+        """One structure's geometry and results, as `entries.result` takes them."""
+        return self.positions[rows], self.cell[slot], self.energy[slot], self.forces[rows], self.virial[slot]
+
 
 def bytes_per_atom(potential: Potential, width: int) -> int:
     return potential.bytes_per_atom + OPTIMIZER_BYTES + width * (potential.bytes_per_edge + LIST_BYTES)
@@ -47,6 +52,7 @@ class Stepper:
         self.problem = Problem(self.batch, settings)
         self.calls = self.problem.vectors.numbers(dtype=torch.int64)
         self.springs = Springs(self.problem) if settings.steps and settings.optimizer == "precon" else None
+        self.crowding = Crowding(self.problem) if self.springs and potential.learned else None
         self.optimizer = self._optimizer() if settings.steps else None
         self.widen(width)
 
@@ -65,17 +71,9 @@ class Stepper:
 
     def loop(self) -> DeviceLoop:
         b = self.batch
-        watched = (
-            b.status,
-            self.calls,
-            self.neighbours.needed,
-            b.energy,
-            b.cell,
-            b.virial,
-            b.positions,
-            b.forces,
-        )
-        return DeviceLoop(self.step, *watched, waits=not self.potential.on_device)
+        flags = (b.status, self.calls, self.neighbours.needed)
+        state = (b.energy, b.cell, b.virial, b.positions, b.forces)
+        return DeviceLoop(self.step, *flags, *state, waits=not self.potential.on_device)
 
     def step(self) -> None:
         problem = self.problem
@@ -86,28 +84,33 @@ class Stepper:
             self.model()
         with self.timers("optimizer"):
             problem.differentiate()
-            first = self.calls == 0
             moving = self._judge()
-            if self.springs:
-                self.springs.update()
             if self.optimizer:
-                problem.move(
-                    self.optimizer.step(problem.point, problem.gradient, problem.value, first, moving), moving
-                )
+                problem.move(self._next_move(self.optimizer, moving), moving)
+
+    def _next_move(self, optimizer: Optimizer, moving: torch.Tensor) -> torch.Tensor:
+        problem, crowding, first = self.problem, self.crowding, moving & (self.calls == 1)
+        if self.springs:
+            self.springs.update()
+        if crowding:
+            first |= moving & crowding.crowded  # what the optimizer saw then tells it nothing
+        move = optimizer.step(problem.point, problem.gradient, problem.value, first, moving)
+        if not crowding:
+            return move
+        relief = crowding.relief(self.neighbours, self.calls, moving)
+        return torch.where(problem.vectors.spread(crowding.crowded), relief, move)
 
     def _judge(self) -> torch.Tensor:
         """Count the force call, and end the structures that are done. Return which of them move on."""
         b, problem = self.batch, self.problem
         self.calls += b.active
+        steepness = problem.vectors.dot(problem.gradient, problem.gradient)
         verdicts = (  # a later one overrules an earlier one
             (Status.STEP_LIMIT, self.calls > self.settings.steps),
             (Status.CONVERGED, problem.residual < self.settings.fmax),
             (Status.EXPLODED, problem.growth > LARGEST_GROWTH),
             (Status.COLLAPSED, problem.growth < 1 / LARGEST_GROWTH),
-            (
-                Status.NOT_FINITE,
-                ~(problem.value + problem.vectors.dot(problem.gradient, problem.gradient)).isfinite(),
-            ),
+            (Status.NOT_FINITE, ~(problem.value + steepness).isfinite()),
         )
         for status, holds in verdicts:
             b.status.masked_fill_(holds & b.active, int(status))

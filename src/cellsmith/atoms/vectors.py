@@ -4,6 +4,7 @@ The atoms' rows come first, then three rows for each slot's cell. Sums over a sl
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def dot(k: Trace, a: Pointer, b: Pointer, layout: tuple, offset: Value | int = 0
 
 
 @kernel
-def _dot(k: Trace, out: Pointer, a: Pointer, b: Pointer, *layout: Pointer) -> None:
+def _dot(k: Trace, out: Pointer, a: Pointer, b: Pointer, *layout: Any) -> None:
     out[k.program] = dot(k, a, b, layout)
 
 
@@ -63,6 +64,9 @@ class Vectors:
 
     def cells(self, v: Tensor) -> Tensor:
         return v[self.batch.atoms :].view(-1, 3, 3)
+
+    def join(self, atoms: Tensor, cells: Tensor) -> Tensor:
+        return torch.cat([atoms, cells.view(-1, 3)])
 
     def spread(self, numbers: Tensor) -> Tensor:
         """Each slot's number on its rows, as a column."""

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from cellsmith import __version__
-from cellsmith.cli import elastic, evaluate, models, relax
+from cellsmith.cli import design, elastic, evaluate, export, models, relax
 from cellsmith.cli.common import note
 from cellsmith.cli.homogenize import Numbers, homogenize
 from cellsmith.core.errors import InputError
@@ -18,6 +18,8 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command(cls=Numbers)(homogenize)
+app.command(cls=Numbers)(design.design)
+app.command(cls=Numbers)(export.export)
 app.command()(relax.relax)
 app.command()(evaluate.evaluate)
 app.command()(elastic.elastic)

@@ -53,14 +53,9 @@ def elastic(
     job = structures.Job(
         "elastic", inputs, output, format, model, head, device, precision, resume, overwrite, as_json
     )
+    stored = {name: getattr(settings, name) for name in ("fmax", "steps", "cell", "keep_symmetry")}
     job.run(
-        {
-            "strain": strain,
-            "fmax": fmax,
-            "steps": steps,
-            "cell": settings.cell,
-            "keep_symmetry": keep_symmetry,
-        },
+        stored | {"strain": strain},
         lambda replace, record: JsonWriter(output, replace, record),
         lambda potential, timers, _: nullcontext(Elastic(potential, settings, strain, timers)),
         report=lambda: _table(output),

@@ -1,4 +1,4 @@
-"""What `relax`, `evaluate` and `elastic` share: their options, and running a job with progress and a summary."""
+"""What `relax`, `evaluate` and `elastic` share: their options, and a job with progress and a summary."""
 
 import signal
 import time
@@ -73,7 +73,7 @@ class Job:
         also: dict[str, Any] | None = None,
         report: Callable[[], str] = str,
     ) -> None:
-        """`writer(overwrite, record)` checks the output, and `work(model, timers, ranks)` yields what streams.
+        """`writer(overwrite, record)` checks the output, and `work(model, timers, ranks)` yields a runner.
 
         `settings` are stored with the results. They and `also` must be unchanged for the job to resume.
         """
@@ -85,84 +85,57 @@ class Job:
         from cellsmith.potentials.loading import load_model
 
         files.read_structures(self.inputs, self.format)  # refuses a wrong path or format at once
-        paths, journal, record = (
-            files.input_files(self.inputs),
-            Journal(self.output.absolute()),
-            dict[str, Any](),
-        )
-        paths = [path for path in paths if journal.folder not in path.absolute().parents]
+        journal = Journal(self.output.absolute())
+        paths = [p for p in files.input_files(self.inputs) if journal.folder not in p.absolute().parents]
+        record: dict[str, Any] = {}  # filled below: the output is checked before a model is downloaded
         output = writer(self.overwrite or (self.resume and journal.complete), record)
         device, ranks = join(self.device, self.precision)
         timers = Timers(device.where)
         with timers("loading the model"):
             model = load_model(self.model, device.where, self.precision, self.head)
         record |= model.describe() | {"settings": settings | {"precision": self.precision}}
-        campaign, first = Campaign(paths, self.format, journal, output, ranks, timers), list[float]()
-        with work(model, timers, ranks) as worker:
+        campaign = Campaign(paths, self.format, journal, output, ranks, timers)
+        summary = record | {"device": str(device), "ranks": ranks.size}
+
+        def stream(structures: Any) -> Iterator:
+            for key, atoms in runner.stream(structures):
+                summary.setdefault("first_result_seconds", time.perf_counter() - STARTED)
+                atoms.info |= record
+                yield key, atoms
+
+        with work(model, timers, ranks) as runner:
             if ranks.rank == 0:
-                job = (
-                    record
-                    | (also or {})
-                    | {"command": self.command, "format": self.format}
-                    | fingerprint(paths)
-                )
-                journal.begin(job, self.resume, self.overwrite)
+                call = {"command": self.command, "format": self.format, **(also or {})}
+                journal.begin(record | call | fingerprint(paths), self.resume, self.overwrite)
             ranks.broadcast(None)
-
-            def stream(structures: Any) -> Iterator:
-                for key, atoms in worker.stream(structures):
-                    first[:] = first or [time.perf_counter() - STARTED]
-                    atoms.info |= record
-                    yield key, atoms
-
-            with (
-                _stoppable(journal.folder),
-                self._progress(ranks.rank, files.count_structures(paths, self.format)) as show,
-            ):
-                campaign.run(stream, show)
-        if ranks.rank == 0:
             with _stoppable(journal.folder):
-                tally = campaign.finish()
-            summary = record | {
-                "device": str(device),
-                "ranks": ranks.size,
-                "first_result_seconds": min(first, default=None),
-            }
-            self._conclude(tally, summary, report(), timers.seconds())
-
-    @contextmanager
-    def _progress(self, rank: int, total: int | None) -> Iterator[Callable[[int, dict], None]]:
-        if rank:
-            yield lambda *_: None
-            return
-        with progress(self.command, total) as show:
-            yield lambda done, _: show(min(done, total or done), "")
+                if ranks.rank:
+                    return campaign.run(stream, lambda _: None)
+                total = files.count_structures(paths, self.format)
+                with progress(self.command, total) as show:
+                    campaign.run(stream, lambda done: show(min(done, total or done), ""))
+        with _stoppable(journal.folder):
+            tally = campaign.finish()
+        self._conclude(tally, summary, report(), timers.seconds())
 
     def _conclude(self, tally: Any, summary: dict[str, Any], report: str, stages: dict[str, float]) -> None:
-        total, unreadable = tally.statuses.total(), tally.statuses["unreadable"]
         good = "evaluated" if self.command == "evaluate" else "converged"
         counts = {status: tally.statuses[status] for status in (good, "step_limit", "failed", "unreadable")}
+        total = sum(counts.values())
         for problem in tally.problems[:SHOWN_PROBLEMS]:
-            note(
-                f"{problem['source']}: {problem['status'].replace('_', ' ')}: {problem.get('reason', 'not converged')}"
-            )
-        if total - counts[good] > SHOWN_PROBLEMS:
-            note(f"... and {total - counts[good] - SHOWN_PROBLEMS} more")
-        written = total - unreadable
+            status, reason = problem["status"].replace("_", " "), problem.get("reason", "not converged")
+            note(f"{problem['source']}: {status}: {reason}")
+        if (unshown := total - counts[good] - SHOWN_PROBLEMS) > 0:
+            note(f"... and {unshown} more")
+        written, origin = total - counts["unreadable"], f"{summary['model']}; {summary['device']}"
         lines = [
-            f"Wrote {written} structure{'s' * (written != 1)} to {self.output} ({summary['model']}; {summary['device']})",
-            "  "
-            + ", ".join(f"{count} {status.replace('_', ' ')}" for status, count in counts.items() if count),
+            f"Wrote {written} structure{'s' * (written != 1)} to {self.output} ({origin})",
+            ", ".join(f"{count} {status.replace('_', ' ')}" for status, count in counts.items() if count),
         ]
         if self.command == "relax":
-            ran = written - counts["failed"]
-            lines.append(f"  cell free in {tally.cells_relaxed} and fixed in {ran - tally.cells_relaxed}")
-            lines.append(f"  {tally.force_calls / written:.1f} force calls a structure")
-        summary |= {
-            "output": str(self.output),
-            "structures": total,
-            **counts,
-            "force_calls": tally.force_calls,
-        }
-        summary |= {"cells_relaxed": tally.cells_relaxed, "problems": tally.problems}
-        finish(summary, "\n".join(lines) + report, stages, self.as_json, ok=counts[good] == total)
+            fixed = written - counts["failed"] - tally.cells_relaxed
+            lines.append(f"cell free in {tally.cells_relaxed} and fixed in {fixed}")
+            lines.append(f"{tally.force_calls / written:.1f} force calls a structure")
+        summary |= {"output": str(self.output), "structures": total, **counts, "problems": tally.problems}
+        summary |= {"force_calls": tally.force_calls, "cells_relaxed": tally.cells_relaxed}
+        finish(summary, "\n  ".join(lines) + report, stages, self.as_json, ok=counts[good] == total)

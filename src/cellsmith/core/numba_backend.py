@@ -39,7 +39,7 @@ def entry(arguments, first, last):
     for program in range(first, last):
         body(arguments, program)
 """
-# A thread starts on its own share, whose data its cache holds from the last kernel, then helps its neighbours.
+# A thread starts on its own share, whose data its cache holds from the last kernel, then helps the others.
 # Each share's counter has a cache line to itself, before the arguments.
 _FORK = """import numba
 from cellsmith.core.numba_backend import call, fetch_add

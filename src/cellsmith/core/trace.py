@@ -44,9 +44,7 @@ class Value:
         self.k, self.position = k, position
         dtype, self.wide = k.statements[position][2:4]
         self.dtype: torch.dtype = dtype  # type: ignore[assignment]
-        self.start: Value | None = (
-            None  # set where the value is start + lane, which makes accesses contiguous
-        )
+        self.start: Value | None = None  # where the value is start + lane, which makes accesses contiguous
         self.literal: float | None = None
 
     __add__, __radd__ = _operator("+"), _operator("+", True)

@@ -74,7 +74,7 @@ class Outside(Potential):
 
 
 class TorchModel(Outside):
-    """`model(structures)` returns a dict of energy [structures], forces [atoms, 3] and stress [structures, 3, 3]."""
+    """`model(structures)` returns a dict of energy [n], forces [atoms, 3] and stress [n, 3, 3]."""
 
     def __init__(self, model: Any) -> None:
         first = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
@@ -86,9 +86,8 @@ class TorchModel(Outside):
 
     def compute(self, batch: Batch, slots: list[int]) -> None:
         where, starts, sizes = self.device.where, batch.start[slots].tolist(), batch.size[slots]
-        rows = torch.cat([torch.arange(a, a + n) for a, n in zip(starts, sizes.tolist(), strict=True)]).to(
-            where
-        )
+        spans = zip(starts, sizes.tolist(), strict=True)
+        rows = torch.cat([torch.arange(start, start + size) for start, size in spans]).to(where)
         structures = Structures(
             batch.positions[rows].to(self.dtype),
             batch.numbers[rows],
@@ -139,17 +138,11 @@ class AseCalculator(Outside):
         (slot,), atoms = slots, batch.sources[slots[0]].copy()
         rows = slice(batch.start[slot], batch.start[slot] + len(atoms))
         atoms.set_constraint()
-        atoms.cell, atoms.positions, atoms.calc = (
-            batch.cell[slot].numpy(),
-            batch.positions[rows].numpy(),
-            self.model,
-        )
+        atoms.cell, atoms.positions = batch.cell[slot].numpy(), batch.positions[rows].numpy()
+        atoms.calc, virial = self.model, np.zeros((3, 3))
         try:
-            virial = (
-                atoms.get_stress(voigt=False) * atoms.cell.volume
-                if atoms.cell.rank == 3
-                else np.zeros((3, 3))
-            )
+            if atoms.cell.rank == 3:
+                virial = atoms.get_stress(voigt=False) * atoms.cell.volume
         except PropertyNotImplementedError:
             if batch.strained[slot]:
                 raise InputError(

@@ -74,6 +74,7 @@ class Potential(ABC):
     device: Device
     cutoff: float
     on_device = True  # false where a call makes the host wait, so that a step cannot be a graph
+    learned = False  # then it has holes at very short distances
     bytes_per_atom = 0
     bytes_per_edge = 0
 

@@ -22,7 +22,7 @@ class Packaged:
     """A checkpoint inside the makers' `sevenn` package, which is found but never imported."""
 
     file: str
-    licence: str = "as the sevenn package"
+    licence: str = "MIT"
     elements: str = MATERIALS
 
     def cached(self) -> Path | None:
@@ -75,7 +75,8 @@ class Download:
             ) from error
         except OSError as error:
             raise InputError(
-                f"cannot download {self.url} ({type(error).__name__}). Fetch it elsewhere and save it as {self.path}"
+                f"cannot download {self.url} ({type(error).__name__}). "
+                f"Fetch it elsewhere and save it as {self.path}"
             ) from error
 
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from cellsmith.core.trace import Pointer, Value
 
+IDENTITY = np.eye(3, dtype=int).astype(object)
+
 
 def array(items: Any) -> np.ndarray:
     return np.array(list(items), dtype=object)

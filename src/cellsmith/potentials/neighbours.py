@@ -2,8 +2,8 @@
 
 Every structure is searched as a triclinic crystal: an open direction gets a period that nothing reaches.
 Atoms are sorted by bin, and a bin is found by bisection, so vacuum costs neither time nor memory.
-Atom i's edge e goes to an image of atom index[i, e], along vectors[i, :, e]. Each edge is also listed from its
-other end, with the opposite vector and image code.
+Atom i's edge e goes to an image of atom index[i, e], along vectors[i, :, e]. Each edge is also listed from
+its other end, with the opposite vector and image code.
 """
 
 import math

@@ -31,10 +31,8 @@ class PairPotential(Potential):
         return {"model": self.name, "cutoff": self.cutoff, **self.parameters}
 
     def bind(self, batch: Batch, neighbours: Neighbours) -> Callable[[], None]:
-        assembly, column = (
-            Assembly(batch, neighbours),
-            torch.arange(neighbours.width, device=self.device.where),
-        )
+        assembly = Assembly(batch, neighbours)
+        column = torch.arange(neighbours.width, device=self.device.where)
 
         def call() -> None:
             exists = column < neighbours.counts[:, None]

@@ -1,7 +1,7 @@
-"""FIRE (Bitzek, Koskinen, Gaehler, Moseler and Gumbsch, Phys. Rev. Lett. 97, 170201, 2006), with ASE's constants.
+"""FIRE (Bitzek et al., Phys. Rev. Lett. 97, 170201, 2006), with ASE's constants.
 
 While the power F.v is positive, v <- (1 - a) v + a |v| F / |F|, and after a delay dt grows and a shrinks.
-Otherwise v <- 0 and dt halves. Between these tests, ASE takes an Euler step and the paper a velocity-Verlet step.
+Otherwise v <- 0 and dt halves. Between tests, ASE takes an Euler step and the paper a velocity-Verlet step.
 """
 
 import torch

@@ -5,7 +5,8 @@ change y that it made in the gradient (Nocedal's two loops). Each slot keeps its
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ def _remember(
     counts: Pointer,
     keep: Pointer,
     size: Value,
-    *layout: Pointer,
+    *layout: Any,
     memory: int,
 ) -> None:
     with k.when(keep[k.program]):
@@ -42,7 +43,7 @@ def _sweep(
     counts: Pointer,
     moving: Pointer,
     size: Value,
-    *layout: Pointer,
+    *layout: Any,
     memory: int,
     second: bool,
 ) -> None:
@@ -90,18 +91,10 @@ class History:
     def direction(self, gradient: Tensor, start: Callable[[Tensor], Tensor], moving: Tensor) -> Tensor:
         vectors, q = self.vectors, -gradient
         shared = (self.curvatures, self.counts, moving, q.numel(), *vectors.layout)
-        for second, rings in ((False, (self.moves, self.changes)), (True, (self.changes, self.moves))):
-            q = start(q) if second else q
-            _sweep(
-                vectors.slots,
-                q,
-                self.alphas,
-                *rings,
-                *shared,
-                memory=self.memory,
-                second=second,
-                lanes=vectors.lanes,
-            )
+        sweep = partial(_sweep, vectors.slots, memory=self.memory, lanes=vectors.lanes)
+        sweep(q, self.alphas, self.moves, self.changes, *shared, second=False)
+        q = start(q)
+        sweep(q, self.alphas, self.changes, self.moves, *shared, second=True)
         return q
 
 
@@ -115,50 +108,51 @@ class Lbfgs:
         s, y, curvature = self.history.pair(point, gradient, moving)
         self.history.remember(s, y, curvature, keep=moving & ~first & (curvature != 0), forget=first)
         direction = self.history.direction(gradient, lambda q: q / self.STIFFNESS, moving)
-        return direction * self.vectors.spread(
-            (self.LONGEST_MOVE / self.vectors.longest(direction)).clamp(max=1)
-        )
+        share = (self.LONGEST_MOVE / self.vectors.longest(direction)).clamp(max=1)
+        return self.vectors.spread(share) * direction
 
 
 class Metric(Protocol):
     """An approximate Hessian P at the current point, and a measure of moves."""
 
-    def solve(self, v: Tensor) -> Tensor: ...
+    def solve(self, v: Tensor, tolerance: float) -> Tensor: ...
 
     def length(self, move: Tensor) -> Tensor: ...
 
 
-T = dict(
-    lo=0.3, hi=4.0, cap0=0.3, cap1=0.4, grow=1.5, shrink=0.5, neg=1.0, mem=30, mix=1.0, noise=1e-4, fneg=0
-)
-
-
 class Precon:
-    """Starts from H = scale P^-1, and caps each move at a radius that follows the value."""
+    """Starts from H = scale P^-1, and caps each move at a radius that follows the value.
+
+    The constants were tuned together with the springs'.
+    """
+
+    MEMORY = 16
+    FIRST_RADIUS, LARGEST_RADIUS, GROW, SHRINK = 0.3, 0.35, 1.5, 0.7  # A, and factors
+    NOISE = 1e-4  # eV: a smaller rise is no rise
 
     def __init__(self, vectors: Vectors, metric: Metric) -> None:
-        self.vectors, self.metric, self.history = vectors, metric, History(vectors, T["mem"])
+        self.vectors, self.metric, self.history = vectors, metric, History(vectors, self.MEMORY)
         self.scale, self.radius, self.value = (vectors.numbers() for _ in range(3))
 
     def step(self, point: Tensor, gradient: Tensor, value: Tensor, first: Tensor, moving: Tensor) -> Tensor:
-        dot, spread = self.vectors.dot, self.vectors.spread
+        dot, spread, solve = self.vectors.dot, self.vectors.spread, self.metric.solve
         s, y, curvature = self.history.pair(point, gradient, moving)
-        convex = curvature > 0
+        convex, rise = curvature > 0, value - self.value
+        # s.y is the curvature halfway along s. The cubic through both ends tells how it changes from there
+        # to the new point, and the pair takes half of that change.
+        change = 3 * (2 * (dot(gradient, s) - rise) - curvature)
+        bend = torch.where(curvature > 10 * self.NOISE, (1 + 0.5 * change / curvature).clamp(0.5, 3), 1.0)
+        y, curvature = spread(bend) * y, bend * curvature
         self.history.remember(s, y, curvature, keep=moving & ~first & convex, forget=first)
-        scale = torch.where(
-            convex,
-            (curvature / dot(y, self.metric.solve(y))) ** T["mix"] * self.scale ** (1 - T["mix"]),
-            T["neg"] * self.scale,
-        )
-        assign(self.scale, moving, torch.where(first, 1.0, scale.clamp(T["lo"], T["hi"])))
-        radius = torch.where(
-            value > self.value + T["noise"],
-            T["shrink"] * self.radius,
-            (T["grow"] * self.radius).clamp(max=T["cap1"]),
-        )
-        assign(self.radius, moving, torch.where(first, T["cap0"], radius))
+
+        fitted = curvature / dot(y, solve(y, 0.2))  # the scale follows this slowly, so a rough solve will do
+        nudge = (0.35 * (fitted / self.scale).log()).exp()  # not pow, whose rounding depends on the slot
+        scale = self.scale * torch.where(convex, nudge, 1.5)
+        assign(self.scale, moving, torch.where(first, 1.0, scale.clamp(0.35, 10)))
+        grown = (self.GROW * self.radius).clamp(max=self.LARGEST_RADIUS)
+        radius = torch.where(rise > self.NOISE, self.SHRINK * self.radius, grown)
+        assign(self.radius, moving, torch.where(first, self.FIRST_RADIUS, radius))
         assign(self.value, moving, value)
-        direction = self.history.direction(
-            gradient, lambda q: spread(self.scale) * self.metric.solve(q), moving
-        )
-        return direction * spread((self.radius / self.metric.length(direction)).clamp(max=1))
+
+        direction = self.history.direction(gradient, lambda q: spread(self.scale) * solve(q, 0.02), moving)
+        return spread((self.radius / self.metric.length(direction)).clamp(max=1)) * direction

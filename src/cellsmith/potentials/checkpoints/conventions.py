@@ -1,4 +1,4 @@
-"""What e3nn leaves implicit in its weights: their order and normalization. Also the radial building blocks."""
+"""What e3nn leaves implicit in its weights: their order and normalization. Also the radial bases."""
 
 import math
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def coupling(l1: int, l2: int, l3: int, stored: Callable[[str], Tensor]) -> Tens
 
 @cache
 def activation(name: str) -> Activation:
-    """Scaled to a unit second moment. e3nn estimates that from a seeded sample, so the weights assume its error."""
+    """Scaled to a unit second moment. e3nn estimates it from a seeded sample; weights assume that error."""
     if name not in FUNCTIONS:
         raise Unsupported(f"the activation {name}")
     sample = torch.randn(1_000_000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)

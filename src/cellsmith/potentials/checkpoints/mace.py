@@ -1,6 +1,7 @@
 """MACE models as mace-torch saves them: a pickled tree of modules, from which the architecture is read.
 
-    x <- linear(contract(mix(convolve(up(x))) / neighbours)) + skip(x),    energy = scale sum readout(x) + shift
+    x <- linear(contract(mix(convolve(up(x))) / neighbours)) + skip(x)
+    energy = scale sum readout(x) + shift
 
 A plain block has no skip, but passes the messages through a linear layer that depends on the element.
 A density block divides by 1 + density instead of by the mean number of neighbours.
@@ -162,10 +163,8 @@ class _Reader:
         return polynomials
 
     def interaction(self, x: Affine, block: Stub, product: Stub) -> Affine:
-        kind, skip = (
-            _expect(block, *BLOCKS, parts=BLOCK_PARTS).kind,
-            _expect(block["skip_tp"], "FullyConnectedTensorProduct"),
-        )
+        kind = _expect(block, *BLOCKS, parts=BLOCK_PARTS).kind
+        skip = _expect(block["skip_tp"], "FullyConnectedTensorProduct")
         by_element = conventions.linear(
             skip["weight"], _irreps(skip["irreps_in1"]), _irreps(skip["irreps_out"]), len(self.numbers)
         )

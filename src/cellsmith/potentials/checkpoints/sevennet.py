@@ -52,19 +52,22 @@ class _Reader:
         self.harmonics = [(l, (-1) ** l if config["is_parity"] else 1) for l in range(degree + 1)]
         self.envelope = config["cutoff_function"]
         self.kink = self.envelope["cutoff_on"] if self.envelope["cutoff_function_name"] == "XPLOR" else None
-        # Releases before 0.11 keep radial weights in the order in which paths are found, not sorted by target.
+        # Releases before 0.11 keep radial weights in the order that paths are found, not sorted by target.
         release = tuple(int(part) for part in config["version"].split(".")[:3])
         self.sorted_weights = release >= (0, 11, 0) and config["version"] != "0.11.0.dev0"
 
     def refuse_unsupported(self) -> None:
         config = self.config
+        interaction, basis = config.get("interaction_type", "nequip"), config["radial_basis"]
+        envelope = self.envelope["cutoff_function_name"]
+        normalized = config.get("_normalize_sph", self.sorted_weights)
         parts = {
-            f"the interaction type {config.get('interaction_type')}": config.get("interaction_type", "nequip") != "nequip",
+            f"the interaction type {interaction}": interaction != "nequip",
             "a read-out network (readout_as_fcn)": config.get("readout_as_fcn"),
-            "harmonics of unnormalized vectors (_normalize_sph)": not config.get("_normalize_sph", self.sorted_weights),
-            f"the radial basis {config['radial_basis']}": config["radial_basis"]["radial_basis_name"] != "bessel",
-            f"the cutoff function {self.envelope}": self.envelope["cutoff_function_name"] not in ("XPLOR", "poly_cut"),
-        }  # fmt: skip
+            "harmonics of unnormalized vectors (_normalize_sph)": not normalized,
+            f"the radial basis {basis}": basis["radial_basis_name"] != "bessel",
+            f"the cutoff function {envelope}": envelope not in ("XPLOR", "poly_cut"),
+        }
         for part, present in parts.items():
             if present:
                 raise Unsupported(part)
@@ -89,11 +92,8 @@ class _Reader:
         else:
             s = ((r * r - self.kink**2) / (self.cutoff**2 - self.kink**2)).clamp(min=0)
             envelope = (1 - s) ** 2 * (1 + 2 * s)
-        plain = (
-            math.pi
-            / self.cutoff
-            * torch.arange(1, self.config["radial_basis"].get("bessel_basis_num", 8) + 1)
-        )
+        count = self.config["radial_basis"].get("bessel_basis_num", 8)
+        plain = math.pi / self.cutoff * torch.arange(1, count + 1)
         frequencies = self.weights.get("edge_embedding.basis_function.coeffs", plain)
         return 2 / self.cutoff * conventions.bessel(r, frequencies) * envelope[:, None]
 

@@ -2,8 +2,9 @@
 
     out[m] = sum over monomials x_i x_j ... of (sum_k U[m, monomial, k] w[element, k]) x_i x_j ...
 
-The file's basis is symmetrized, which leaves far fewer independent weights, and brought to echelon form, which
-leaves about one weight for each monomial. Evaluation is Horner's rule over the tree of sorted monomials.
+The file's basis is symmetrized, which leaves far fewer independent weights, and brought to echelon form,
+which leaves about one weight for each monomial. Evaluation is Horner's rule over the tree of sorted
+monomials.
 """
 
 from collections import defaultdict
@@ -138,7 +139,7 @@ def _contract_back(
             x = [scale * features[at + row] for row in plan.rows]
             own = elements[atom] * plan.element_stride + block * plan.weights + k.lane
             w = [weights[own + n * k.lanes] for n in range(plan.weights)]
-            parts = defaultdict(list)  # of the one scalar polynomial, gradient . out
+            parts = defaultdict[Monomial, list](list)  # of the one scalar polynomial, gradient . out
             for row, terms in plan.outputs.items():
                 g = gradient[atom * plan.size_out + block + k.lane + row]
                 for monomial, coefficient in terms.items():

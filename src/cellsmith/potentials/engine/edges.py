@@ -69,9 +69,7 @@ def _describe_edges(
         for edge, exists, r, direction in _edges(k, atom, counts, vectors, width):
             pair = elements[atom] * plan.elements + elements[index.load(edge, exists)]
             row, first_piece, intervals, density = (grids[4 * pair + i] for i in range(4))
-            t = (
-                plan.root - k.sqrt(r.to(torch.float64))
-            ) * density  # float32 would lose the fraction's digits
+            t = (plan.root - k.sqrt(r.to(torch.float64))) * density  # float32 would blur its fraction
             interval = k.minimum(k.maximum(k.floor(t), 0.0), intervals - 1)
             s, piece = (t - interval).to(r.dtype), (first_piece + interval).to(torch.int32) * (1 + order**2)
             knots[edge] = row.to(torch.int32) + pieces[piece].to(torch.int32)

@@ -1,4 +1,4 @@
-"""Real spherical harmonics of a unit vector, in e3nn's basis: y is the polar axis, and sum_m Y_lm^2 = 2 l + 1.
+"""Real spherical harmonics of a unit vector, in e3nn's basis: y is the polar axis; sum_m Y_lm^2 = 2 l + 1.
 
 Y_lm is a polynomial: P_l^(|m|)(y), the m-th derivative of Legendre's, times the real (m >= 0) or imaginary
 part of (z + i x)^|m|. Gradients are those of this form; only their part along the sphere means anything.

@@ -1,7 +1,7 @@
 """Where features lie in memory, and what the engine's kernels share.
 
-An atom's features are one row: irrep after irrep, each as [2 l + 1, channels]. Every run of channels is padded
-with zeros to whole lanes, so that no kernel needs a mask.
+An atom's features are one row: irrep after irrep, each as [2 l + 1, channels]. Every run of channels is
+padded with zeros to whole lanes, so that no kernel needs a mask.
 """
 
 from collections.abc import Iterable, Iterator

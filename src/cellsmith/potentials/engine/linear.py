@@ -1,7 +1,7 @@
 """The equivariant linear layer: out[atom, m, :] = bias[element] + sum over sources x[atom, m, :] W[element].
 
-A register-tiled product. On Zen 5 it is twice as fast as PyTorch's MKL; it also skips idle atoms, takes
-weights by element, and gives each atom the same bits in any batch.
+A register-tiled product. Unlike a library's, it skips idle atoms, takes weights by element, and gives each
+atom the same bits in any batch.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import torch
 
 from cellsmith.core.device import Device
 from cellsmith.core.kernel import kernel
-from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.core.trace import Pointer, Trace, Value, Variable
 from cellsmith.potentials.batch import TILE
 from cellsmith.potentials.engine.layout import Graph, Layout, Plan, upload
 from cellsmith.potentials.engine.network import SCALAR, Matrices
@@ -51,7 +51,7 @@ def _linear(
     def tile(block: Block, panel: Value, first: Value) -> None:
         atoms = [nodes[1 + first + a] for a in range(block.atoms)]
         columns = [v * k.lanes + k.lane for v in range(block.vectors)]
-        sums = {}
+        sums: dict[tuple[int, int, int], Variable] = {}
         for a, atom in enumerate(atoms):
             for v, column in enumerate(columns):
                 start = (
@@ -94,7 +94,7 @@ class Linear:
             return sum(map(len, parts[:-1])), weights[0].numel() if len(weights) > 1 else 0
 
         for irrep, width in out.width.items():
-            feeding = [(i, layout, m[irrep]) for i, (layout, m) in enumerate(sources) if irrep in m]
+            feeding = [(i, at, m[irrep]) for i, (at, m) in enumerate(sources) if irrep in m.keys() & at.space]
             shared = any(len(matrix) == 1 for *_, matrix in feeding)
             atoms, vectors = _tile(2 * irrep[0] + 1, width // device.lanes, shared, registers)
             terms, offset = [], None

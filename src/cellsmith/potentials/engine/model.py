@@ -81,7 +81,7 @@ def _schedule(network: Network, device: Device) -> tuple[list[Launch], list[Any]
 
 
 def _share_memory(launches: list[Launch]) -> tuple[dict[Buffer, int], list[int]]:
-    """Give each buffer a store, reusing those whose last reader has run. Also return the stores' row sizes."""
+    """Give each buffer a store, reusing those whose last reader has run. Also return their row sizes."""
     last = {buffer: i for i, launch in enumerate(launches) for buffer in launch.buffers}
     stores: dict[Buffer, int] = {}
     sizes: list[int] = []
@@ -99,6 +99,8 @@ def _share_memory(launches: list[Launch]) -> tuple[dict[Buffer, int], list[int]]
 
 class Model(Potential):
     """A machine-learned potential on the fused engine."""
+
+    learned = True
 
     def __init__(self, network: Network, device: Device, identity: dict[str, Any]) -> None:
         self.device, self.cutoff, self.numbers = device, network.cutoff, network.numbers

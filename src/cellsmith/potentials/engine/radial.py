@@ -83,7 +83,7 @@ class Tables:
         self.scales, self._which = scales.flat[first], which.reshape(count, count)
 
         probes = np.unique(np.geomspace(1, len(first), 7).round().astype(int) - 1)
-        probed = [self._refine(network, self.scales[i]) for i in probes]
+        probed = [self._refine(network, float(self.scales[i])) for i in probes]
         numbers = np.arange(len(first))
         brackets = zip(probes.searchsorted(numbers, "right") - 1, probes.searchsorted(numbers), strict=True)
         chosen = [max(bracket, key=lambda n: probed[n].rows) for bracket in brackets]

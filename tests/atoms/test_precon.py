@@ -1,0 +1,73 @@
+"""The default optimizer: few force calls, and no trouble from bad starts."""
+
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.build import bulk, molecule, mx2
+from ase.lattice.hexagonal import Graphite
+from support import data
+from support.structures import attached, crystals, distorted, residual
+
+import cellsmith
+
+
+def calls(results):
+    assert all(atoms.info["status"] == "converged" for atoms in results)
+    return np.mean([atoms.info["force_calls"] for atoms in results])
+
+
+def energies(results):
+    return np.array([atoms.get_potential_energy() / len(atoms) for atoms in results])
+
+
+def test_public_crystals_that_it_was_not_tuned_on(model, sevenn):
+    stored = np.genfromtxt(data("wbm-100-reference.tsv"), names=True, dtype=None)
+    results = cellsmith.relax(ase.io.read(data("wbm-500.extxyz"), ":100"), model)
+    assert calls(results) <= min(5.5, stored["fire_calls"].mean() / 4, stored["lbfgs_calls"].mean() / 2.5)
+    assert abs(np.median(energies(results) - stored["fire_eV_per_atom"])) < 5e-4
+    assert max(residual(attached(atoms, sevenn)) for atoms in results[::5]) < 0.0502
+
+
+def test_it_takes_under_half_the_calls_of_plain_lbfgs(model):
+    ours, plain = (cellsmith.relax(crystals(12), model, optimizer=o, fmax=0.01) for o in ("precon", "lbfgs"))
+    assert calls(ours) < calls(plain) / 2
+    np.testing.assert_allclose(energies(ours), energies(plain), atol=5e-4)
+
+
+@pytest.mark.parametrize("factor", [0.6, 0.6 ** (1 / 3), 1.4 ** (1 / 3), 1.4])
+def test_cells_40_percent_off_in_volume_or_length(model, factor):
+    structures = [distorted(atoms, 0, 0, 0) for atoms in crystals(6)]
+    best = energies(cellsmith.relax(structures, model))
+    for atoms in structures:
+        atoms.set_cell(atoms.cell * factor, scale_atoms=True)
+    results = cellsmith.relax(structures, model, cell="free")
+    assert calls(results) < 40
+    if abs(factor - 1) < 0.3:  # further out, other phases lie on the way
+        np.testing.assert_allclose(energies(results), best, atol=3e-3)
+
+
+def test_short_bonds_soft_crystals_and_lone_atoms(model, sevenn):
+    squeezed, water = crystals(6), molecule("H2O")
+    for atoms in [*squeezed, water]:
+        atoms.set_distance(0, 1, 0.55 * atoms.get_distance(0, 1))
+    graphite = Graphite("C", latticeconstant={"a": 2.46, "c": 7.6})
+    layers, dry_ice = mx2("MoS2", vacuum=1.9), molecule("CO2", vacuum=1.9, pbc=True)
+    layers.pbc = True
+    soft = [distorted(atoms * (1, 1, 2), 1) for atoms in (graphite, layers, dry_ice)]
+    adatom = bulk("Cu", cubic=True) + Atoms("Ar", [(2, 2, 14)])
+    adatom.cell[2, 2] = 25
+    lone = [Atoms("Fe"), Atoms("Ne2", [(0, 0, 0), (9, 0, 0)]), Atoms("He", cell=[9, 9, 9], pbc=True), adatom]
+    starts = cellsmith.evaluate([*squeezed, water, *soft, *lone], model)
+    results = cellsmith.relax(starts, model)
+    assert calls(results) < 30
+    assert (energies(results) <= energies(starts)).all()
+    assert max(residual(attached(atoms, sevenn)) for atoms in results[:10]) < 0.0502
+
+
+def test_calls_do_not_grow_with_the_cell(model):
+    def vacancy(repeat):
+        return (bulk("Al", a=4.05, cubic=True) * repeat)[1:]
+
+    small, large = (calls(cellsmith.relax(vacancy(n), model, fmax=0.005, cell="fixed")) for n in (2, 6))
+    assert large <= small + 2
