@@ -1,0 +1,45 @@
+"""`cellsmith export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cellsmith.cli.common import JsonOption, OverwriteOption, finish
+from cellsmith.cli.homogenize import numbers
+
+TILE_HELP = "Cells along each axis. Default: 1, and 2 for .png."
+SIZE_HELP = "The length of one cell along x, such as 10 for 10 mm. Default: from the design's spacing."
+THICKNESS_HELP = "Of an extruded 2D cell. Default: the cell's shorter edge."
+PIECE_HELP = "Leave out the bits that the block's faces cut off."
+
+
+def export(
+    design: Annotated[Path, Argument(help="The .nc file that `cellsmith design` wrote.")],
+    output: Annotated[Path, Option("--output", "-o", help=".stl, .vti, .npy, or .png for a report.")],
+    tile: Annotated[str | None, Option(metavar="NX NY [NZ]", help=TILE_HELP)] = None,
+    size: Annotated[float | None, Option(help=SIZE_HELP)] = None,
+    thickness: Annotated[float | None, Option(help=THICKNESS_HELP)] = None,
+    one_piece: Annotated[bool, Option("--one-piece", help=PIECE_HELP)] = False,
+    as_json: JsonOption = False,
+    overwrite: OverwriteOption = False,
+) -> None:
+    """Write a designed cell for a printer, ParaView or NumPy, or draw a report of it."""
+    counts = numbers("--tile", tile, int)
+    from cellsmith.core.timers import Timers
+    from cellsmith.topology import export as library
+
+    with (timers := Timers())("export"):
+        facts = library.export(
+            design,
+            output,
+            tile=counts,
+            size=size,
+            thickness=thickness,
+            one_piece=one_piece,
+            overwrite=overwrite,
+        )
+    cells, extent = (" x ".join(f"{n:g}" for n in facts[key]) for key in ("tile", "extent"))
+    triangles = f", {facts['triangles']:,} triangles" if "triangles" in facts else ""
+    text = "\n".join([f"Wrote {output}: {cells} cells, {extent} in all{triangles}", *facts["notes"]])
+    finish(facts, text, timers.seconds(), as_json, ok=True)

@@ -1,0 +1,1 @@
+"""Design of unit cells: targets, objective, optimizers, finishing and export."""

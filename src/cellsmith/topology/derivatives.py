@@ -1,0 +1,80 @@
+"""The phase-field problem as a function with derivatives, for optimizers of the user's own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cellsmith.core.device import choose_device
+from cellsmith.core.errors import InputError
+from cellsmith.topology import plan
+from cellsmith.topology.goals import goal_of
+from cellsmith.topology.problem import Problem
+from cellsmith.topology.settings import Settings
+from cellsmith.topology.slabs import new_field
+from cellsmith.voxels.grid import ALONE
+
+TOLERANCES = {"single": 1e-8, "double": 1e-16}
+
+
+class DesignProblem:
+    """f(density) = misfit + phase_field x interface energy. The options are those of `design`.
+
+    Tensors give float64 tensors on the device, without a wait. Arrays, which may be flat, give arrays.
+    `tolerance` is the solves' relative error in energy; derivatives are good to its square root.
+    """
+
+    def __init__(
+        self, grid: Sequence[int], target: Any = None, *, phase_field: float = 1.0, tolerance: float | None = None,
+        device: Any = None, precision: str = "single", **options: Any,
+    ) -> None:  # fmt: skip
+        self.settings = settings = Settings.of(grid, target=target, phase_field=phase_field, **options)
+        chosen, stages = choose_device(device, precision), plan.stages(settings, 0, started=True)
+        if settings.symmetry != "none" or not settings.phase_field:
+            raise InputError("a DesignProblem needs a phase_field weight, and takes no symmetry")
+        plan.check_memory(settings, stages, chosen, ALONE)
+        self.tolerance, self._grid = (
+            tolerance or TOLERANCES[precision],
+            plan.grid_of(settings, settings.grid, chosen, ALONE),
+        )
+        self._problem = Problem(self._grid, plan.formulation(settings, goal_of(settings, chosen), stages[0]))
+        self._density: torch.Tensor | None = None
+
+    def _field(self, given: Any, name: str) -> torch.Tensor:
+        tensor = (
+            given.detach()
+            if isinstance(given, torch.Tensor)
+            else self._grid.device.tensor(given, torch.float64)
+        )
+        if tensor.shape not in (self._grid.shape, (self._grid.voxels,)):
+            raise InputError(
+                f"the {name} has the shape {tuple(tensor.shape)}, and the grid is {self._grid.shape}"
+            )
+        return new_field(self._grid).copy_(tensor.reshape(self._grid.shape))
+
+    def _like(self, given: Any, field: torch.Tensor) -> Any:
+        field /= self._grid.voxels
+        if isinstance(given, torch.Tensor):
+            return field.view(given.shape)
+        return field.cpu().numpy().reshape(getattr(given, "shape", field.shape))
+
+    def value_and_gradient(self, density: Any) -> tuple[Any, Any]:
+        self._density, gradient = self._field(density, "density"), new_field(self._grid)
+        self._problem.evaluate(self._density, self.tolerance)
+        self._problem.linearize(self._density)
+        value = self._problem.model(self._density, None, gradient)
+        return value if isinstance(density, torch.Tensor) else float(value), self._like(density, gradient)
+
+    def hessian_product(self, direction: Any) -> Any:
+        """At the density of the last `value_and_gradient`."""
+        if self._density is None:
+            raise InputError("call value_and_gradient first; the Hessian is taken at its density")
+        field = self._field(direction, "direction")
+        return self._like(
+            direction, self._problem.product(self._density, field, new_field(self._grid), self.tolerance)
+        )
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        """The effective stiffness or conductivity of the last density, in the solid's units."""
+        return self._problem.objective.tensors(self._problem.base)[0] * self.settings.unit

@@ -1,0 +1,168 @@
+"""Brings a 0/1 cell onto its goal by flipping boundary voxels, chosen by the Jacobian.
+
+A move adds a voxel to the cell's core, or takes one away, at a step in its surface. So the solid stays smooth,
+and as thick as the ball. Each round picks moves greedily on the objective's quadratic model, solves once, and
+keeps the result if it is better. Only the energies of the boundary voxels in question go to the host.
+"""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from cellsmith.topology.objectives import pair_numbers
+from cellsmith.topology.optimizers import read
+from cellsmith.topology.problem import Formulation, Law, Problem
+from cellsmith.topology.shapes import Ball, keeps_topology, sound
+from cellsmith.topology.slabs import new_field
+from cellsmith.topology.symmetry import exchanges, symmetric_tensor
+
+TOLERANCE = 1e-4
+MOST_CANDIDATES = 12_000
+MOST_LOOKUPS = 4_000_000  # candidates times the ball's voxels
+DOUBT = 0.5  # the variance of a move's effect, over its square
+
+
+def binary(formulation: Formulation) -> Formulation:
+    """The same problem for a design variable that is the 0/1 cell itself."""
+    return replace(formulation, taps=(), laws=(Law(power=1, void=0.0),))
+
+
+class Finisher:
+    """`solid` is the best sound cell so far, whole on every rank's host."""
+
+    def __init__(self, problem: Problem, symmetry: str, ball: Ball, solid: np.ndarray, seed: int) -> None:
+        self.problem, self.symmetry, self.ball, self.solid = problem, symmetry, ball, solid
+        self._x, self._random = new_field(problem.grid), np.random.default_rng(seed)
+        self._tried = np.zeros(solid.shape, bool)
+        self.most_moves, self.stuck = 2000, False
+        self._nodal = (ball.counts % 2 == 0).tolist()
+        self.value = self._evaluate(solid)
+        self._accept()
+
+    def _evaluate(self, solid: np.ndarray) -> float:
+        grid = self.problem.grid
+        self._x.copy_(grid.device.tensor(solid[grid.slab], torch.bool))
+        return read(self.problem.evaluate(self._x, TOLERANCE))[0]
+
+    def _accept(self) -> None:
+        self.problem.linearize(self._x)
+        self.response = np.array(read(self.problem.base))
+
+    def step(self) -> bool:
+        """One round. Tell whether the cell changed."""
+        with self.problem.timers("finishing"):
+            core = self.ball.core(self.solid)
+            places = self._candidates(core)
+            moves = places[self._choose(places, self._effects(core, places))] if len(places) else places
+            if not len(moves):
+                self.stuck = True
+                return False
+            core[tuple(self._orbits(moves).reshape(-1, core.ndim).T)] = np.tile(
+                ~core[tuple(moves.T)], len(self._orbits(moves[:1]))
+            )
+            solid, joined = sound(self.ball.cover(core), self.ball)
+        value = self._evaluate(solid) if joined else np.inf
+        if not value < self.value:
+            self._tried[tuple(moves[: max(1, len(moves) // 4)].T)] = True
+            self.most_moves = max(len(moves) // 3, 1)
+            return False
+        self.solid, self.value, self.most_moves = solid, value, 2 * self.most_moves
+        self._accept()
+        return True
+
+    def _orbits(self, places: np.ndarray) -> np.ndarray:
+        """[image, place, axis]: where the symmetry takes each place of the core."""
+        images, shape = places[None], self.solid.shape
+        for axis in range(len(shape) * (self.symmetry != "none")):
+            mirrored = images.copy()
+            mirrored[..., axis] = (self._nodal[axis] - 1 - images[..., axis]) % shape[axis]
+            images = np.concatenate([images, mirrored])
+        swaps = exchanges(self.symmetry, len(shape))
+        orders = [[a + b - i if i in (a, b) else i for i in range(len(shape))] for a, b in swaps]
+        for group in (orders[:1], orders[1:]):
+            images = np.concatenate([images, *(images[..., order] for order in group)])
+        return images
+
+    def _flat(self, places: np.ndarray) -> np.ndarray:
+        return np.ravel_multi_index(tuple(np.moveaxis(places, -1, 0)), self.solid.shape, mode="wrap")
+
+    def _candidates(self, core: np.ndarray) -> np.ndarray:
+        """One of each orbit of the places where the core's surface has a step."""
+        near = core.view(np.uint8)
+        for axis in range(core.ndim):
+            near = near + np.roll(near, 1, axis) + np.roll(near, -1, axis)
+        others, third = near - core, 3 ** (core.ndim - 1)
+        places = np.argwhere((others >= third) & (others < 2 * third) & ~self._tried)
+        for axis in range(core.ndim * (self.symmetry != "none")):
+            places = places[2 * places[:, axis] < core.shape[axis] + self._nodal[axis]]
+        for a, b in exchanges(self.symmetry, core.ndim):
+            places = places[places[:, a] <= places[:, b]]
+        places = self._random.permutation(places)[
+            : min(MOST_CANDIDATES, MOST_LOOKUPS // len(self.ball.offsets))
+        ]
+        block = np.array(list(itertools.product((-1, 0, 1), repeat=core.ndim)))
+        around = core.ravel()[self._flat(places[:, None] + block)].reshape(-1, *[3] * core.ndim)
+        return places[keeps_topology(around)]
+
+    def _effects(self, core: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The change of the response [move, entry] that each move and its images are expected to make."""
+        solid, offsets, d = self.solid, self.ball.offsets, core.ndim
+        surface = ~Ball(3, [1] * d).core(solid) & solid
+        adds, reached = ~core[tuple(places.T)], self._flat(places[:, None] + offsets)
+        moves, which = np.nonzero(np.where(adds[:, None], ~solid.ravel()[reached], surface.ravel()[reached]))
+        voxels = places[moves] + offsets[which]
+        # A voxel goes only with the last ball that covers it.
+        unique, first, back = np.unique(self._flat(voxels), return_index=True, return_inverse=True)
+        covers = sum(core.ravel()[self._flat(voxels[first] - offset)].astype(int) for offset in offsets)
+        changed = np.broadcast_to(covers, unique.shape)[back] <= 1
+        moves, voxels = moves[changed], voxels[changed]
+        # Its effect is the energy at the surface: the mean of the solid among it and its face neighbours.
+        cross = self._flat(voxels[:, None] + np.concatenate([np.eye(d + 1, d), -np.eye(d)]).astype(int))
+        shares = solid.ravel()[cross] / np.maximum(solid.ravel()[cross].sum(1, keepdims=True), 1)
+        energies = np.einsum("vn,vnp->vp", shares, self._energies(cross))
+        effects = np.zeros((len(places), energies.shape[1] + 1))
+        np.add.at(effects, moves, np.column_stack([energies @ self._averaging(), np.ones(len(moves))]))
+        orbits = self._flat(self._orbits(places))
+        images = len(orbits) / (orbits == orbits[0]).sum(0)
+        return effects * (np.where(adds, 1, -1) * images / solid.size)[:, None]
+
+    def _energies(self, voxels: np.ndarray) -> np.ndarray:
+        """q [..., pair] at flat indices of the whole cell."""
+        grid, q = self.problem.grid, self.problem.energies[0]
+        wanted, back = np.unique(voxels, return_inverse=True)
+        local = grid.device.tensor(wanted - grid.slab.start * self.solid[0].size, torch.int64)
+        own = (local >= 0) & (local < self._x.numel())
+        found = grid.ranks.sum_(q.index_select(1, local * own) * own)
+        return np.ascontiguousarray(found.cpu().numpy().T)[back.reshape(voxels.shape)]
+
+    def _averaging(self) -> np.ndarray:
+        """The mean over the symmetry's images, as a matrix on the upper triangle."""
+        element = self.problem.element
+        numbers, upper = pair_numbers(element.cases), np.triu_indices(element.cases)
+        return np.array(
+            [symmetric_tensor(self.symmetry, element, 1.0 * (numbers == n))[upper] for n in numbers[upper]]
+        )
+
+    def _choose(self, places: np.ndarray, effects: np.ndarray) -> list[int]:
+        objective, z = self.problem.objective, self.problem.base
+        slope = np.array(read(objective(z)[1]))
+        units = torch.eye(len(z), dtype=z.dtype, device=z.device)
+        values, vectors = np.linalg.eigh(
+            np.reshape(read(*(objective.product(z, u) for u in units)), (len(z), -1))
+        )
+        roots = effects @ (vectors * np.sqrt(np.maximum(values, 0)))
+        squares = np.square(roots).sum(1)
+        costs = effects @ slope + 0.5 * (1 + DOUBT) * squares
+        costs[squares == 0] = np.inf
+        shape, chosen = np.array(self.solid.shape)[:, None], []
+        columns, reach = np.ascontiguousarray(places.T), np.sqrt(self.ball.counts).astype(int)[:, None]
+        while len(chosen) < self.most_moves and costs[best := int(costs.argmin())] < 0:
+            chosen.append(best)
+            costs += roots @ roots[best]
+            apart = abs(columns - columns[:, best, None])
+            costs[((apart <= reach) | (apart >= shape - reach)).all(0)] = (
+                np.inf
+            )  # effects so near do not add up
+        return chosen

@@ -1,0 +1,107 @@
+"""From what is asked for to the function that is minimized. Tensors here are in the solver's units."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from cellsmith.core.device import Device
+from cellsmith.core.errors import InputError
+from cellsmith.topology.objectives import Goal, TensorFunction, load_case_weights, miss_weights
+from cellsmith.topology.settings import Settings
+from cellsmith.topology.targets import MODULI, from_moduli, mandel
+from cellsmith.voxels.element import Element
+from cellsmith.voxels.properties import mean_moduli
+
+STIFF = 200.0  # the weight of a constraint beside a function whose change is 1 for a doubled tensor
+SOFTEST = 0.02  # of the solid's Young's and shear moduli: what the most auxetic cell must keep
+
+
+def modulus_table(element: Element, name: str) -> np.ndarray:
+    """T with modulus = sum_ij T_ij C_ij, for the mean K, G or k."""
+    units = np.eye(element.cases**2).reshape(-1, element.cases, element.cases)
+    return np.reshape([mean_moduli(unit, element.elastic)[name] for unit in units], units.shape[1:])
+
+
+def isotropic_parts(element: Element) -> dict[str, np.ndarray]:
+    """The tensor of a unit K, G or k."""
+    d = element.dimension
+    return {"K": from_moduli(d, 1, 0), "G": from_moduli(d, 0, 1)} if element.elastic else {"k": np.eye(d)}
+
+
+def anisotropy_table(element: Element) -> np.ndarray:
+    """A with A vec(C) = C less its isotropic part, in the Mandel norm."""
+    parts = isotropic_parts(element).items()
+    isotropic = sum(np.outer(part, modulus_table(element, name)) for name, part in parts)
+    return mandel(element).reshape(-1, 1) * (np.eye(element.cases**2) - isotropic)
+
+
+def anisotropy(element: Element, tensor: np.ndarray) -> float:
+    """The miss of the tensor's own isotropic part."""
+    return float(
+        np.linalg.norm(anisotropy_table(element) @ tensor.ravel()) / np.linalg.norm(mandel(element) * tensor)
+    )
+
+
+def _inverse(matrix: torch.Tensor) -> torch.Tensor:
+    """By Gauss and Jordan, for a positive definite matrix. PyTorch's own would make the host wait."""
+    unit = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    both = torch.cat([matrix + 1e-9 * unit, unit], 1)
+    for i in range(len(matrix)):
+        both = both - torch.outer(both[:, i] - unit[i], both[i] / both[i, i])
+    return both[:, len(matrix) :]
+
+
+def _poisson(solid: torch.Tensor, d: int) -> TensorFunction:
+    """Poisson's ratio of the mean S12 and S11, with a penalty that keeps the cell from going limp."""
+    softest = _inverse(solid).diagonal() / SOFTEST
+
+    def function(tensor: torch.Tensor) -> torch.Tensor:
+        compliance = _inverse(tensor)
+        along = compliance.diagonal()[:d].sum()
+        across = (compliance[:d, :d].sum() - along) / (d - 1)
+        return (compliance.diagonal() / softest).log().clamp_min(0).square().sum() - across / along
+
+    return function
+
+
+def _users(function: TensorFunction, unit: float, typical: torch.Tensor) -> TensorFunction:
+    """In the user's units, and scaled by its own sensitivity, so that constraints weigh the same beside it."""
+    tensor = typical.clone().requires_grad_()
+    with torch.enable_grad():
+        value = function(tensor * unit)
+        if not (isinstance(value, torch.Tensor) and value.numel() == 1 and value.requires_grad):
+            raise InputError("the objective must return one number, computed from the tensor with PyTorch")
+        size = float(torch.autograd.grad(value.sum(), tensor)[0].norm() * typical.norm())
+    scale = 1 / size if 0 < size < np.inf else 1.0
+    return lambda tensor: scale * function(tensor * unit)
+
+
+def goal_of(settings: Settings, device: Device) -> Goal:
+    element, solid = settings.element, settings.solid_tensor / settings.unit
+    if settings.target is not None:
+        target, weigh = (
+            settings.target / settings.unit,
+            load_case_weights if settings.phase_field else miss_weights,
+        )
+        return Goal(
+            weigh(element, target), target, None, settings.volume, STIFF if settings.phase_field else 1
+        )
+    table: Callable[[np.ndarray], torch.Tensor] = lambda array: device.tensor(array, torch.float64)  # noqa: E731
+    if settings.maximize:
+        part = table(isotropic_parts(element)[MODULI[settings.maximize]])
+        aim: TensorFunction = lambda tensor: (part * _inverse(tensor)).sum().log()
+    elif settings.objective:
+        aim = _users(settings.objective, settings.unit, table(solid * (settings.volume or 0.5) ** 2))
+    else:
+        aim = _poisson(table(solid), element.dimension)
+    departure, norm = table(anisotropy_table(element)), table(mandel(element))
+
+    def isotropic(tensor: torch.Tensor) -> torch.Tensor:
+        return (
+            aim(tensor)
+            + STIFF * (departure @ tensor.reshape(-1)).square().sum() / (norm * tensor).square().sum()
+        )
+
+    function = isotropic if settings.symmetry == "isotropic" else aim
+    return Goal(0 * solid, 0 * solid, function, settings.volume, STIFF, replayable=not settings.objective)

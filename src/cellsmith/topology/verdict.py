@@ -1,0 +1,93 @@
+"""Whether a design has what was asked for. A 0/1 cell is judged by `homogenize`, as a user would judge it."""
+
+import warnings
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from cellsmith.core.device import Device
+from cellsmith.core.ranks import Ranks
+from cellsmith.topology.goals import anisotropy
+from cellsmith.topology.objectives import Goal, Objective
+from cellsmith.topology.optimizers import Optimizer
+from cellsmith.topology.settings import Settings
+from cellsmith.topology.shapes import cavities
+from cellsmith.topology.targets import MODULI, miss
+from cellsmith.voxels.homogenize import NotConverged, homogenize
+from cellsmith.voxels.properties import constants
+
+FLAT = (
+    2.5  # the projected gradient times the number of voxels, at which the phase-field problem has converged
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tensor: list[list[float]]
+    volume: float
+    objective: float
+    score: float  # the value of what was minimized, with its penalties
+    shortfalls: list[str]
+    joined: bool = True
+    cavities: list[int] = field(default_factory=list)
+
+    def rank(self) -> tuple:
+        """The better design has the lower."""
+        return bool(self.shortfalls), not self.joined, self.score
+
+
+def shortfalls(settings: Settings, tensor: np.ndarray, volume: float) -> list[str]:
+    gaps = {}
+    if settings.target is not None:
+        gaps["misses its target"] = miss(settings.element, tensor, settings.target)
+    elif settings.symmetry == "isotropic" and tensor.any():
+        gaps["departs from isotropy"] = anisotropy(settings.element, tensor)
+    if settings.volume:
+        gaps[f"misses the volume {settings.volume:g}"] = abs(volume / settings.volume - 1)
+    return [
+        f"The cell {what} by {gap:.2%}, and the tolerance is {100 * settings.tolerance:g}%."
+        for what, gap in gaps.items()
+        if not gap <= settings.tolerance
+    ]
+
+
+def judge_grey(settings: Settings, optimizer: Optimizer, tensor: np.ndarray, volume: float) -> Verdict:
+    """The phase-field problem trades the target against the interface, and only asks for a stationary point."""
+    steep = f"The projected gradient is still {optimizer.steepest:.3g}, and converged is under {FLAT}."
+    return Verdict(
+        tensor.tolist(), volume, optimizer.value, optimizer.value, [steep] * (optimizer.steepest >= FLAT)
+    )
+
+
+def _objective(settings: Settings, tensor: np.ndarray, device: Device) -> float:
+    """What the user asked to be least or greatest, in their units."""
+    if settings.target is not None:
+        return miss(settings.element, tensor, settings.target) ** 2
+    if settings.objective:
+        return float(settings.objective(device.tensor(tensor, torch.float64)).detach())
+    found = constants(tensor, settings.element.elastic)
+    names = (
+        [MODULI[settings.maximize]]
+        if settings.maximize
+        else [name for name in found if name.startswith("nu")]
+    )
+    return float(np.mean([found[name] or 0.0 for name in names]))
+
+
+def judge_cell(
+    settings: Settings, goal: Goal, solid: np.ndarray, joined: bool, device: Device, ranks: Ranks
+) -> Verdict:
+    with warnings.catch_warnings(action="ignore", category=NotConverged):
+        found = homogenize(
+            solid, {0: "void", 1: settings.solid}, spacing=settings.spacing, plane=settings.plane,
+            device=device.where, precision=device.precision, ranks=ranks,
+        )  # fmt: skip
+    tensor, volume = found.tensor, float(solid.mean())
+    lacks = shortfalls(settings, tensor, volume)
+    lacks += ["The solid does not join its neighbours in every direction."] * (not joined)
+    lacks += ["The solve of the cell did not converge."] * (not found.converged)
+    z = device.tensor([*tensor[np.triu_indices(len(tensor))] / settings.unit, volume], torch.float64)
+    score = float(Objective(goal, device, 1)(z)[0].nan_to_num(1e300, 1e300))
+    value = _objective(settings, tensor, device)
+    return Verdict(tensor.tolist(), volume, value, score, lacks, joined, cavities(solid))
