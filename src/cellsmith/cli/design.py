@@ -25,7 +25,9 @@ from cellsmith.core.output import check_output
 if TYPE_CHECKING:
     from cellsmith.topology.result import Design
 
-Text, Number, Count = str | None, float | None, int | None
+Text = str | None
+Number = float | None
+Count = int | None
 TARGET_HELP = "K=0.1,G=0.05 or E=0.08,nu=-0.3 or k=0.3, or a file with the Voigt tensor."
 SOLID_HELP = "E=1,nu=0.3 (default) or K=,G= or k=1, or elastic.json[:ID] from `cellsmith elastic`."
 
@@ -62,11 +64,11 @@ def design(
     """Design a unit cell with a given, or the greatest, stiffness or conductivity."""
     saved = _check_output(output, resume, overwrite)
     options: dict[str, Any] = {
-        "grid": numbers("--grid", grid, int), "spacing": numbers("--spacing", spacing, float), "target": target,
-        "maximize": maximize, "minimize": minimize, "volume": volume, "solid": solid, "symmetry": symmetry,
-        "min_feature": min_feature, "plane": plane, "tolerance": tolerance, "attempts": attempts, "seed": seed,
-        "phase_field": phase_field, "density": density, "optimizer": optimizer, "frames": frames,
-        "max_evaluations": max_evaluations,
+        "grid": numbers("--grid", grid, int), "spacing": numbers("--spacing", spacing, float),
+        "target": target, "maximize": maximize, "minimize": minimize, "volume": volume, "solid": solid,
+        "symmetry": symmetry, "min_feature": min_feature, "plane": plane, "tolerance": tolerance,
+        "attempts": attempts, "seed": seed, "phase_field": phase_field, "density": density,
+        "optimizer": optimizer, "frames": frames, "max_evaluations": max_evaluations,
     }  # fmt: skip
     from cellsmith.core.ranks import join
     from cellsmith.core.timers import Timers
@@ -118,9 +120,7 @@ def _finished(output: Path, options: dict[str, Any], start: Path | None, precisi
     from cellsmith.topology.starts import as_start
 
     result, settings = Design.load(output), Settings.of(**options)
-    check_same(
-        output, result.settings, described(settings, start and as_start(start, len(settings.grid)), precision)
-    )
+    check_same(output, result.settings, described(settings, as_start(start, len(settings.grid)), precision))
     return result
 
 

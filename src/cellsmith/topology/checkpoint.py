@@ -89,7 +89,7 @@ class Checkpoint:
         return state
 
     def offer(self, state: Callable[[], State]) -> None:
-        """Every rank calls this at the same moments. `state` gathers the fields, so it is called only to save."""
+        """Every rank calls this at the same moments. `state` gathers the fields, only to save them."""
         flags = [bool(self.stop and self.stop()), self.path is not None and time.perf_counter() >= self._due]
         if self.ranks.size > 1:
             flags = self.ranks.max_(self.device.tensor(flags, torch.int32)).tolist()

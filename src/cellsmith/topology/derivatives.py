@@ -25,18 +25,16 @@ class DesignProblem:
     """
 
     def __init__(
-        self, grid: Sequence[int], target: Any = None, *, phase_field: float = 1.0, tolerance: float | None = None,
-        device: Any = None, precision: str = "single", **options: Any,
+        self, grid: Sequence[int], target: Any = None, *, phase_field: float = 1.0,
+        tolerance: float | None = None, device: Any = None, precision: str = "single", **options: Any,
     ) -> None:  # fmt: skip
         self.settings = settings = Settings.of(grid, target=target, phase_field=phase_field, **options)
         chosen, stages = choose_device(device, precision), plan.stages(settings, 0, started=True)
         if settings.symmetry != "none" or not settings.phase_field:
             raise InputError("a DesignProblem needs a phase_field weight, and takes no symmetry")
         plan.check_memory(settings, stages, chosen, ALONE)
-        self.tolerance, self._grid = (
-            tolerance or TOLERANCES[precision],
-            plan.grid_of(settings, settings.grid, chosen, ALONE),
-        )
+        self.tolerance = tolerance or TOLERANCES[precision]
+        self._grid = plan.grid_of(settings, settings.grid, chosen, ALONE)
         self._problem = Problem(self._grid, plan.formulation(settings, goal_of(settings, chosen), stages[0]))
         self._density: torch.Tensor | None = None
 

@@ -81,7 +81,7 @@ def _counts(tile: Any, shape: tuple[int, ...], each: int) -> list[int]:
     counts *= len(shape) if len(counts) == 1 else 1
     if counts[len(shape) :] == [1]:  # a 2D cell is one layer
         counts.pop()
-    if len(counts) != len(shape) or not all(isinstance(n, numbers.Integral) and n >= 1 for n in counts):
+    if len(counts) != len(shape) or not all(isinstance(n, numbers.Integral) and int(n) >= 1 for n in counts):
         raise InputError(f"a {len(shape)}D cell is tiled by {len(shape)} whole numbers from 1 up; got {tile}")
     voxels = math.prod(shape) * math.prod(map(int, counts))
     if voxels > (most := min(MOST_VOXELS, choose_device("cpu").free_bytes() // each)):

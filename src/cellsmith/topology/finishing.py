@@ -1,8 +1,9 @@
 """Brings a 0/1 cell onto its goal by flipping boundary voxels, chosen by the Jacobian.
 
-A move adds a voxel to the cell's core, or takes one away, at a step in its surface. So the solid stays smooth,
-and as thick as the ball. Each round picks moves greedily on the objective's quadratic model, solves once, and
-keeps the result if it is better. Only the energies of the boundary voxels in question go to the host.
+A move adds a voxel to the cell's core, or takes one away, at a step in its surface. So the solid stays
+smooth, and as thick as the ball. Each round picks moves greedily on the objective's quadratic model, solves
+once, and keeps the result if it is better. Only the energies of the boundary voxels in question go to the
+host.
 """
 
 import itertools
@@ -156,13 +157,12 @@ class Finisher:
         squares = np.square(roots).sum(1)
         costs = effects @ slope + 0.5 * (1 + DOUBT) * squares
         costs[squares == 0] = np.inf
-        shape, chosen = np.array(self.solid.shape)[:, None], []
+        shape, chosen = np.array(self.solid.shape)[:, None], list[int]()
         columns, reach = np.ascontiguousarray(places.T), np.sqrt(self.ball.counts).astype(int)[:, None]
         while len(chosen) < self.most_moves and costs[best := int(costs.argmin())] < 0:
             chosen.append(best)
             costs += roots @ roots[best]
             apart = abs(columns - columns[:, best, None])
-            costs[((apart <= reach) | (apart >= shape - reach)).all(0)] = (
-                np.inf
-            )  # effects so near do not add up
+            near = ((apart <= reach) | (apart >= shape - reach)).all(0)
+            costs[near] = np.inf  # effects so near do not add up
         return chosen

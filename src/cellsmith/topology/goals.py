@@ -1,6 +1,6 @@
 """From what is asked for to the function that is minimized. Tensors here are in the solver's units."""
 
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -52,6 +52,11 @@ def _inverse(matrix: torch.Tensor) -> torch.Tensor:
     return both[:, len(matrix) :]
 
 
+def _log_compliance(part: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Of Reuss's mean, not Voigt's, which a cell could raise with no stiffness across its members."""
+    return (part * _inverse(tensor)).sum().log()
+
+
 def _poisson(solid: torch.Tensor, d: int) -> TensorFunction:
     """Poisson's ratio of the mean S12 and S11, with a penalty that keeps the cell from going limp."""
     softest = _inverse(solid).diagonal() / SOFTEST
@@ -66,7 +71,7 @@ def _poisson(solid: torch.Tensor, d: int) -> TensorFunction:
 
 
 def _users(function: TensorFunction, unit: float, typical: torch.Tensor) -> TensorFunction:
-    """In the user's units, and scaled by its own sensitivity, so that constraints weigh the same beside it."""
+    """In the user's units, scaled by its own sensitivity, so that constraints weigh the same beside it."""
     tensor = typical.clone().requires_grad_()
     with torch.enable_grad():
         value = function(tensor * unit)
@@ -80,17 +85,14 @@ def _users(function: TensorFunction, unit: float, typical: torch.Tensor) -> Tens
 def goal_of(settings: Settings, device: Device) -> Goal:
     element, solid = settings.element, settings.solid_tensor / settings.unit
     if settings.target is not None:
-        target, weigh = (
-            settings.target / settings.unit,
-            load_case_weights if settings.phase_field else miss_weights,
-        )
-        return Goal(
-            weigh(element, target), target, None, settings.volume, STIFF if settings.phase_field else 1
-        )
-    table: Callable[[np.ndarray], torch.Tensor] = lambda array: device.tensor(array, torch.float64)  # noqa: E731
+        target = settings.target / settings.unit
+        if settings.phase_field:
+            return Goal(load_case_weights(element, target), target, None, settings.volume, STIFF)
+        return Goal(miss_weights(element, target), target, None, settings.volume)
+    table = partial(device.tensor, dtype=torch.float64)
+    aim: TensorFunction
     if settings.maximize:
-        part = table(isotropic_parts(element)[MODULI[settings.maximize]])
-        aim: TensorFunction = lambda tensor: (part * _inverse(tensor)).sum().log()
+        aim = partial(_log_compliance, table(isotropic_parts(element)[MODULI[settings.maximize]]))
     elif settings.objective:
         aim = _users(settings.objective, settings.unit, table(solid * (settings.volume or 0.5) ** 2))
     else:

@@ -59,8 +59,8 @@ def _trial_value(state: Pointer) -> Value:
 
 @kernel
 def _record(
-    k: Trace, stored: Pointer, sums: Pointer, point: Pointer, gradient: Pointer, trial: Pointer, slope: Pointer,
-    x: Pointer, state: Pointer, size: Value, stride: Value,
+    k: Trace, stored: Pointer, sums: Pointer, point: Pointer, gradient: Pointer, trial: Pointer,
+    slope: Pointer, x: Pointer, state: Pointer, size: Value, stride: Value,
 ) -> None:  # fmt: skip
     """Store the new pair, move if that is better, and add up the stored fields times y and times g."""
     rows, better = _rows(state[STEPS].to(torch.int64) + 1, stride), _trial_value(state) < state[VALUE]

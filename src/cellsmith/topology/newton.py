@@ -1,8 +1,8 @@
 """Trust-region Newton-CG on exact Hessian products, with bounds.
 
 Variables that the gradient pushes onto a bound within one small step go there. Steihaug's CG runs on the
-others until it has converged, leaves the trust region or meets negative curvature, and the result is projected
-onto the box. One more product gives the model's exact value at that point.
+others until it has converged, leaves the trust region or meets negative curvature, and the result is
+projected onto the box. One more product gives the model's exact value at that point.
 """
 
 import math

@@ -1,8 +1,8 @@
 """What is minimized, as a function of the response z of a design.
 
 z holds the upper triangle of the effective tensor of each realization of the design, in the solver's units,
-and last the solid fraction. An objective is a weighted sum of squares, plus any differentiable function of the
-tensor, averaged over the realizations.
+and last the solid fraction. An objective is a weighted sum of squares, plus any differentiable function of
+the tensor, averaged over the realizations.
 """
 
 from collections.abc import Callable

@@ -150,9 +150,9 @@ def _shortage(settings: Settings, plan: list[Stage], device: Device, ranks: Rank
     if needed <= (free := device.free_bytes()):
         return ""
     return (
-        f"a design on {' x '.join(map(str, settings.grid))} voxels needs about {needed / 2**30:.1f} GiB on the"
-        f" {device.where.type.upper()}, and {free / 2**30:.1f} GiB are free; choose a smaller grid, or split"
-        " it with torchrun"
+        f"a design on {' x '.join(map(str, settings.grid))} voxels needs about {needed / 2**30:.1f} GiB on"
+        f" the {device.where.type.upper()}, and {free / 2**30:.1f} GiB are free; choose a smaller grid, or"
+        " split it with torchrun"
     )
 
 

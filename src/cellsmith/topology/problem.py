@@ -1,8 +1,8 @@
 """The design problem on one grid: f(x) = objective(z) + R(x), and its exact first and second derivatives.
 
-The design variable x in [0, 1] is filtered, y = L x, and each realization r makes a material of it,
-s_r = void + (1 - void) rho_r(y)^p. Since dC_ij / ds_e = q_ij,e / voxels, the forward solves give the whole
-Jacobian J of the response z, and there is no adjoint solve. A Hessian product takes one more solve a load case.
+The design variable x in [0, 1] is filtered, y = L x, and each realization r makes a material of it, s_r =
+void + (1 - void) rho_r(y)^p. Since dC_ij / ds_e = q_ij,e / voxels, the forward solves give the whole Jacobian
+J of the response z, and there is no adjoint solve. A Hessian product takes one more solve a load case.
 
 Gradients and Hessian products here are multiplied by the number of voxels, so that they pair with a mean.
 """
@@ -29,9 +29,7 @@ from cellsmith.voxels.multigrid import CHUNK, pointwise
 from cellsmith.voxels.solver import Solver
 from cellsmith.voxels.stencil import total
 
-MOST_ITERATIONS = (
-    300  # of one solve; a trial design that needs more is falling apart, and is judged as it stands
-)
+MOST_ITERATIONS = 300  # of one solve; a design that needs more is falling apart, and is judged as it stands
 
 
 @dataclass(frozen=True)
@@ -103,8 +101,8 @@ def _push(
 
 @kernel
 def _pull(
-    k: Trace, out: Pointer, q: Pointer, slope: Pointer, weights: Pointer, add: Value, size: Value, stride: Value,
-    *, pairs: int,
+    k: Trace, out: Pointer, q: Pointer, slope: Pointer, weights: Pointer, add: Value, size: Value,
+    stride: Value, *, pairs: int,
 ) -> None:  # fmt: skip
     """out_e = slope_e sum_pair weights[pair] q[pair, e], or with `add`, that is added."""
     for _, voxel, _, inside in pointwise(k, size, 1):
@@ -113,7 +111,7 @@ def _pull(
 
 
 class Problem:
-    """`evaluate` solves at a point. `linearize` then keeps that point's Jacobian through later evaluations."""
+    """`evaluate` solves at a point. `linearize` then keeps its Jacobian through later evaluations."""
 
     def __init__(self, grid: Grid, formulation: Formulation, timers: Timers | None = None) -> None:
         self.grid, self.timers, self.laws = grid, timers or Timers(grid.device.where), formulation.laws
@@ -244,7 +242,7 @@ class Problem:
             return out
 
     def _relaxation(self, solver: Solver, matrix: torch.Tensor, tolerance: float) -> torch.Tensor:
-        """Turn the change of scale in the work field into sum_ij W_ij u_i K_e du_j, with du its effect on u."""
+        """Turn the change of scale in the work field into sum_ij W_ij u_i K_e du_j; du is its effect on u."""
         scale, loads, moves = self._forced[:3]
         self.grid.own(scale).copy_(self._work)
         for first in range(0, self.element.cases, len(loads)):

@@ -1,8 +1,8 @@
 """The phase-field energy R = w (eta INT |grad rho|^2 + INT rho^2 (1 - rho)^2 / eta) on a cell of unit volume.
 
-eta is the voxel's longest edge. For a nodal density both integrals are exact for the interpolant: the first is
-diagonal in the element's modes, and three Gauss points an axis integrate the second. For a density on voxels
-they are sums of differences and of values. Derivatives come multiplied by the number of voxels.
+eta is the voxel's longest edge. For a nodal density both integrals are exact for the interpolant: the first
+is diagonal in the element's modes, and three Gauss points an axis integrate the second. For a density on
+voxels they are sums of differences and of values. Derivatives come multiplied by the number of voxels.
 """
 
 import math
@@ -109,7 +109,8 @@ class PhaseField:
         if self.nodal:
             _nodal(
                 len(self._tiles), out, self._sums, fields[0], fields[-1], self._stiffness, self._depth,
-                self._tiles, *grid.extents, dimension=grid.dimension, second=len(fields) > 1, lanes=grid.lanes,
+                self._tiles, *grid.extents, dimension=grid.dimension, second=len(fields) > 1,
+                lanes=grid.lanes,
             )  # fmt: skip
             return self._sums.sum()
         well, force = _well(*map(grid.own, fields))

@@ -1,4 +1,4 @@
-"""A picture of a design: the tiled cell, the convergence, and the directional stiffness against the target."""
+"""A picture of a design: the tiled cell, the convergence, and directional stiffness against the target."""
 
 import itertools
 from collections.abc import Sequence

@@ -22,7 +22,7 @@ FACTS = ("objective", "volume", "shortfalls", "cavities", "counts")
 
 @dataclass(frozen=True)
 class Design:
-    """`tensor`, `volume` and `objective` are those of the 0/1 cell `solid`, or with `phase_field`, of `density`."""
+    """`tensor`, `volume` and `objective` are of the 0/1 cell `solid`; with `phase_field`, of `density`."""
 
     density: np.ndarray = field(repr=False)
     solid: np.ndarray = field(repr=False)

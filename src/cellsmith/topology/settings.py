@@ -64,10 +64,8 @@ class Settings:
         if unknown := set(options) - {field.name for field in fields(cls)}:
             raise TypeError(f"unknown option {sorted(unknown)[0]!r}")
         given = {name: _checked(name, value) for name, value in options.items() if value is not None}
-        if (
-            len(aims := [name for name in ("target", "maximize", "minimize", "objective") if name in given])
-            != 1
-        ):
+        aims = [name for name in ("target", "maximize", "minimize", "objective") if name in given]
+        if len(aims) != 1:
             cause = f"not {' and '.join(aims)}" if aims else "as in --target K=0.1,G=0.05"
             raise InputError(
                 f"give one of target, maximize and minimize (or from Python, objective), {cause}"
@@ -119,7 +117,7 @@ class Settings:
 
     @property
     def shape_symmetry(self) -> str:
-        """That of the voxels. An isotropic response is sought among cubic cells, where the grid allows them."""
+        """That of the voxels. Isotropy is sought among cubic cells, where the grid allows them."""
         if self.symmetry != "isotropic":
             return self.symmetry
         return "cubic" if self._allows("cubic") else "mirror"
@@ -166,13 +164,14 @@ class Settings:
         """As JSON holds them."""
         plain = {field.name: getattr(self, field.name) for field in fields(self)}
         plain |= {"grid": list(self.grid), "spacing": list(self.spacing), "solid": self.solid.stored()}
-        name = self.objective and getattr(self.objective, "__qualname__", type(self.objective).__name__)
-        return plain | {"target": None if self.target is None else self.target.tolist(), "objective": name}
+        if self.objective is not None:
+            plain["objective"] = getattr(self.objective, "__qualname__", type(self.objective).__name__)
+        return plain | {"target": None if self.target is None else self.target.tolist()}
 
 
 def _shape(grid: Any) -> tuple[int, ...]:
     sizes = list(grid) if np.iterable(grid) else [grid]
-    if len(sizes) not in (2, 3) or not all(isinstance(n, numbers.Integral) and n >= 2 for n in sizes):
+    if len(sizes) not in (2, 3) or not all(isinstance(n, numbers.Integral) and int(n) >= 2 for n in sizes):
         raise InputError(f"the grid must be 2 or 3 whole numbers, each at least 2; got {grid}")
     if math.prod(map(int, sizes)) > MOST_VOXELS:
         raise InputError(

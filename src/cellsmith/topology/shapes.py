@@ -1,8 +1,8 @@
 """What makes a periodic 0/1 cell fit to be made. This is all on the host, with one byte a voxel.
 
-The *core* is the set of places where a ball as wide as the least feature fits inside the solid. A sound cell is
-what that ball sweeps as it moves through one connected core, and has no two voxels, solid or void, that touch
-only along an edge or at a corner.
+The *core* is the set of places where a ball as wide as the least feature fits inside the solid. A sound cell
+is what that ball sweeps as it moves through one connected core, and has no two voxels, solid or void, that
+touch only along an edge or at a corner.
 """
 
 import itertools
@@ -23,11 +23,11 @@ class Ball:
         self.offsets = box[(((box + 0.5) / counts - 0.5) ** 2).sum(1) <= 0.25] - counts // 2
 
     def cover(self, centres: np.ndarray, sign: int = 1) -> np.ndarray:
-        """The union of the balls at `centres`, built from lines along the last axis, eight voxels to a byte."""
+        """The union of the balls at `centres`, from lines along the last axis, eight voxels to a byte."""
         lines: dict[tuple, list[int]] = {}
         for *lead, last in (sign * self.offsets).tolist():
             lines.setdefault(tuple(lead), []).append(last)
-        line, done, union = np.zeros_like(centres), set[int](), np.uint8(0)
+        line, done, union = np.zeros_like(centres), set[int](), np.zeros(1, np.uint8)
         for _, group in itertools.groupby(
             sorted(lines, key=lambda lead: len(lines[lead])), lambda a: len(lines[a])
         ):
@@ -38,7 +38,7 @@ class Ball:
             packed = np.packbits(line, -1)
             for lead in leads:
                 union = union | np.roll(packed, lead, tuple(range(len(lead))))
-        return np.unpackbits(np.asarray(union), -1, centres.shape[-1]).view(bool)
+        return np.unpackbits(union, -1, centres.shape[-1]).view(bool)
 
     def core(self, solid: np.ndarray) -> np.ndarray:
         return ~self.cover(~solid, -1)
@@ -76,13 +76,13 @@ def sound(solid: np.ndarray, ball: Ball) -> tuple[np.ndarray, bool]:
         if not pieces.count:
             return np.zeros_like(solid), False
         sizes = np.bincount(pieces.labels.ravel())
-        main = max(
-            pieces.periods or [1 + sizes[1:].argmax()],
-            key=lambda n: (len(pieces.periods.get(n, ())), sizes[n]),
-        )
+        directions = {n: len(basis) for n, basis in pieces.periods.items()} or {
+            int(1 + sizes[1:].argmax()): 0
+        }
+        joins, _, main = max((count, sizes[n], n) for n, count in directions.items())
         solid = ball.cover(pieces.labels == main)
         if not (found := hinges(solid)).any():
-            return solid, len(pieces.periods.get(main, ())) == solid.ndim
+            return solid, joins == solid.ndim
         solid &= ~found
 
 
@@ -98,10 +98,10 @@ def cavities(solid: np.ndarray) -> list[int]:
 def keeps_topology(around: np.ndarray) -> np.ndarray:
     """Whether the Euler number stays if the middle voxel of each block [block, 3, 3(, 3)] flips.
 
-    It does if the corners, edges and faces that the voxel shares with its solid neighbours add up to a point's.
+    It does if the corners, edges and faces that it shares with its solid neighbours add up to a point's.
     """
     around, euler = around.copy(), np.zeros(len(around), int)
-    around[(slice(None), *[1] * (around.ndim - 1))] = False
+    around[(slice(None), *[slice(1, 2)] * (around.ndim - 1))] = False
     for part in itertools.product((slice(0, 2), slice(1, 2), slice(1, 3)), repeat=around.ndim - 1):
         euler += (-1) ** part.count(slice(1, 2)) * around[(slice(None), *part)].any(
             tuple(range(1, around.ndim))

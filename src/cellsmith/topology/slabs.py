@@ -95,9 +95,7 @@ def resampled(
     That is done linearly or, with a `blur` for each axis as a share of the cell, by a Gaussian of that width.
     """
     shape = source.shape if isinstance(source, np.ndarray) else source[0].shape
-    tables = [
-        _weights(*sizes, 0.5 * (not nodal), b) for *sizes, b in zip(shape, grid.shape, blur, strict=False)
-    ]
+    tables = [_weights(m, n, 0.5 * (not nodal), b) for m, n, b in zip(shape, grid.shape, blur, strict=False)]
     around, weights = tables[0]
     spans = [(int(around[a, 0]), int(around[b - 1, -1]) + 1) for a, b in itertools.pairwise(grid.cuts)]
     low, high = spans[grid.ranks.rank]

@@ -28,7 +28,7 @@ def noise(lengths: np.ndarray, symmetry: str, nodal: bool, seed: list[int]) -> n
 
 
 def foam(shape: tuple[int, ...], volume: float) -> np.ndarray:
-    """Kelvin's foam, with its bubbles at the corners and in the middle. Its walls take this share of the cell.
+    """Kelvin's foam, with bubbles at the corners and in the middle. Its walls take this share of the cell.
 
     The stiffest cells have closed walls. From noise, descent ends in struts, which are about a tenth softer.
     """

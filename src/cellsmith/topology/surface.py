@@ -1,8 +1,8 @@
 """The surface of a block of voxels, as triangles and as binary STL.
 
-The surface is exactly that of the voxels that were solved. Their faces are merged into strips, one voxel wide.
-The corners of all strips are the mesh's vertices, and a strip takes in each that lies on its long sides, so
-every edge belongs to just two triangles. That holds for a block without hinges; see `shapes`.
+The surface is exactly that of the voxels that were solved. Their faces are merged into strips, one voxel
+wide. The corners of all strips are the mesh's vertices, and a strip takes in each that lies on its long
+sides, so every edge belongs to just two triangles. That holds for a block without hinges; see `shapes`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -50,7 +50,7 @@ def triangles(block: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     groups = [
         strips for normal, along in ((0, 1), (1, 0), (2, 1)) for strips in _strips(block, normal, along)
     ]
-    vertices = np.zeros(np.add(block.shape, 1), bool)
+    vertices: np.ndarray = np.zeros(np.add(block.shape, 1), bool)
     orders = [(strips.normal, 3 - strips.normal - strips.along, strips.along) for strips in groups]
     for strips, order in zip(groups, orders, strict=True):
         nodes = vertices.transpose(order)
@@ -62,7 +62,7 @@ def triangles(block: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         turned = (strips.sign > 0) != (strips.along == (strips.normal + 1) % 3)
         for at in range(0, len(strips.first), STRIPS_AT_ONCE):
             first, last = strips.first[at : at + STRIPS_AT_ONCE], strips.last[at : at + STRIPS_AT_ONCE]
-            # The lower side's segments fan to the upper side's first node, and the upper's to the lower's last.
+            # Segments of the lower side fan to the upper's first node, and the upper's to the lower's last.
             low, owners = _ranges(*np.searchsorted(kept, [first, last]))
             lower = np.stack([kept[low], kept[low + 1], first[owners] + up], 1)
             high, owners = _ranges(*np.searchsorted(kept, [first + up, last + up]))

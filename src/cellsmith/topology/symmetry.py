@@ -1,8 +1,9 @@
 """Cells with mirror planes normal to every axis, and possibly with axes that can be exchanged.
 
-The solutions of the unit loads have the cell's symmetry, which saves solves in two ways. Exchanging axes turns
-one load's solution into another's. And a mirror flips the sign of a shear's solution and keeps a stretch's, so
-the two are solved as one load and parted afterwards. A cubic cell takes one solve instead of six.
+The solutions of the unit loads have the cell's symmetry, which saves solves in two ways. Exchanging axes
+turns one load's solution into another's. And a mirror flips the sign of a shear's solution and keeps a
+stretch's, so the two are solved as one load and parted afterwards. A cubic cell takes one solve instead of
+six.
 """
 
 import numpy as np

@@ -54,7 +54,7 @@ def _number(cell: str) -> float | None:
 
 def _table(text: str) -> list[list[float]]:
     """The rows of numbers. Titles, headers, comments, brackets, and labels before a row are passed over."""
-    rows = []
+    rows: list[list[float]] = []
     for count, line in enumerate(text.splitlines(), 1):
         line = line.partition("#")[0].strip()
         # A comma between digits is a decimal one if it is in quotes, or if something else parts the cells.
@@ -101,11 +101,11 @@ def _checked_tensor(given: Any, dimension: int) -> tuple[np.ndarray, bool]:
     wanted = (
         f"a {dimension}D target is a {cases} x {cases} stiffness or a {dimension} x {dimension} conductivity"
     )
-    if isinstance(given, list) and all(isinstance(row, list) for row in given):
-        if len(lengths := [len(row) for row in given]) == 0 or len(set(lengths)) > 1:
-            raise InputError(
-                f"the tensor's rows have {str(lengths[:9])[1:-1] or 'no'} numbers; {wanted}, in full"
-            )
+    listed = isinstance(given, list) and all(isinstance(row, list) for row in given)
+    if listed and len(set(lengths := [len(row) for row in given])) != 1:
+        raise InputError(
+            f"the tensor's rows have {str(lengths[:9])[1:-1] or 'no'} numbers; {wanted}, in full"
+        )
     try:
         shape = np.shape(given)
         tensor = np.array(given if shape in ((cases,) * 2, (dimension,) * 2) else 0, float)
@@ -118,8 +118,8 @@ def _checked_tensor(given: Any, dimension: int) -> tuple[np.ndarray, bool]:
     i, j = np.unravel_index(abs(tensor - tensor.T).argmax(), tensor.shape)
     if abs(tensor[i, j] - tensor[j, i]) > ASYMMETRY * abs(tensor).max():
         raise InputError(
-            f"the tensor is not symmetric: entry {i + 1},{j + 1} is {tensor[i, j]:g} and entry {j + 1},{i + 1}"
-            f" is {tensor[j, i]:g}"
+            f"the tensor is not symmetric: entry {i + 1},{j + 1} is {tensor[i, j]:g} and entry"
+            f" {j + 1},{i + 1} is {tensor[j, i]:g}"
         )
     return (tensor + tensor.T) / 2, len(tensor) == cases
 

@@ -17,9 +17,7 @@ from cellsmith.topology.targets import MODULI, miss
 from cellsmith.voxels.homogenize import NotConverged, homogenize
 from cellsmith.voxels.properties import constants
 
-FLAT = (
-    2.5  # the projected gradient times the number of voxels, at which the phase-field problem has converged
-)
+FLAT = 2.5  # the projected gradient times the number of voxels, below which a phase field has converged
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def shortfalls(settings: Settings, tensor: np.ndarray, volume: float) -> list[st
 
 
 def judge_grey(settings: Settings, optimizer: Optimizer, tensor: np.ndarray, volume: float) -> Verdict:
-    """The phase-field problem trades the target against the interface, and only asks for a stationary point."""
+    """The phase-field problem trades the target against the interface, so it need only be stationary."""
     steep = f"The projected gradient is still {optimizer.steepest:.3g}, and converged is under {FLAT}."
     return Verdict(
         tensor.tolist(), volume, optimizer.value, optimizer.value, [steep] * (optimizer.steepest >= FLAT)
