@@ -44,6 +44,23 @@ def test_all_outputs_are_written_and_kept(raw, tmp_path):
         run(*raw, *outputs)
 
 
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "--shape 6 x 5 x 4 --spacing 1, 2, 1.5 --phase 0: Void --phase 1: E=2, nu=0.3",
+        "--shape=6x5x4 --spacing=1,2,1.5 --phase 0:void --phase 1 : e = 2 , NU = .3 --dtype UINT8",
+        "--shape 6,5,4 --spacing 1 2 15e-1 --phase=0:void --phase=1:E=2 v=0.3",
+    ],
+)
+def test_options_as_people_type_them(raw, typed):
+    assert str(homogenize(**EXPECTED)) in run(*typed.split(), raw[0]).stdout
+
+
+def test_a_decimal_comma_is_not_taken_for_two_spacings(raw):
+    with pytest.raises(InputError, match="decimals with a point"):
+        run(*raw, "--spacing", "1,5")
+
+
 def test_a_design_needs_no_options(tmp_path):
     with h5netcdf.File(tmp_path / "cell.nc", "w") as file:
         file.dimensions = dict(zip("xy", CELL.shape, strict=False))

@@ -5,6 +5,7 @@ import zlib
 
 import h5netcdf.legacyapi
 import h5py
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -67,6 +68,8 @@ def page_by_page(path):
 WHOLE = {
     "c.npy": lambda p: np.save(p, CELL),
     "fortran.npy": lambda p: np.save(p, np.asfortranarray(CELL, ">f4")),
+    "batch.npy": lambda p: np.save(p, CELL[None]),
+    "timed.h5": lambda p: hdf5(p, PAGES[None], "tzyx"),
     "one.npz": lambda p: np.savez_compressed(p, labels=CELL, spacing=[1, 1, 1]),
     "stack.TIF": lambda p: tifffile.imwrite(p, PAGES),
     "lzw.tiff": lambda p: tifffile.imwrite(p, PAGES.astype(">u2"), compression="lzw"),
@@ -110,6 +113,25 @@ def test_picture_modes_give_the_same_labels(mode, tmp_path):
     np.testing.assert_array_equal(read_image(tmp_path / "a.png").labels, CELL[..., 0])
 
 
+@pytest.mark.parametrize("channels", [2, 3])
+def test_a_png_with_16_bit_channels_keeps_its_lower_bytes(channels, tmp_path):
+    pixels = np.stack([PAGES[0], np.full_like(PAGES[0], 255)] if channels == 2 else [PAGES[0]] * 3, -1)
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(pixels.astype("u2")))
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png").labels, CELL[..., 0])
+
+
+def test_a_palette_gives_what_the_phases_name(tmp_path):
+    picture, path = Image.fromarray((PAGES[0] > 0).astype("u1")), tmp_path / "a.png"
+    solid, red = CELL[..., 0] > 0, parse_label("#ff0000")
+    picture.putpalette([0, 0, 0, 255, 0, 0])
+    picture.save(path)
+    np.testing.assert_array_equal(read_image(path, known={0, 1}).labels, solid)
+    np.testing.assert_array_equal(read_image(path, known={0, red}).labels, red * solid)
+    picture.putpalette([255, 0, 0, 0, 0, 0])  # label 0 could be black or the first index
+    picture.save(path)
+    np.testing.assert_array_equal(read_image(path, known={0, 1}).labels, red * ~solid)
+
+
 def test_bits_colours_and_transparency(tmp_path):
     solid, path = PAGES[0] > 0, tmp_path / "a.png"
     Image.fromarray(solid).save(path)
@@ -135,6 +157,9 @@ def test_spacing_comes_from_the_file_and_follows_the_axes(tmp_path):
     assert read_image(path).spacing == [0.5, 0.25, 2]
     turned = read_image(path, axes="xyz")
     assert turned.spacing == [2, 0.25, 0.5] and (turned.labels == PAGES).all()
+    sizes = {"axes": "ZYX", "PhysicalSizeX": 1, "PhysicalSizeY": 2, "PhysicalSizeZ": 0.5}
+    tifffile.imwrite(path := tmp_path / "a.ome.tif", PAGES, metadata=sizes)
+    assert read_image(path).spacing == [1, 2, 0.5]
 
 
 def test_ambiguous_files_name_the_cause(tmp_path):
@@ -142,6 +167,9 @@ def test_ambiguous_files_name_the_cause(tmp_path):
     with pytest.raises(InputError, match=r"--variable.*a, b"):
         read_image(tmp_path / "two.npz")
     assert (read_image(tmp_path / "two.npz", variable="b").labels == CELL + 1).all()
+    tifffile.imwrite(tmp_path / "two.tif", PAGES[:2], imagej=True, metadata={"axes": "CYX"})
+    with pytest.raises(InputError, match="channels"):
+        read_image(tmp_path / "two.tif")
     slices(folder := tmp_path / "slices")
     (folder / "slice 4.PNG").rename(folder / "preview.png")
     with pytest.raises(InputError, match=r"preview\.png"):

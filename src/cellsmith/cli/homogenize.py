@@ -16,18 +16,31 @@ from cellsmith.core.output import check_output
 if TYPE_CHECKING:
     from cellsmith.voxels.result import Homogenized
 
-NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?,?", re.IGNORECASE)
+NUMBER = r"[-+]?[\d.][\d.,]*(e[-+]?\d+)?[,;]?"
+NAME = r"[^\W\d]+"
+# How an option's value ends, and a word that goes on with it, as in `100 x 100` and `1: E = 2, nu = 0.3`.
+CONTINUATIONS = [
+    (rf"(.*[ =])?{NUMBER}|.* x", NUMBER),
+    (r"(.* )?\d+", "x"),
+    (r".*[:=].*", rf"{NAME}=({NUMBER})?|nu|g|[,;]"),
+    (r".*[:=,;]", rf"{NAME}(=.*)?|{NUMBER}({NAME}=.*)?"),
+    (r"[^-].*", r"[:=].*"),
+]
 PHASE_HELP = "LABEL:E=210,nu=0.3 or LABEL:K=175,G=81 or LABEL:k=129 or LABEL:void. Repeat it for each label."
 LOAD_HELP = "For --fields: a case (default: xx or x), or the macroscopic Voigt strain or gradient."
 
 
+def _continues(value: str, word: str) -> bool:
+    return any(re.fullmatch(a, value.lower()) and re.fullmatch(b, word.lower()) for a, b in CONTINUATIONS)
+
+
 class Numbers(TyperCommand):
-    """Lets an option be followed by any count of numbers, which reach it as one text."""
+    """Lets an option be followed by any count of numbers or name=number pairs, which reach it as one text."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         joined: list[str] = []
         for word in args:
-            if NUMBER.fullmatch(word) and joined and NUMBER.fullmatch(re.split("[ =]", joined[-1])[-1]):
+            if joined and _continues(joined[-1], word):
                 joined[-1] += f" {word}"
             else:
                 joined.append(word)
@@ -35,6 +48,10 @@ class Numbers(TyperCommand):
 
 
 def numbers(option: str, text: str | None, kind: type) -> list[Any] | None:
+    if kind is float and text and any(re.fullmatch(r"\d+,\d+", word) for word in text.split()):
+        raise InputError(
+            f"{option} {text} is ambiguous: write decimals with a point, and part them by spaces"
+        )
     try:
         return None if text is None else [kind(word) for word in re.split(r"[\sx,]+", text.strip().lower())]
     except ValueError:
@@ -79,7 +96,7 @@ def homogenize(
     with timers("read"):
         found = read_image(
             image, shape=numbers("--shape", shape, int), dtype=dtype, variable=variable, axes=axes,
-            admit=lambda size: library.check_size(size, elastic, chosen, ranks),
+            known=phases, admit=lambda size: library.check_size(size, elastic, chosen, ranks),
         )  # fmt: skip
     if found.material:
         phases = parse_phases({0: "void", 1: found.material}) | phases
@@ -122,7 +139,7 @@ def _write(
     if fields:
         from cellsmith.voxels.vti import write_vti
 
-        arrays = {"label": labels} | {
+        arrays = {"label": labels.astype("i8") if labels.dtype.kind == "f" else labels} | {
             f"{name}_{part}": field[..., i]
             for name, field in result.fields.items()
             for i, part in enumerate(element.names)

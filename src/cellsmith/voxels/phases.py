@@ -13,7 +13,8 @@ from cellsmith.voxels.element import isotropic
 
 COLOUR = 1 << 24  # added to 0xRRGGBB for the label of a pixel that is not grey
 FORMS = "void, E=...,nu=..., K=...,G=... or k=..."
-SYNONYMS = {"ν": "nu", "poisson": "nu", "young": "e", "bulk": "k", "shear": "g", "conductivity": "k"}  # noqa: RUF001
+SYNONYMS = {"young": "e", "bulk": "k", "shear": "g", "conductivity": "k"}
+SYNONYMS |= dict.fromkeys(["\N{GREEK SMALL LETTER NU}", "v", "poisson"], "nu")
 
 
 @dataclass(frozen=True)

@@ -101,9 +101,8 @@ class VtiFile:
 
         def take(source: memoryview, count: int) -> tuple[bytes, memoryview]:
             length = count if raw else -(-count // 3) * 4
-            return bytes(source[:length]) if raw else base64.b64decode(source[:length])[:count], source[
-                length:
-            ]
+            taken = bytes(source[:length]) if raw else base64.b64decode(source[:length])[:count]
+            return taken, source[length:]
 
         if not (compressor := self._root.get("compressor")):
             if raw or source[-(-word.itemsize // 3) * 4 - 1] == ord("="):  # the header is encoded by itself
