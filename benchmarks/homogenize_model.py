@@ -1,0 +1,125 @@
+"""A model, not a measurement, of one design step on several GPUs. docs/cluster-voxels.md holds the results.
+
+python benchmarks/homogenize_model.py 512 4      the last stage of a default 512^3 design, on 4 GPUs
+python benchmarks/homogenize_model.py 512 4 1    the same with --phase-field 1
+
+One rank's slab is built on the CPU, which takes about 9 GiB, and a step is run with its kernels and messages
+counted in place of being carried out. A field that a kernel reads or writes passes through memory once.
+"""
+
+import math
+import sys
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from cellsmith.core import kernel as kernels
+from cellsmith.core.device import choose_device
+from cellsmith.core.ranks import Ranks
+from cellsmith.core.trace import Trace
+from cellsmith.topology import plan, problem
+from cellsmith.topology.goals import goal_of
+from cellsmith.topology.model import Model
+from cellsmith.topology.optimizers import MODEL_STEPS
+from cellsmith.topology.settings import Settings
+from cellsmith.topology.slabs import new_field
+from cellsmith.voxels.operator import STRAINED
+
+# The assumed machine, in bytes a second and seconds. A link is its rate, and the delay of an exchange.
+MEMORY_RATE, LAUNCH_SECONDS = 1.6e12, 3e-6
+NODE_GPUS, INSIDE_NODE, BETWEEN_NODES = 8, (200e9, 10e-6), (25e9, 20e-6)
+ITERATIONS = 5  # of a warm-started load case
+
+counts, held = Counter(), {}
+
+
+@dataclass(frozen=True)
+class CountedRanks(Ranks):
+    def _reduce(self, tensor, operation):
+        counts.update(reductions=1, reduced=tensor.nbytes)
+        return tensor
+
+    def swap(self, send, receive):
+        counts.update(exchanges=1, sent=sum(tensor.nbytes for tensor, _ in send))
+        return lambda: None
+
+
+class CountedOperations(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if not operation.is_view:
+            tensors = [t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)]
+            counts.update(launches=1, memory=sum(t.nbytes for t in tensors))
+        return result
+
+
+def counted_kernel(self, where, kinds, lanes, constants):
+    k, name = Trace(32, True), self.body.__name__
+    self.body(k, *(kernels._symbol(k, i, kind) for i, kind in enumerate(kinds)), **constants)
+    accesses = {(s.op, s.detail[0]) for s in k.statements if s.op in ("load", "store")}
+    if name == "_operator":
+        accesses.remove(("load", 0))  # it adds to lines that it has just written
+
+    def launch(programs, args):
+        sizes, share = {i: args[i].nbytes for _, i in accesses}, 1
+        held.update({args[i].untyped_storage().data_ptr(): args[i].untyped_storage().nbytes() for i in sizes})
+        if name == "_update":  # of all cases of u, a slot touches one
+            sizes[0] = sizes[1]
+        if name == "_operator":
+            boxes = args[10].numpy()[: args[11]]
+            share = (boxes[:, 1::2] - boxes[:, ::2]).prod(1).sum() / math.prod(args[13:])
+        if constants.get("job") == STRAINED:  # it is masked in all but a solve's first iteration
+            sizes[1], share = sizes[0], share / ITERATIONS
+        counts.update(launches=1, memory=share * sum(sizes[i] for _, i in accesses))
+
+    return launch
+
+
+def count(*calls):
+    for _ in range(2):  # the first pass traces the kernels
+        counts.clear()
+        with CountedOperations():
+            for call in calls:
+                call()
+    return counts.copy()
+
+
+def seconds(counted, gpus):
+    """In memory, launches and messages. A reduction is a tree for its delay, and a ring for its bytes."""
+    rate, delay = INSIDE_NODE if gpus <= NODE_GPUS else BETWEEN_NODES
+    messages = delay * (counted["exchanges"] + counted["reductions"] * math.log2(gpus))
+    messages += (counted["sent"] + 2 * counted["reduced"]) / rate
+    return counted["memory"] / MEMORY_RATE, counted["launches"] * LAUNCH_SECONDS, messages
+
+
+def main(size, gpus, phase_field=None):
+    kernels.kernel._build, problem.MOST_ITERATIONS = counted_kernel, ITERATIONS  # no solve ever converges
+    settings = Settings.of((size,) * 3, target={"K": 0.1, "G": 0.05}, phase_field=phase_field)
+    stage, device = plan.stages(settings, 0, False)[-1], choose_device("cpu")
+    grid = plan.grid_of(settings, stage.shape, device, CountedRanks(0, gpus))
+    job = problem.Problem(grid, plan.formulation(settings, goal_of(settings, device), stage))
+    x = new_field(grid)
+    model, solver = Model(job, x), job.solvers[0]
+    parts = {
+        "one CG iteration": count(solver.cg.loop(solver.u, None).step),
+        "solves and sensitivities": count(lambda: job.evaluate(x, 1e-3), lambda: job.linearize(x)),
+        "model steps": count(lambda: model.begin(1.0), lambda: model.run(MODEL_STEPS)),
+    }
+    parts["design step"] = parts["solves and sensitivities"] + parts["model steps"]
+    print(f"{size}^3 on {gpus} GPUs: {grid.owned} planes and {sum(held.values()) / 2**30:.1f} GiB each")
+    for name, c in parts.items():
+        memory, launches, messages = (1e3 * t for t in seconds(c, gpus))
+        print(
+            f"{name}: {c['memory'] / 1e9:.1f} GB, {c['launches']} launches, {c['exchanges']} exchanges of"
+            f" {c['sent'] / 1e6:.0f} MB, {c['reductions']} reductions of {c['reduced'] / 1e6:.2f} MB;"
+            f" {memory:.1f} + {launches:.1f} + {messages:.1f} = {memory + launches + messages:.1f} ms"
+        )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
+    main(*map(int, sys.argv[1:]))
