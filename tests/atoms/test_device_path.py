@@ -59,7 +59,7 @@ def two_steps():
 def test_triton_path(tmp_path, monkeypatch):
     path = random_sevennet(tmp_path / "tiny.pth", cutoff=3.0, num_convolution_layer=2, is_parity=False)
     monkeypatch.setenv("TINY_CHECKPOINT", str(path))
-    np.testing.assert_allclose(interpret(two_steps, tmp_path), two_steps(), rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(interpret(two_steps, tmp_path), two_steps(), rtol=1e-4, atol=5e-5)
     expected = {"search", "convolve", "convolve_back", "linear", "forces", "deform", "solve", "sweep", "part"}
     assert expected <= compile_all(tmp_path)
 

@@ -19,7 +19,7 @@ from cellsmith.potentials.neighbours import Neighbours
 # In 500 WBM crystals the shortest bond is 0.66 long, and the covalent spheres fill at most 1.56 volumes.
 TOO_CLOSE, APART = 0.55, 0.75
 TOO_DENSE, ROOMY = 1.7, 0.8
-TOO_STEEP = 10.0  # eV/A of residual: then a free cell that is not roomy counts as too dense
+TOO_STEEP, SQUEEZED = 10.0, 0.6  # above this residual in eV/A, that packing is too dense; silicon has 0.29
 LEAST_SWELLING = 0.15  # of a length, in one move
 MOST_MOVES = 5
 
@@ -61,7 +61,7 @@ class Crowding:
         starting = moving & (self.crowded | (calls == 1)) & (calls <= MOST_MOVES)
         packing = 4 / 3 * math.pi * problem.spheres / problem.volume
         swells = b.strained & (problem.settings.pressure_gpa <= 0)  # under pressure, density may be meant
-        squeezed = swells & (packing > ROOMY) & (problem.residual > TOO_STEEP)
+        squeezed = swells & (packing > SQUEEZED) & (problem.residual > TOO_STEEP)
         dense = ((packing > TOO_DENSE) | squeezed) & packing.isfinite()
         moves = vectors.zeros()
         _part(b.atoms, moves, n.counts, n.index, n.vectors, problem.radii, b.slot, starting & ~dense, n.width)

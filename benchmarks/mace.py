@@ -1,0 +1,84 @@
+"""Speed of MACE models. docs/performance-relax.md holds the results.
+
+python benchmarks/mace.py engines WBM FOLDER PYTHON     against turbomace and symmetrix-xl, in that Python
+python benchmarks/mace.py torchsim WBM FOLDER PYTHON    30 FIRE steps, against TorchSim with mace-torch
+python benchmarks/mace.py start WBM FOLDER              time and memory to the first result
+
+FOLDER holds mp-0-small.model and mpa-0.model. They are published files under these names, or come from
+`python tests/support/make_mace.py FOLDER 128 all - mp-0-small mpa-0`.
+"""
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from measuring import atom_calls, check, command, fastest, main, peer, saved, scratch
+
+import cellsmith
+
+MODELS = ("mp-0-small", "mpa-0")
+
+
+def titanate():
+    """1,000 atoms of one compound."""
+    sites = [(0, 0, 0), (0.5, 0.5, 0.5), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5)]
+    cell = Atoms("SrTiO3", scaled_positions=sites, cell=[3.905] * 3, pbc=True) * (5, 5, 8)
+    cell.rattle(0.05)
+    return [cell]
+
+
+def engines(wbm, folder, python):
+    for name in MODELS:
+        file = f"{folder}/{name}.model"
+        model = cellsmith.load_model(file, "cpu")
+        for title, structures in (("100 crystals", ase.io.read(wbm, ":100")), ("1,000 atoms", titanate())):
+            path, atoms = saved(structures), sum(map(len, structures))
+            # MPA-0 has a table for each pair of elements. For 80 elements, tight ones do not fit in 8 GiB.
+            radials = [1e-4, "exact"] if (name, title) == ("mpa-0", "100 crystals") else [1e-4, 1e-7]
+            theirs = {
+                "turbomace": peer(python, "turbomace", path=path, model=file, radials=radials),
+                "symmetrix-xl": peer(python, "symmetrix", path=path, model=file),
+            }
+            seconds, results = fastest(lambda s=structures, m=model: cellsmith.evaluate(s, m), 5)
+            forces = np.concatenate([result.get_forces() for result in results])
+            print(f"{name}, {title}: cellsmith {1e6 * seconds / atoms:.1f} us an atom")
+            for package, run in theirs.items():
+                gap = np.linalg.norm(run["forces"] - forces) / np.linalg.norm(forces)
+                print(
+                    f"  {package} {run['version']} ({run['how']}): {1e6 * run['seconds'] / atoms:.1f} us,"
+                    f" {run['seconds'] / seconds:.2f} times ours; forces differ by {gap:.0e}"
+                )
+            if title == "100 crystals":
+                check("speed over turbomace", theirs["turbomace"]["seconds"] / seconds, least=1.5)
+
+
+def torchsim(wbm, folder, python):
+    structures, file = ase.io.read(wbm, ":100"), f"{folder}/mp-0-small.model"
+    model, options = cellsmith.load_model(file), {"fmax": 1e-9, "steps": 30}
+    where = model.device.where.type
+    theirs = peer(
+        python, "torchsim", path=saved(structures), model=file, device=where, optimizers=["fire"], **options
+    )
+    run = theirs["runs"]["fire"]
+    seconds, results = fastest(
+        lambda: cellsmith.relax(structures, model, optimizer="fire", cell="free", **options)
+    )
+    print(f"TorchSim {theirs['version']}: {run['seconds']:.1f} s, {run['atom_calls']} atom calls")
+    print(f"cellsmith: {seconds:.2f} s, {atom_calls(results)} atom calls")
+    # Random weights can crush a structure. We then stop it, so only the calls that were made count.
+    check(
+        "speed over TorchSim", run["seconds"] / run["atom_calls"] / (seconds / atom_calls(results)), least=30
+    )
+
+
+def start(wbm, folder):
+    structures = ase.io.read(wbm, ":100")
+    print(len({z for atoms in structures for z in atoms.numbers}), "elements")
+    for name in MODELS:
+        args = ["evaluate", saved(structures), "-o", scratch("out.extxyz"), "--overwrite"]
+        summary = [command(*args, "--model", f"{folder}/{name}.model") for _ in range(2)][-1]
+        check(f"{name}, seconds for the whole command", summary["wall"], most=5)
+        check(f"{name}, peak MB", summary["peak"], most=1000)
+
+
+if __name__ == "__main__":
+    main([engines, torchsim, start], __doc__)

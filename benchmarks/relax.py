@@ -1,0 +1,196 @@
+"""Speed and memory of relaxation. docs/performance-relax.md holds the results. WBM is a file of crystals.
+
+python benchmarks/relax.py torchsim WBM PYTHON [COUNT]  against TorchSim with sevenn, in that Python
+python benchmarks/relax.py scaling WBM                  two threads, and two ranks, against one
+python benchmarks/relax.py campaigns WBM                the command against Python, and its memory
+python benchmarks/relax.py start WBM                    time to the first result, and to --help
+python benchmarks/relax.py vacancy                      the optimizer's share in a large cell
+python benchmarks/relax.py calculator                   one small structure, against sevenn's calculator
+python benchmarks/relax.py paths                        every command and function, at three sizes
+python benchmarks/relax.py gpu WBM [FOLDER]             full batches; FOLDER is as for mace.py
+"""
+
+import subprocess
+import sys
+from functools import partial
+
+import ase.io
+import numpy as np
+from ase.build import bulk
+from measuring import (
+    atom_calls,
+    campaign,
+    check,
+    command,
+    compare_energies,
+    converged,
+    energies,
+    fastest,
+    main,
+    peer,
+    saved,
+    scratch,
+)
+
+import cellsmith
+
+OUTPUT = ("-o", scratch("out.extxyz"), "--overwrite")
+
+
+def torchsim(wbm, python, count=100):
+    structures, model = ase.io.read(wbm, f":{count}"), cellsmith.load_model()
+    sizes, options = np.array([len(atoms) for atoms in structures]), {"fmax": 0.05, "steps": 500}
+    setting = {"path": saved(structures), "model": "sevennet-0", "device": model.device.where.type}
+    theirs = peer(python, "torchsim", optimizers=["fire", "lbfgs", "bfgs"], **setting, **options)
+    runs, seconds = theirs["runs"], {}
+    print(f"{model.device}; TorchSim {theirs['version']} with batches of {theirs['batch']} atoms")
+    for name, run in runs.items():
+        print(
+            f"TorchSim {name}: {60 * len(sizes) / run['seconds']:.1f} a minute, {run['converged']} converged,"
+            f" {1e6 * run['seconds'] / run['atom_calls']:.0f} us an atom a call"
+        )
+    for name in ("fire", "lbfgs", "precon"):
+        relax = partial(cellsmith.relax, structures, model, optimizer=name, cell="free", **options)
+        seconds[name], results = fastest(relax)
+        print(
+            f"cellsmith {name}: {60 * len(sizes) / seconds[name]:.0f} a minute,"
+            f" {1e6 * seconds[name] / atom_calls(results):.0f} us an atom a call,"
+            f" {converged(results)} converged; against TorchSim's FIRE,",
+            compare_energies(energies(results), 1000 * np.array(runs["fire"]["energies"]) / sizes),
+        )
+    check("FIRE over TorchSim's", runs["fire"]["seconds"] / seconds["fire"], least=15)
+    best = min(run["seconds"] for run in runs.values())
+    check("the default over TorchSim's fastest", best / seconds["precon"], least=30)
+
+
+def working(summary):
+    """A command's seconds without its start."""
+    return sum(
+        s
+        for stage, s in summary["stages"].items()
+        if stage not in ("start-up and other", "loading the model")
+    )
+
+
+def scaling(wbm):
+    args = ("relax", saved(campaign(wbm, 5000)), *OUTPUT, "--device", "cpu")
+    ranks = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    one = command(*args, OMP_NUM_THREADS="1")
+    threads, both = command(*args, OMP_NUM_THREADS="2"), command(*args, launcher=ranks, OMP_NUM_THREADS="1")
+    print(
+        "whole commands on one thread, two, and two ranks:",
+        *(f"{s['wall']:.1f} s" for s in (one, threads, both)),
+    )
+    check("two threads over one, without the start", working(one) / working(threads), least=1.7)
+    check("two ranks over one, without the start", working(one) / working(both), least=1.8)
+    fire = [
+        command("relax", wbm, *OUTPUT, "--optimizer=fire", "--device=cpu", OMP_NUM_THREADS=n) for n in "12"
+    ]
+    check("two threads over one with FIRE, without the start", working(fire[0]) / working(fire[1]), least=1.7)
+
+
+def campaigns(wbm):
+    path, model = saved(campaign(wbm, 5000)), cellsmith.load_model()
+    structures = ase.io.read(path, ":")
+    cellsmith.relax(structures[:50], model)
+    seconds, small = (
+        fastest(lambda: cellsmith.relax(structures, model), 1)[0],
+        command("relax", path, *OUTPUT),
+    )
+    print(
+        f"5,000 structures: the function {seconds:.1f} s, the command {small['wall']:.1f} s", small["stages"]
+    )
+    check("the whole command over the warm function", small["wall"] / seconds, most=1.15)
+    large = command("relax", saved(campaign(wbm, 50_000)), *OUTPUT)
+    print(
+        f"peak: {small['peak']:.0f} MB at 5,000, and {large['peak']:.0f} MB at 50,000 ({large['wall']:.0f} s)"
+    )
+    check("peak memory at 50,000 over that at 5,000", large["peak"] / small["peak"], most=1.2)
+
+
+def start(wbm):
+    for state, most in (("cold", 60), ("warm", 5)):
+        summary = command("relax", wbm, *OUTPUT, CELLSMITH_CACHE=str(scratch("cache")))
+        check(f"seconds to the first result, {state}", summary["first_result_seconds"], most=most)
+    print(f"the whole command, warm: {summary['wall']:.1f} s")
+    call = [sys.executable, "-m", "cellsmith", "--help"]
+    check("seconds for --help", fastest(lambda: subprocess.run(call, capture_output=True), 5)[0], most=0.3)
+
+
+def vacancy():
+    cell = (bulk("Si", a=5.46, cubic=True) * (8, 8, 10))[1:]
+    summary = command("relax", saved(cell), *OUTPUT, "--fmax", 0.01)
+    stages = summary["stages"]
+    print(f"{len(cell)} atoms: {summary['force_calls']} calls, {summary['converged']} converged", stages)
+    steps = stages["neighbours"] + stages["model"] + stages["optimizer"]
+    check("the optimizer's share of the steps", stages["optimizer"] / steps, most=0.2)
+
+
+def calculator():
+    from sevenn.calculator import SevenNetCalculator
+
+    atoms, seconds = bulk("MgO", "rocksalt", a=4.25, cubic=True), {}
+
+    def call():
+        atoms.rattle(0.001, rng=np.random.default_rng())
+        return atoms.get_forces(), atoms.get_stress()
+
+    ours = cellsmith.Calculator(cellsmith.load_model(device="cpu"))
+    for name, atoms.calc in (("cellsmith", ours), ("sevenn", SevenNetCalculator("7net-0", device="cpu"))):
+        seconds[name] = fastest(call, 30)[0]
+        print(f"{name}: {1000 * seconds[name]:.2f} ms")
+    check("speed over sevenn", seconds["sevenn"] / seconds["cellsmith"], least=8)
+
+
+def alloys(count):
+    """Random fcc alloys of 4 or 8 atoms, on which nothing was tuned."""
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        atoms = bulk("Cu", a=3.85, cubic=True) * (1, 1, rng.integers(1, 3))
+        atoms.symbols = rng.choice(["Al", "Ni", "Cu", "Pd", "Ag", "Pt", "Au"], len(atoms))
+        atoms.rattle(0.03, rng=rng)
+        yield atoms
+
+
+def paths():
+    model = cellsmith.load_model()
+    print(f"load_model: {fastest(cellsmith.load_model)[0]:.2f} s; models: {command('models')['wall']:.2f} s")
+    print(f"models check: {command('models', 'check', 'sevennet-0')['wall']:.1f} s")
+    print("| Job | Structures | Function | Command | Command, cold |\n|---|--:|--:|--:|--:|")
+    for name, usual in (("evaluate", 200), ("relax", 200), ("elastic", 10)):
+        for count in (1, usual, 10 * usual):
+            structures = list(alloys(count))
+            seconds = fastest(
+                partial(getattr(cellsmith, name), structures, model), 1 if count > usual else 3
+            )[0]
+            args = (
+                name,
+                saved(structures),
+                "-o",
+                scratch("out.json" if name == "elastic" else "out.extxyz"),
+                "--overwrite",
+            )
+            cold = f"{command(*args, CELLSMITH_CACHE=str(scratch(name)))['wall']:.0f} s" if count == 1 else ""
+            print(
+                f"| `{name}` | {count:,} | {seconds:.3g} s | {command(*args)['wall']:.1f} s | {cold} |",
+                flush=True,
+            )
+
+
+def gpu(wbm, folder=None):
+    structures, model = list(campaign(wbm, 20_000)), cellsmith.load_model(device="cuda")
+    print(model.device)
+    seconds = fastest(lambda: cellsmith.relax(structures, model), 2)[0]
+    check("structures a minute", 60 * len(structures) / seconds, least=50_000)
+    targets = {"sevennet-0": 8} | (
+        {f"{folder}/mp-0-small.model": 1, f"{folder}/mpa-0.model": 1.5} if folder else {}
+    )
+    for name, most in targets.items():
+        model = cellsmith.load_model(name, "cuda")
+        relax = partial(cellsmith.relax, structures[:5000], model, optimizer="fire", fmax=1e-9, steps=100)
+        seconds, results = fastest(relax, 2)
+        check(f"{name}, us an atom a step", 1e6 * seconds / atom_calls(results), most=most)
+
+
+if __name__ == "__main__":
+    main([torchsim, scaling, campaigns, start, vacancy, calculator, paths, gpu], __doc__)
