@@ -84,33 +84,28 @@ def largest_error(tensor, exact):
     return (abs(tensor - exact) / np.sqrt(np.outer(exact.diagonal(), exact.diagonal()))).max()
 
 
+def mugrid(python, young, exact, tolerances):
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder) / "cell.npz", young=young, exact=exact, tolerances=tolerances)
+        call = [python, Path(__file__).with_name("homogenize_mugrid.py"), path]
+        return json.loads(subprocess.check_output(call, env=os.environ | {"OMP_NUM_THREADS": "1"}))
+
+
 def peer(python, size="64"):
+    """The peer is timed up to the error that we reach, and up to the one that we were asked for."""
     torch.set_num_threads(1)
     n, operators = int(size), []
-    for name, labels in {"gyroid": gyroid(n), "random": blobs(n, n, n)}.items():
-        for contrast in (5, 1e4):
-            options = {"phases": [f"0:E={1 / contrast},nu=0.3", POROUS[1]], "labels": labels, "device": "cpu"}
-            exact = cellsmith.homogenize(**options, precision="double", tolerance=1e-9).tensor
-            seconds, ours = fastest(lambda o=options: cellsmith.homogenize(**o, tolerance=TOLERANCE))
-            error = largest_error(ours.tensor, exact)
-            for loose in TOLERANCE * 2.0 ** np.arange(6, -1, -1):  # like the peer, stop knowing the answer
-                informed, result = fastest(lambda o=options, t=loose: cellsmith.homogenize(**o, tolerance=t))
-                if largest_error(result.tensor, exact) <= TOLERANCE:
-                    break
-            with tempfile.TemporaryDirectory() as folder:
-                young, path = np.where(labels, 1, 1 / contrast), Path(folder) / "cell.npz"
-                np.savez(path, young=young, exact=exact.diagonal(), tolerance=TOLERANCE)
-                call = [python, Path(__file__).with_name("homogenize_mugrid.py"), path]
-                theirs = json.loads(subprocess.check_output(call, env=os.environ | {"OMP_NUM_THREADS": "1"}))
-            operators.append(theirs["operator"])
-            print(
-                f"{name} {n}^3, contrast {contrast:g}: {seconds:.3f} s, {ours.iterations.sum()} iterations,"
-                f" error {error:.0e}; muGrid {theirs['preconditioner']} {theirs['seconds']:.2f} s,"
-                f" {sum(theirs['iterations'])} iterations, error {theirs['error']:.0e};"
-                f" {theirs['seconds'] / seconds:.1f}x; stopped alike, {informed:.3f} s, error"
-                f" {largest_error(result.tensor, exact):.0e}, {theirs['seconds'] / informed:.1f}x",
-                flush=True,
-            )
+    cells = {"gyroid": gyroid(n), "random": blobs(n, n, n)}
+    for (name, labels), contrast in itertools.product(cells.items(), (5, 1e4)):
+        solve = partial(cellsmith.homogenize, labels, [f"0:E={1 / contrast},nu=0.3", POROUS[1]], device="cpu")
+        exact = solve(precision="double", tolerance=1e-9).tensor
+        seconds, ours = fastest(partial(solve, tolerance=TOLERANCE))
+        errors = [largest_error(ours.tensor, exact), TOLERANCE]
+        theirs = mugrid(python, np.where(labels, 1, 1 / contrast), exact.diagonal(), errors)
+        operators.append(theirs["operator"])
+        print(f"{name} {n}^3, contrast {contrast:g}: {seconds:.3f} s, {ours.iterations.sum()} iterations")
+        for error, (spent, steps, inverse) in zip(errors, theirs["jobs"], strict=True):
+            print(f"  muGrid ({inverse}) to {error:.0e}: {spent:.2f} s, {steps}, {spent / seconds:.1f}x")
     for materials in (1, 2):
         mine, theirs = (
             seconds / n**3 * 1e9 for seconds in (operator_seconds(n, "cpu", materials), min(operators))

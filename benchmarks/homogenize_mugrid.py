@@ -1,12 +1,13 @@
 """The peer's side of `homogenize.py peer`. It runs in an environment with `mugrid`, and prints JSON.
 
-Each load case is stopped at the first iteration whose C_ii is within the tolerance of the exact value, which
-no real stopping rule could know, and the time of that check is not counted.
+For each tolerance, a load case is timed up to the first iteration whose C_ii is that near the exact value,
+which no real stopping rule could know. The time of that check is not counted.
 """
 
 import json
 import sys
 import time
+from contextlib import suppress
 
 import muGrid
 import numpy as np
@@ -48,57 +49,59 @@ class Problem:
         parts = (self.engine, self.operator, self.lame, self.shear, 3)
         return Preconditioners.make_green_jacobi_preconditioner(*parts, **options)
 
-    def solve(self, case, inverse, exact, tolerance):
-        """The iterations, the error, and the seconds spent checking."""
-        strain, (i, j), report = np.zeros((3, 3)), VOIGT[case], [0, 0.0, 0.0]
+    def solve(self, case, inverse, exact, tolerances):
+        """The seconds and iterations [tolerance, 2] that it takes."""
+        start, history = time.perf_counter(), []
+        strain, (i, j) = np.zeros((3, 3)), VOIGT[case]
         strain[i, j] = strain[j, i] = 1 if i == j else 0.5
         self.operator.apply_macro_rhs(self.lame, self.shear, list(-strain.ravel()), self.b)
         voigt = self.means[0] + 2 * self.means[1] if i == j else self.means[1]
         self.u.p[...] = 0
 
         def check(iteration, state):
-            start, u = time.perf_counter(), state["x"].p.astype(float)
+            nonlocal start
+            now, u = time.perf_counter(), state["x"].p.astype(float)
             energy = voigt - (u * self.b.p).sum() / u[0].size - (u * state["r"].p).sum() / u[0].size
-            report[:] = iteration, abs(energy / exact - 1), report[2] + time.perf_counter() - start
-            if report[1] <= tolerance:
+            history.append((now - start, iteration, abs(energy / exact - 1)))
+            start += time.perf_counter() - now
+            if history[-1][2] <= min(tolerances):
                 raise Done
 
         fields = self.engine.real_space_collection
-        try:
+        with suppress(Done):
             Solvers.conjugate_gradients(
                 muGrid.Communicator(), fields, self.b, self.u, self.apply, inverse, callback=check, rtol=1e-6
             )
-        except Done:
-            self.operator.average_stress(self.u, self.lame, self.shear, list(strain.ravel()))
-        return report
+        self.operator.average_stress(self.u, self.lame, self.shear, list(strain.ravel()))
+        ending = [time.perf_counter() - start - history[-1][0], 0]
+        return np.add([next(row[:2] for row in history if row[2] <= t) for t in tolerances], ending)
 
 
-def job(young, exact, tolerance, name, patience):
-    start, reports = time.perf_counter(), []
+def job(young, exact, tolerances, name, patience):
+    """It gives up once it is behind the `patience` of every tolerance."""
+    start = time.perf_counter()
     problem = Problem(young, 0.3)
     inverse = problem.preconditioner(name)
+    costs = np.array([[time.perf_counter() - start, 0]] * len(tolerances))
     for case in range(6):
-        reports.append(problem.solve(case, inverse, exact[case], tolerance))
-        seconds = time.perf_counter() - start - sum(report[2] for report in reports)
-        if seconds > patience:
-            return {"seconds": float("inf")}
-    iterations, errors, _ = zip(*reports, strict=True)
-    return {"preconditioner": name, "seconds": seconds, "iterations": iterations, "error": max(errors)}
+        costs += problem.solve(case, inverse, exact[case], tolerances)
+        if (costs[:, 0] > patience).all():
+            break
+    return [(seconds, int(iterations), name) for seconds, iterations in costs.tolist()]
 
 
 def main(path):
-    given, best = np.load(path), {"seconds": float("inf")}
-    young = given["young"]
-    for name in ["Green", "Green-Jacobi"]:
-        tried = job(young, given["exact"], float(given["tolerance"]), name, best["seconds"])
-        best = min(best, tried, key=lambda result: result["seconds"])
+    given = np.load(path)
+    young, exact, tolerances = given["young"], given["exact"], given["tolerances"]
+    green = job(young, exact, tolerances, "Green", np.inf)
+    jacobi = job(young, exact, tolerances, "Green-Jacobi", [seconds for seconds, *_ in green])
     problem, times = Problem(young, 0.3), []
     problem.u.p[...] = np.random.default_rng(0).normal(size=problem.u.p.shape)
     for _ in range(5):
         start = time.perf_counter()
         problem.operator.apply(problem.u, problem.lame, problem.shear, problem.b)
         times.append(time.perf_counter() - start)
-    print(json.dumps(best | {"operator": min(times)}))
+    print(json.dumps({"jobs": list(map(min, green, jacobi)), "operator": min(times)}))
 
 
 if __name__ == "__main__":

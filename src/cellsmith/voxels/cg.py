@@ -143,22 +143,25 @@ def _decide(
 @kernel
 def _update(
     k: Trace, u: Pointer, r: Pointer, p: Pointer, q: Pointer, z: Pointer, t: Pointer, weight: Pointer,
-    damping: Pointer, state: Pointer, moving: Pointer, size: Value, *, n: int,
+    damping: Pointer, state: Pointer, moving: Pointer, active: Pointer, fresh: Pointer, size: Value, *,
+    n: int,
 ) -> None:  # fmt: skip
     """Take the step. `t` comes in as K z, and leaves as the next cycle's first sweep."""
     slot = slot_of(k, size)
     case = moving[slot]
     with k.when(case >= 0):
         alpha, beta = (state[slot * WIDTH + item].to(u.dtype) for item in (ALPHA, BETA))
+        goes_on = (active[slot] >= 0) & (fresh[slot] < 0)  # the end, or a restart, needs only u
         for i, node, item, inside in pointwise(k, size, n):
             at, place, kept = slot * n * size + item, case * n * size + item, inside & (beta != 0)
             direction = z.load(at, inside) + beta * p.load(at, kept)
-            product = t.load(at, inside) + beta * q.load(at, kept)
-            residual = r.load(at, inside) - alpha * product
             u.store(place, u.load(place, inside) + alpha * direction, inside)
-            sweep = damping[i] * weight.load(node, inside) * residual
-            for field, value in ((p, direction), (q, product), (r, residual), (t, sweep)):
-                field.store(at, value, inside)
+            with k.when(goes_on):
+                product = t.load(at, inside) + beta * q.load(at, kept)
+                residual = r.load(at, inside) - alpha * product
+                sweep = damping[i] * weight.load(node, inside) * residual
+                for field, value in ((p, direction), (q, product), (r, residual), (t, sweep)):
+                    field.store(at, value, inside)
 
 
 class ConjugateGradients:
@@ -193,7 +196,8 @@ class ConjugateGradients:
         grid, job = operator.grid, STRAINED if b is None else FORCED
         update = _update.bind(
             operator.slots * chunks(grid), u, self.r, self.p, self.q, self.z, self.t, *self.level.sweeps[0],
-            self.state, self.moving, grid.size, n=u.shape[1], **grid.options(operator.slots),
+            self.state, self.moving, self.active, self.fresh, grid.size, n=u.shape[1],
+            **grid.options(operator.slots),
         )  # fmt: skip
         residual = operator.bind(job, self.r, u, u if b is None else b, self.fresh, self.sums[1])
         launches = [*residual, *self._middle, update]
