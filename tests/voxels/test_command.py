@@ -2,7 +2,7 @@
 
 import json
 
-import h5netcdf
+import netCDF4
 import numpy as np
 import pytest
 from PIL import Image
@@ -62,11 +62,11 @@ def test_a_decimal_comma_is_not_taken_for_two_spacings(raw):
 
 
 def test_a_design_needs_no_options(tmp_path):
-    with h5netcdf.File(tmp_path / "cell.nc", "w") as file:
-        file.dimensions = dict(zip("xy", CELL.shape, strict=False))
-        file.create_variable("density", ("x", "y"), data=0.5 * CELL[..., 0])
-        file.create_variable("solid", ("x", "y"), data=CELL[..., 0])
-        file.attrs.update(spacing=[1.0, 2.0], plane="stress", solid_material="E=2,nu=0.3")
+    with netCDF4.Dataset(tmp_path / "cell.nc", "w") as file:
+        axes = [file.createDimension(*axis) for axis in zip("xy", CELL.shape, strict=False)]
+        file.createVariable("density", float, axes)[:] = 0.5 * CELL[..., 0]
+        file.createVariable("solid", "u1", axes)[:] = CELL[..., 0]
+        file.setncatts({"spacing": [1.0, 2.0], "plane": "stress", "solid_material": "E=2,nu=0.3"})
     expected = homogenize(CELL[..., 0], PHASES[1::2], spacing=(1, 2), plane="stress")
     assert str(expected) in run(tmp_path / "cell.nc").stdout
     assert "Effective conductivity" in run(tmp_path / "cell.nc", "--phase", "1:k=1").stdout

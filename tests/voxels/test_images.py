@@ -3,9 +3,9 @@
 import base64
 import zlib
 
-import h5netcdf.legacyapi
 import h5py
 import imagecodecs
+import netCDF4
 import numpy as np
 import pytest
 import tifffile
@@ -79,7 +79,7 @@ WHOLE = {
     "pillow.tif": lambda p: GREY.save(p, save_all=True, append_images=[*map(Image.fromarray, PAGES[1:])]),
     "plain.h5": lambda p: hdf5(p, CELL),
     "labelled.hdf5": lambda p: hdf5(p, PAGES, "zyx"),
-    "four.nc": lambda p: netcdf(p, h5netcdf.legacyapi.Dataset, "u1"),
+    "four.nc": lambda p: netcdf(p, netCDF4.Dataset, "u1"),
     "classic.nc": lambda p: netcdf(p, netcdf_file, "h"),
     "ours.vti": lambda p: write_vti(p, {"label": CELL}, (1, 1, 1)),
     "text.vti": lambda p: vti(p, "ascii", False),
@@ -141,6 +141,14 @@ def test_bits_colours_and_transparency(tmp_path):
     Image.fromarray((solid[..., None] * [0, 0, 0, 255]).astype("u1")).save(path)
     with pytest.raises(InputError, match="transparent"):
         read_image(path)
+
+
+@pytest.mark.parametrize("software", ["tifffile.py", "a paint program"])
+def test_a_tiff_of_bits_gives_the_array_or_what_is_shown(software, tmp_path):
+    solid = PAGES[0] > 0
+    tifffile.imwrite(path := tmp_path / "a.tif", solid, photometric="miniswhite", software=software)
+    expected = solid if software == "tifffile.py" else np.asarray(Image.open(path))
+    np.testing.assert_array_equal(read_image(path).labels, expected.T)
 
 
 def test_raw_bytes_have_x_fastest_and_the_right_size(tmp_path):

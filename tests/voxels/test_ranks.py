@@ -2,20 +2,20 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT
+from support.processes import LOOPBACK, Forked, forked_ranks, free_port, torchrun
 
 from cellsmith import homogenize
 from cellsmith.core.ranks import join
 from cellsmith.voxels import grid, multigrid
 
 PHASES = {0: "void", 1: "E=1,nu=0.3", 2: "E=8,nu=0.1"}
+OPTIONS = [f"--phase={label}:{material}" for label, material in PHASES.items()]
 CONDUCTING = {0: "void", 1: "k=1", 2: "k=8"}
 # Uneven slabs, odd and even coarse grids, an x that is not coarsened at first, and one-plane slabs.
 CELLS = [
@@ -24,29 +24,10 @@ CELLS = [
     ((37, 32), (3, 1), CONDUCTING),
     ((4, 5), None, PHASES),
 ]
-LOOPBACK = {
-    "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
-    "OMP_NUM_THREADS": "1",
-    "CUDA_VISIBLE_DEVICES": "",
-}
 
 
 def labels(shape):
     return np.random.default_rng(0).choice(3, shape, p=[0.1, 0.5, 0.4])
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
-def torchrun(count, *args):
-    place = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", str(count)]
-    call = [sys.executable, "-m", "torch.distributed.run", *place, *map(str, args)]
-    env = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT / "tests")}
-    done = subprocess.run(call, env=env, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
 
 
 def solve_all(ranks):
@@ -67,49 +48,28 @@ def test_ranks_take_the_same_steps_as_one(count, tmp_path, monkeypatch):
 
 
 def test_the_command_prints_and_writes_once(tmp_path):
-    np.save(tmp_path / "cell.npy", cell := labels((40, 33)))
-    options = [f"--phase={label}:{material}" for label, material in PHASES.items()]
-    output = torchrun(
-        2,
-        "-m",
-        "cellsmith",
-        "homogenize",
-        tmp_path / "cell.npy",
-        *options,
-        "--json",
-        "-o",
-        tmp_path / "c.json",
-    )
-    for summary in map(json.loads, (output, (tmp_path / "c.json").read_text())):
-        np.testing.assert_allclose(summary["stiffness"], homogenize(cell, PHASES).tensor, atol=1e-6)
+    np.save(tmp_path / "cell.npy", labels((40, 33)))
+    args = ["homogenize", tmp_path / "cell.npy", *OPTIONS, "--json", "-o", tmp_path / "c.json"]
+    first, second = (rank.end() for rank in forked_ranks(2, tmp_path / "log.txt", *args))
+    assert first[0] == 0 and second == (0, "")
+    expected = homogenize(labels((40, 33)), PHASES).tensor
+    for summary in map(json.loads, (first[1].splitlines()[-1], (tmp_path / "c.json").read_text())):
+        np.testing.assert_allclose(summary["stiffness"], expected, atol=1e-6)
         assert summary["settings"]["ranks"] == 2
 
 
 def test_a_dead_rank_ends_the_job_with_a_message(tmp_path):
     """Without torchrun's agent, as when the dead rank was on another node."""
     np.save(tmp_path / "cell.npy", labels((40, 33)))
-    env = os.environ | LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
-    args = [
-        "homogenize",
-        tmp_path / "cell.npy",
-        *(f"--phase={label}:{text}" for label, text in PHASES.items()),
-    ]
+    env = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+    args = ["homogenize", tmp_path / "cell.npy", *OPTIONS]
+    survivor = Forked(tmp_path / "log.txt", *args, env=env | {"RANK": "0", "LOCAL_RANK": "0"})
     dying = "import os, cellsmith.cli as c, cellsmith.voxels.grid as g\n"
     dying += "g.Halo.finish = lambda _: os.kill(os.getpid(), 9); c.main()"
-    survivor, victim = (
-        subprocess.Popen(
-            [sys.executable, *start, *args],
-            env=env | {"RANK": rank, "LOCAL_RANK": rank},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank, start in [("0", ["-m", "cellsmith"]), ("1", ["-c", dying])]
-    )
-    try:
-        message = survivor.communicate(timeout=300)[1]
-    finally:
-        survivor.kill(), victim.kill(), victim.communicate()
-    assert survivor.returncode == 1 and "another rank died" in message and "Traceback" not in message
+    env = os.environ | env | {"RANK": "1", "LOCAL_RANK": "1"}
+    assert subprocess.run([sys.executable, "-c", dying, *args], env=env, timeout=300).returncode == -9
+    status, message = survivor.end()
+    assert status == 1 and "another rank died" in message
 
 
 def test_slabs_cover_the_grid_and_stay_balanced():

@@ -107,6 +107,9 @@ def _tiff(path: Path) -> Iterator[Source]:
         pixels = np.stack([series.asarray() for series in file.series]) if several else first.asarray()
         if coloured:
             pixels = _from_colours(np.moveaxis(pixels, first.axes.index("S") + several, -1))
+        page: Any = file.pages.first
+        if pixels.dtype == bool and page.photometric == 0 and not page.software.startswith("tifffile"):
+            pixels = ~pixels  # a paint program stored white as 0; tifffile stores an array as it is
         return pixels.reshape(shape)
 
     with _strict("tifffile"), tifffile.TiffFile(path) as file:
