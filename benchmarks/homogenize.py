@@ -5,7 +5,7 @@ python benchmarks/homogenize.py iterations     iterations and true error, by cel
 python benchmarks/homogenize.py threads        two threads against one
 torchrun --nproc-per-node 2 benchmarks/homogenize.py ranks    two ranks against one
 python benchmarks/homogenize.py commands       the command and the function, cold and warm
-python benchmarks/homogenize.py memory ARG...  time and peak memory of `cellsmith homogenize ARG...`
+python benchmarks/homogenize.py memory ARG...  CPU time and peak memory of `cellsmith homogenize ARG...`
 python benchmarks/homogenize.py gpu            the operator against a copy, and a 256^3 cell
 """
 
@@ -138,7 +138,7 @@ def threads():
 
 def ranks():
     device, job = join()
-    for n in (128, 192):
+    for n in (128, 160):
         split = fastest(porous(n, device=device.where, ranks=job), 2)[0]
         if job.rank == 0:
             one = fastest(porous(n, device=device.where), 2)[0]
@@ -146,14 +146,12 @@ def ranks():
 
 
 def command(*args, **variables):
-    """The summary, with the process's wall time and peak memory."""
+    """The summary, with the process's wall time, CPU time and peak memory."""
     start, call = time.perf_counter(), [sys.executable, "-m", "cellsmith", "homogenize", *args, "--json"]
     process = subprocess.Popen(call, stdout=subprocess.PIPE, env=os.environ | variables)
     summary = json.loads(process.stdout.read())
-    return summary | {
-        "peak": os.wait4(process.pid, 0)[2].ru_maxrss * 1024,
-        "wall": time.perf_counter() - start,
-    }
+    usage, wall = os.wait4(process.pid, 0)[2], time.perf_counter() - start
+    return summary | {"peak": usage.ru_maxrss * 1024, "wall": wall, "cpu": usage.ru_utime + usage.ru_stime}
 
 
 def commands():
@@ -174,12 +172,9 @@ def commands():
 
 def memory(*args):
     summary = command(*args)
-    print(
-        f"{summary['wall']:.0f} s, iterations {summary['iterations']}, converged {summary['converged']}, peak"
-        f" {summary['peak'] / 2**30:.2f} GiB,"
-        f" {summary['peak'] / math.prod(summary['settings']['shape']):.0f} B a voxel",
-        {stage: round(seconds, 1) for stage, seconds in summary["stages"].items()},
-    )
+    peak, voxels = summary["peak"], math.prod(summary["settings"]["shape"])
+    print(f"{summary['cpu']:.1f} s of CPU time, peak {peak / 2**30:.2f} GiB, {peak / voxels:.0f} B a voxel")
+    print(f"iterations {summary['iterations']}, converged {summary['converged']}", *summary["notes"])
 
 
 def gpu():

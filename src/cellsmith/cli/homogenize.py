@@ -89,14 +89,13 @@ def homogenize(
     from cellsmith.core.timers import Timers
     from cellsmith.voxels import homogenize as library
     from cellsmith.voxels.images import read_image
-    from cellsmith.voxels.phases import parse_phases
+    from cellsmith.voxels.phases import are_elastic, parse_phases
 
     phases, timers, (chosen, ranks) = parse_phases(phase or []), Timers(), join(device, precision)
-    elastic = any(material.young for material in phases.values())
     with timers("read"):
         found = read_image(
             image, shape=numbers("--shape", shape, int), dtype=dtype, variable=variable, axes=axes,
-            known=phases, admit=lambda size: library.check_size(size, elastic, chosen, ranks),
+            known=phases, admit=lambda size: library.check_size(size, are_elastic(phases), chosen, ranks),
         )  # fmt: skip
     if found.material:
         phases = parse_phases({0: "void", 1: found.material}) | phases
@@ -108,7 +107,7 @@ def homogenize(
             found.labels, phases, spacing=numbers("--spacing", spacing, float) or found.spacing,
             plane=plane or (found.labels.ndim == 2 and found.plane) or "strain", tolerance=tolerance,
             max_iterations=max_iterations, preconditioner=preconditioner, device=chosen.where,
-            load=fields and (load or ("xx" if any(m.young for m in phases.values()) else "x")),
+            load=fields and (load or ("xx" if are_elastic(phases) else "x")),
             precision=precision, ranks=ranks, progress=show if ranks.rank == 0 else None,
         )  # fmt: skip
     if ranks.rank == 0:

@@ -8,7 +8,7 @@ import torch
 
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.element import Element
-from cellsmith.voxels.phases import Material, label_name
+from cellsmith.voxels.phases import Material, are_elastic, label_name
 
 MOST_PHASES = 65_535
 MOST_STRETCH = 1_000  # between a voxel's longest and shortest edge
@@ -82,7 +82,7 @@ class Cell:
         values, counts = _labels_found(labels, phases)
         if all(material.void for material in phases.values()):
             raise InputError("every phase is void; give at least one a stiffness or a conductivity")
-        self.element = Element(labels.ndim, any(material.young for material in phases.values()))
+        self.element = Element(labels.ndim, are_elastic(phases))
         self.fractions = {int(v): n / labels.size for v, n in zip(values, counts.tolist(), strict=True)}
         materials = [*(phases[label] for label in self.fractions), Material()]
         self.tensors = np.array([m.tensor(labels.ndim, self.element.elastic, plane) for m in materials])
@@ -100,9 +100,7 @@ class Cell:
         names = [
             "".join(sorted("xyz"[self.order["xyz".index(c)]] for c in name)) for name in self.element.names
         ]
-        self.cases = [
-            names.index(name) for name in self.element.names
-        ]  # the solver's case for each of the user's
+        self.cases = [names.index(name) for name in self.element.names]  # the solver's, in the user's order
         self.notes = [
             f"Label {label_name(label)} is not in the image."
             for label in phases
@@ -151,6 +149,5 @@ class Cell:
             upper = np.clip((ratio - ratio[low]) / (ratio[high] - ratio[low]), 0, 1)
             ends, shares = [low, high], [1 - upper, upper]
         materials = [self.tensors[end] / self.tensors[end].max() for end in ends]
-        return materials, np.array(
-            [s * shear / m[-1, -1] for s, m in zip(shares, materials, strict=True)]
-        ) / self.unit
+        scales = [share * shear / m[-1, -1] for share, m in zip(shares, materials, strict=True)]
+        return materials, np.array(scales) / self.unit

@@ -42,20 +42,8 @@ class Stop(NamedTuple):
 
 
 # A slot's state: these items, of which the first four are reported, then for past steps g and the gain since.
-ITEMS = (
-    "status",
-    "steps",
-    "error",
-    "energy",
-    "alpha",
-    "beta",
-    "g",
-    "fresh_g",
-    "curvature",
-    "ratio",
-    "restarts",
-)
-ITEMS += Stop._fields  # type: ignore[assignment]
+ITEMS = ["status", "steps", "error", "energy"]
+ITEMS += ["alpha", "beta", "g", "fresh_g", "curvature", "ratio", "restarts", *Stop._fields]
 STATUS, STEPS, ERROR, ENERGY, ALPHA, BETA = range(6)
 WIDTH = len(ITEMS) + 2 * MEMORY
 
@@ -173,9 +161,7 @@ class ConjugateGradients:
         self.r, self.p, self.q, self.z, self.t = (operator.field() for _ in range(5))
         self.active, self.fresh, self.moving = device.zeros(3, slots, dtype=torch.int64)
         self.state = device.zeros(slots, WIDTH, dtype=torch.float64)
-        self.sums = torch.stack(
-            [operator.sums(), operator.sums()]
-        )  # of the product, and of the true residual
+        self.sums = torch.stack([operator.sums(), operator.sums()])  # of K z, and of the true residual
         totals = device.zeros(2, slots, 2, dtype=torch.float64)
         noise = 10 * torch.finfo(device.dtype).eps ** 2
         small: dict[str, Any] = {"lanes": MEMORY, "threaded": False}

@@ -72,8 +72,7 @@ def resisted(element: Element, periods: list[np.ndarray], lengths: np.ndarray) -
     A piece with the periods t follows the strain E by a rigid rotation if t . E t' = 0 for all of them, and
     carries no flux if t . gradient = 0.
     """
-    unit = element.gradient / element.gradient.sum((1, 2), keepdims=True)
-    rows = [np.zeros(element.cases)]
+    unit, rows = element.unit_loads, [np.zeros(element.cases)]
     for basis in {basis.tobytes(): basis for basis in periods}.values():
         along = np.linalg.qr((basis * lengths).T)[0].T
         across = along if element.elastic else np.ones((1, 1))

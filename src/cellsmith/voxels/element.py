@@ -69,6 +69,11 @@ class Element:
                 table[v, a, i] = 1
         return table
 
+    @property
+    def unit_loads(self) -> np.ndarray:
+        """The symmetric gradient [case, component, axis] of each unit macroscopic strain."""
+        return self.gradient / self.gradient.sum((1, 2), keepdims=True)
+
     def strain(self, spacing: tuple[float, ...], power: int = 0) -> np.ndarray:
         """B_n [case, unknown]. B_0 gives the element's mean strain."""
         table = np.zeros((self.cases, 1 << self.dimension, self.components))
@@ -86,9 +91,8 @@ class Element:
     def affine(self, spacing: tuple[float, ...]) -> np.ndarray:
         """The modes [case, unknown] of the unit macroscopic strains."""
         table = np.zeros((self.cases, 1 << self.dimension, self.components))
-        unit = self.gradient / self.gradient.sum((1, 2), keepdims=True)
         for axis, edge in enumerate(spacing):
-            table[:, self.bit(axis)] = unit[..., axis] * 2.0 ** (self.dimension - 1) * edge
+            table[:, self.bit(axis)] = self.unit_loads[..., axis] * 2.0 ** (self.dimension - 1) * edge
         return table.reshape(self.cases, -1)
 
     def factor(self, material: np.ndarray, spacing: tuple[float, ...]) -> np.ndarray:

@@ -64,11 +64,8 @@ def local_fields(cell: Cell, solver: Solver | None, load: np.ndarray) -> dict[st
         lame = tensors[:, 0, 1][index][..., None]
         stress[run] = local * tensors.diagonal(0, 1, 2)[index]
         stress[run, ..., :d] += lame * (local[..., :d].sum(-1, keepdims=True) - local[..., :d])
-    names, axes = (
-        ("strain", "stress") if cell.element.elastic else ("gradient", "flux"),
-        np.argsort(cell.order),
-    )
+    names = ("strain", "stress") if cell.element.elastic else ("gradient", "flux")
     return {
-        name: field[..., cell.cases].transpose(*axes, d)
+        name: field[..., cell.cases].transpose(*np.argsort(cell.order), d)
         for name, field in zip(names, (strain, stress), strict=True)
     }

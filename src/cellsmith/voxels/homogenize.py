@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +19,9 @@ from cellsmith.voxels.cg import Outcome
 from cellsmith.voxels.element import Element
 from cellsmith.voxels.fields import as_load, local_fields
 from cellsmith.voxels.grid import ALONE, Grid
-from cellsmith.voxels.phases import parse_phases
+from cellsmith.voxels.phases import are_elastic, parse_phases
 from cellsmith.voxels.result import Homogenized
-from cellsmith.voxels.solver import Solver, solver_bytes
+from cellsmith.voxels.solver import Progress, Solver, solver_bytes
 
 MOST_VOXELS = 2**33
 HOST_BYTES = 16  # a voxel of the whole image, while labels are counted and pieces found
@@ -43,12 +43,9 @@ def check_size(
         raise InputError(f"the image has {size} voxels, and the limit is {MOST_VOXELS:,}")
     order, edges = solver_order(shape), as_spacing(spacing, len(shape))
     grid = Grid.of([shape[axis] for axis in order], device, [edges[axis] for axis in order], ranks)
-    solver, host = (
-        solver_bytes(grid, Element(len(shape), elastic), fft),
-        replace(device, where=torch.device("cpu")),
-    )
+    host = replace(device, where=torch.device("cpu"))
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if ranks.size > 1 else 1
-    needs = {device: solver}
+    needs = {device: solver_bytes(grid, Element(len(shape), elastic), fft)}
     needs[host] = sharing * max(HOST_BYTES * voxels, needs.get(host, 0) + 2 * voxels) + extra * voxels
     for place, needed in needs.items():
         if needed > (free := place.free_bytes()):
@@ -62,6 +59,15 @@ def _choice(name: str, given: Any, choices: Sequence[str]) -> str:
     if (text := str(given).strip().lower()) not in choices:
         raise InputError(f"unknown {name} {given!r}; choose {' or '.join(choices)}")
     return text
+
+
+def _check_options(tolerance: float, limit: int, plane: str, method: str, axes: int, ranks: Ranks) -> None:
+    if not 0 < tolerance < 1 or limit < 1:
+        raise InputError("the tolerance must lie between 0 and 1, and the iteration limit be at least 1")
+    if plane == "stress" and axes == 3:
+        raise InputError("plane stress is for 2D images, and this one is 3D")
+    if method == "fft" and ranks.size > 1:
+        raise InputError("the fft preconditioner runs on one rank; choose auto or multigrid")
 
 
 def _prefers_fft(cell: Cell) -> bool:
@@ -94,7 +100,7 @@ def homogenize(
     labels: Any, phases: Mapping[Any, Any] | Iterable[str], *, spacing: Any = None, plane: str = "strain",
     tolerance: float = 1e-5, max_iterations: int = 5000, preconditioner: str = "auto", load: Any = None,
     device: Any = None, precision: str = "single", ranks: Ranks = ALONE,
-    progress: Callable[[int, str], None] | None = None,
+    progress: Progress | None = None,
 ) -> Homogenized:  # fmt: skip
     """Homogenize `labels` [x, y(, z)], whose `phases` are "void", {"E": ..., "nu": ...} or {"k": ...}.
 
@@ -105,14 +111,9 @@ def homogenize(
     labels, materials, chosen = as_labels(labels), parse_phases(phases), choose_device(device, precision)
     edges, plane = as_spacing(spacing, labels.ndim), _choice("plane", plane, ("strain", "stress"))
     method = _choice("preconditioner", preconditioner, ("auto", "multigrid", "fft"))
-    element = Element(labels.ndim, any(material.young for material in materials.values()))
+    element = Element(labels.ndim, are_elastic(materials))
     macroscopic = None if load is None else as_load(load, element)
-    if not 0 < tolerance < 1 or max_iterations < 1:
-        raise InputError("the tolerance must lie between 0 and 1, and the iteration limit be at least 1")
-    if plane == "stress" and labels.ndim == 3:
-        raise InputError("plane stress is for 2D images, and this one is 3D")
-    if method == "fft" and ranks.size > 1:
-        raise InputError("the fft preconditioner runs on one rank; choose auto or multigrid")
+    _check_options(tolerance, max_iterations, plane, method, labels.ndim, ranks)
     extra = 0 if load is None else 4 * element.cases * chosen.dtype.itemsize
     check_size(labels.shape, element.elastic, chosen, ranks, edges, extra, method == "fft")
     timers = Timers(chosen.where)
@@ -129,9 +130,7 @@ def homogenize(
         with timers("local fields"):
             fields = local_fields(cell, solver, macroscopic)
     if not (converged := bool(outcome.converged.all())):
-        cause = (
-            "raise max_iterations" if outcome.iterations.max() >= max_iterations else "loosen the tolerance"
-        )
+        cause = "allow more iterations" if max_iterations in outcome.iterations else "loosen the tolerance"
         cell.notes.append(f"The solve did not converge, so the diagonal is only an upper bound; {cause}.")
         warnings.warn(cell.notes[-1], NotConverged, stacklevel=2)
     settings = {
@@ -147,14 +146,9 @@ def homogenize(
 
 
 def _solve(
-    cell: Cell,
-    device: Device,
-    ranks: Ranks,
-    fft: bool,
-    stop: tuple[float, int],
-    timers: Timers,
-    progress: Any,
-) -> tuple[Solver | None, Outcome]:
+    cell: Cell, device: Device, ranks: Ranks, fft: bool, stop: tuple[float, int], timers: Timers,
+    progress: Progress | None,
+) -> tuple[Solver | None, Outcome]:  # fmt: skip
     """Solve the cases that something resists. Without any, there is no solver."""
     cases, (tolerance, limit), count = np.flatnonzero(cell.resisted.any(1)), stop, cell.element.cases
     outcome = Outcome(np.zeros(count, int), np.zeros(count), np.ones(count, bool))

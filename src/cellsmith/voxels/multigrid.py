@@ -57,16 +57,9 @@ def slot_of(k: Trace, size: Value) -> Value:
 
 @kernel
 def _jacobi(
-    k: Trace,
-    out: Pointer,
-    b: Pointer,
-    weight: Pointer,
-    damping: Pointer,
-    cases: Pointer,
-    size: Value,
-    *,
+    k: Trace, out: Pointer, b: Pointer, weight: Pointer, damping: Pointer, cases: Pointer, size: Value, *,
     n: int,
-) -> None:
+) -> None:  # fmt: skip
     slot = slot_of(k, size)
     with k.when(cases[slot] >= 0):
         for i, node, item, inside in pointwise(k, size, n):
@@ -128,17 +121,9 @@ class Level:
 
     def jacobi(self, out: torch.Tensor, b: torch.Tensor, cases: torch.Tensor) -> Launch:
         """out = W b, the first sweep from zero."""
-        grid, slots = self.operator.grid, len(out)
-        return _jacobi.bind(
-            slots * chunks(grid),
-            out,
-            b,
-            *self.sweeps[0],
-            cases,
-            grid.size,
-            n=out.shape[1],
-            **grid.options(slots),
-        )
+        grid, (slots, n) = self.operator.grid, out.shape[:2]
+        arguments = out, b, *self.sweeps[0], cases, grid.size
+        return _jacobi.bind(slots * chunks(grid), *arguments, n=n, **grid.options(slots))
 
 
 class Multigrid:

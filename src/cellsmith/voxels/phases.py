@@ -41,6 +41,10 @@ class Material:
         return {"E": self.young, "nu": self.poisson} if self.young else {"k": self.conductivity}
 
 
+def are_elastic(phases: Mapping[int, Material]) -> bool:
+    return any(material.young for material in phases.values())
+
+
 def parse_values(given: str | Mapping[str, Any]) -> dict[str, float]:
     """`name=number` pairs, with names in lower case. Commas, semicolons or spaces part them."""
     if isinstance(given, str):
@@ -128,6 +132,6 @@ def parse_phases(given: Mapping[Any, Any] | Iterable[str]) -> dict[int, Material
         if (label := parse_label(name)) in phases:
             raise InputError(f"label {label_name(label)} is given more than one phase")
         phases[label] = parse_material(material)
-    if any(m.young for m in phases.values()) and any(m.conductivity for m in phases.values()):
+    if are_elastic(phases) and any(m.conductivity for m in phases.values()):
         raise InputError("some phases are elastic and some conduct; give all E and nu, or all k")
     return phases

@@ -12,7 +12,7 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.output import replacing
 from cellsmith.voxels import properties
 from cellsmith.voxels.element import Element
-from cellsmith.voxels.phases import Material, label_name, parse_label, parse_phases
+from cellsmith.voxels.phases import Material, are_elastic, label_name, parse_label, parse_phases
 
 FORMAT, FORMAT_VERSION = "cellsmith homogenize", 1
 
@@ -34,7 +34,7 @@ class Homogenized:
 
     @property
     def element(self) -> Element:
-        return Element(len(self.settings["shape"]), any(material.young for material in self.phases.values()))
+        return Element(len(self.settings["shape"]), are_elastic(self.phases))
 
     @property
     def stiffness(self) -> np.ndarray | None:

@@ -99,11 +99,8 @@ class Solver:
         loop = self._loops.pop(key, None) or self.cg.loop(u, b)
         self._loops = dict([*self._loops.items(), (key, loop)][-8:])
         self.grid.halo(u).fill()
-        chosen, slots = (
-            [int(case) for case in (range(len(u)) if cases is None else cases)],
-            self.operator.slots,
-        )
-        states = np.zeros((len(chosen), cg.ENERGY + 1))
+        chosen = [int(case) for case in (range(len(u)) if cases is None else cases)]
+        states, slots = np.zeros((len(chosen), cg.ENERGY + 1)), self.operator.slots
         for first in range(0, len(chosen), slots):
             show = None if progress is None else partial(progress, first)
             states[first : first + slots] = self.cg.run(

@@ -38,10 +38,8 @@ def _from_colours(pixels: np.ndarray) -> np.ndarray:
 
 def _from_palette(picture: Any, known: Collection[int]) -> np.ndarray:
     """The colours shown, or the indices, if those all have phases and no colour contradicts them."""
-    indices, shown = (
-        np.asarray(picture),
-        _from_colours(np.reshape(picture.getpalette(), (-1, 3)).astype("u1")),
-    )
+    indices = np.asarray(picture)
+    shown = _from_colours(np.reshape(picture.getpalette(), (-1, 3)).astype("u1"))
     named = [index for index in known if 0 <= index < len(shown)]
     if np.isin(indices, named).all() and all(shown[i] == i or shown[i] not in known for i in named):
         return indices
