@@ -2,7 +2,7 @@
 
 import signal
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -23,6 +23,7 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_output
 
 if TYPE_CHECKING:
+    from cellsmith.core.device import Device
     from cellsmith.topology.result import Design
 
 Text = str | None
@@ -76,20 +77,21 @@ def design(
     from cellsmith.topology import design as library
 
     timers, (chosen, ranks) = Timers(), join(device, precision)
-    if resume and output.exists() and not saved.exists() and not overwrite:
-        result = _finished(output, options, start, precision)
+    if output.exists() and not overwrite:
+        result = _finished(output, options, start, chosen)
     else:
         try:
-            with _stopping() as stop, progress("evaluations") as show, warnings.catch_warnings():
+            with _signals() as caught, progress("evaluations") as show, warnings.catch_warnings():
                 warnings.simplefilter("ignore", library.MissedTarget)
                 result = library.design(
                     **options, start=start, device=chosen.where, precision=precision, ranks=ranks,
-                    checkpoint=saved, resume=resume, stop=stop, progress=show if ranks.rank == 0 else None,
+                    checkpoint=saved, resume=resume, stop=lambda: bool(caught),
+                    progress=show if ranks.rank == 0 else None,
                 )  # fmt: skip
         except checkpoint.Interrupted:
             if ranks.rank == 0:
                 note(f"Stopped, and saved {saved}. Repeat the command with --resume to go on.")
-            raise Exit(1) from None
+            raise Exit(128 + (caught or [signal.SIGTERM])[0]) from None
         if ranks.rank == 0:
             with timers("write"):
                 result.save(output)
@@ -111,7 +113,7 @@ def _check_output(output: Path, resume: bool, overwrite: bool) -> Path:
     return saved
 
 
-def _finished(output: Path, options: dict[str, Any], start: Path | None, precision: str) -> "Design":
+def _finished(output: Path, options: dict[str, Any], start: Path | None, device: "Device") -> "Design":
     """The result of a run that has nothing left to resume."""
     from cellsmith.topology.checkpoint import check_same
     from cellsmith.topology.design import described
@@ -120,20 +122,20 @@ def _finished(output: Path, options: dict[str, Any], start: Path | None, precisi
     from cellsmith.topology.starts import as_start
 
     result, settings = Design.load(output), Settings.of(**options)
-    check_same(output, result.settings, described(settings, as_start(start, len(settings.grid)), precision))
+    check_same(output, result.settings, described(settings, as_start(start, len(settings.grid)), device))
     return result
 
 
 @contextmanager
-def _stopping() -> Iterator[Callable[[], bool]]:
-    """Yield a test for whether SIGINT or SIGTERM has come."""
+def _signals() -> Iterator[list[int]]:
+    """Yield the list of the SIGINTs and SIGTERMs that have come."""
     caught: list[int] = []
     before = {
         number: signal.signal(number, lambda n, _: caught.append(n))
         for number in (signal.SIGINT, signal.SIGTERM)
     }
     try:
-        yield lambda: bool(caught)
+        yield caught
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

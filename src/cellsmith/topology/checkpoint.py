@@ -94,15 +94,16 @@ class Checkpoint:
         if self.ranks.size > 1:
             flags = self.ranks.max_(self.device.tensor(flags, torch.int32)).tolist()
         if self.path is not None and any(flags):
-            began, now = time.perf_counter(), state()
-            if self.ranks.rank == 0:
-                self._write(self.path, now)
+            began = time.perf_counter()
+            self.save(state())
             took = time.perf_counter() - began
             self._due = began + (1 + PATIENCE) * took if self.ranks.rank == 0 else np.inf
         if flags[0]:
             raise Interrupted
 
-    def _write(self, path: Path, state: State) -> None:
+    def save(self, state: State) -> None:
+        if (path := self.path) is None or self.ranks.rank > 0:
+            return
         plain = {item.name: getattr(state, item.name) for item in fields(state) if item.name != "arrays"}
         about = {
             "format": FORMAT,

@@ -76,3 +76,8 @@ class DesignProblem:
     def tensor(self) -> torch.Tensor:
         """The effective stiffness or conductivity of the last density, in the solid's units."""
         return self._problem.objective.tensors(self._problem.base)[0] * self.settings.unit
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """The time so far in the solves, and in the sensitivities around them."""
+        return self._problem.timers.seconds()

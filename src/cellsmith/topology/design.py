@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from cellsmith.core.device import choose_device
+from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.ranks import Ranks
 from cellsmith.topology import plan
@@ -69,7 +70,7 @@ def design(
     if resume and not checkpoint:
         raise InputError("resume needs the checkpoint to go on from")
     first = as_start(start, len(settings.grid))
-    stored = described(settings, first, precision)
+    stored = described(settings, first, chosen)
     saver = Checkpoint(Path(checkpoint) if checkpoint else None, stored, stop, chosen, ranks)
     result = Run(Logbook(settings, saver, saver.load() if resume else State(), progress), first).complete()
     if not result.converged:
@@ -77,10 +78,17 @@ def design(
     return result
 
 
-def described(settings: Settings, start: np.ndarray | None, precision: str) -> dict[str, Any]:
-    """All that a result depends on."""
+def described(settings: Settings, start: np.ndarray | None, device: Device) -> dict[str, Any]:
+    """All that a result depends on. A function is told from another by its value for one tensor."""
     digest = None if start is None else f"{start.shape} sha256:{hashlib.sha256(start.data).hexdigest()}"
-    return settings.stored() | {"start": digest, "precision": precision}
+    stored = settings.stored() | {"start": digest, "precision": device.precision}
+    if settings.objective:
+        probe = np.random.default_rng(0).uniform(0, 0.01 * settings.unit, settings.solid_tensor.shape)
+        value = settings.objective(
+            device.tensor(0.2 * settings.solid_tensor + probe + probe.T, torch.float64)
+        )
+        stored["objective"] += f" ({torch.as_tensor(value).detach().sum():.6g} at a probe)"
+    return stored
 
 
 class Run:
@@ -99,6 +107,8 @@ class Run:
             self._attempt()
             state.next_attempt()
         assert state.best is not None
+        with self.timers("checkpoints"):
+            self.log.checkpoint.save(state)  # in case the result cannot be written
         best = Verdict(**state.best)
         frames = [array for name, array in state.arrays.items() if name.startswith("frame_")]
         return Design(

@@ -14,7 +14,8 @@ from cellsmith.voxels.element import Element
 from cellsmith.voxels.properties import mean_moduli
 
 STIFF = 200.0  # the weight of a constraint beside a function whose change is 1 for a doubled tensor
-SOFTEST = 0.02  # of the solid's Young's and shear moduli: what the most auxetic cell must keep
+# Shares of the solid's Young's and shear moduli, or conductivity, that a cell is made to keep.
+SOFTEST_AUXETIC, SOFTEST = 0.02, 0.001
 
 
 def modulus_table(element: Element, name: str) -> np.ndarray:
@@ -57,29 +58,37 @@ def _log_compliance(part: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return (part * _inverse(tensor)).sum().log()
 
 
+def _limpness(compliance: torch.Tensor, softest: torch.Tensor) -> torch.Tensor:
+    """A penalty that keeps a cell from falling apart where its goal would not mind."""
+    return (compliance.diagonal() / softest).log().clamp_min(0).square().sum()
+
+
 def _poisson(solid: torch.Tensor, d: int) -> TensorFunction:
-    """Poisson's ratio of the mean S12 and S11, with a penalty that keeps the cell from going limp."""
-    softest = _inverse(solid).diagonal() / SOFTEST
+    """Poisson's ratio of the mean S12 and S11."""
+    softest = _inverse(solid).diagonal() / SOFTEST_AUXETIC
 
     def function(tensor: torch.Tensor) -> torch.Tensor:
         compliance = _inverse(tensor)
         along = compliance.diagonal()[:d].sum()
         across = (compliance[:d, :d].sum() - along) / (d - 1)
-        return (compliance.diagonal() / softest).log().clamp_min(0).square().sum() - across / along
+        return _limpness(compliance, softest) - across / along
 
     return function
 
 
-def _users(function: TensorFunction, unit: float, typical: torch.Tensor) -> TensorFunction:
-    """In the user's units, scaled by its own sensitivity, so that constraints weigh the same beside it."""
-    tensor = typical.clone().requires_grad_()
+def _users(function: TensorFunction, unit: float, solid: torch.Tensor, volume: float) -> TensorFunction:
+    """In the user's units. Its change from a grey cell's value is scaled by its sensitivity there, and grows
+    like a logarithm, so that constraints weigh the same beside any function."""
+    tensor, softest = (solid * volume**3).requires_grad_(), _inverse(solid).diagonal() / SOFTEST
     with torch.enable_grad():
         value = function(tensor * unit)
         if not (isinstance(value, torch.Tensor) and value.numel() == 1 and value.requires_grad):
             raise InputError("the objective must return one number, computed from the tensor with PyTorch")
-        size = float(torch.autograd.grad(value.sum(), tensor)[0].norm() * typical.norm())
-    scale = 1 / size if 0 < size < np.inf else 1.0
-    return lambda tensor: scale * function(tensor * unit)
+        size = float(torch.autograd.grad(value.sum(), tensor)[0].norm() * tensor.detach().norm())
+    scale, grey = 1 / size if 0 < size < np.inf else 1.0, value.detach().nan_to_num(0, 0, 0)
+    return lambda tensor: (
+        (scale * (function(tensor * unit) - grey)).asinh() + _limpness(_inverse(tensor), softest)
+    )
 
 
 def goal_of(settings: Settings, device: Device) -> Goal:
@@ -94,7 +103,7 @@ def goal_of(settings: Settings, device: Device) -> Goal:
     if settings.maximize:
         aim = partial(_log_compliance, table(isotropic_parts(element)[MODULI[settings.maximize]]))
     elif settings.objective:
-        aim = _users(settings.objective, settings.unit, table(solid * (settings.volume or 0.5) ** 2))
+        aim = _users(settings.objective, settings.unit, table(solid), settings.volume or 0.5)
     else:
         aim = _poisson(table(solid), element.dimension)
     departure, norm = table(anisotropy_table(element)), table(mandel(element))

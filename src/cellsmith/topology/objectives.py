@@ -5,6 +5,7 @@ and last the solid fraction. An objective is a weighted sum of squares, plus any
 the tensor, averaged over the realizations.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,10 @@ from cellsmith.topology.targets import mandel
 from cellsmith.voxels.element import Element
 
 TensorFunction = Callable[[torch.Tensor], torch.Tensor]
+# A function counts by a soft maximum over the realizations. By its mean, a grey cell would win that is solid
+# in one and void in the other.
+WORST = 4.0
+SPREAD = 1.0
 
 
 def miss_weights(element: Element, target: np.ndarray) -> np.ndarray:
@@ -74,10 +79,18 @@ class Objective:
         """Symmetric derivatives by the whole tensors, from those by z."""
         return self.tensors(slope) * self._halves
 
+    def _weighted(self, distance: torch.Tensor) -> torch.Tensor:
+        """The Hessian of the sum of squares, times a vector."""
+        result = self._curvature * distance
+        if self.realizations > 1:
+            each = result[:-1].view(self.realizations, -1)
+            each.lerp_(each.mean(0), 1 - SPREAD)
+        return result
+
     def __call__(self, z: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The value and the gradient."""
         distance = z - self._centre
-        slope = self._curvature * distance
+        slope = self._weighted(distance)
         value = 0.5 * torch.dot(slope, distance)
         if self.goal.function is None:
             return value, slope
@@ -87,7 +100,7 @@ class Objective:
 
     def product(self, z: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
         """The Hessian times a change of z."""
-        result = self._curvature * change
+        result = self._weighted(change)
         if self.goal.function is not None:
             with torch.enable_grad():
                 point, _, slope = self._differentiated(z, again=True)
@@ -98,5 +111,6 @@ class Objective:
     def _differentiated(self, z: torch.Tensor, again: bool) -> tuple[torch.Tensor, ...]:
         assert self.goal.function is not None
         point = z.detach().requires_grad_()
-        value = torch.stack([self.goal.function(tensor).reshape(()) for tensor in self.tensors(point)]).mean()
+        values = torch.stack([self.goal.function(tensor).reshape(()) for tensor in self.tensors(point)])
+        value = (torch.logsumexp(WORST * values, 0) - math.log(len(values))) / WORST
         return point, value, torch.autograd.grad(value, point, create_graph=again)[0]

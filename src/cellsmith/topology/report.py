@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.colors import ListedColormap, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
 from scipy import ndimage
 
 from cellsmith.core.output import replacing
@@ -104,7 +105,7 @@ def _draw_directions(axes: Any, design: Design) -> None:
                 axes, design.target, elastic, plane, color=TARGET, linestyle="--", label=label, zorder=3
             )
     axes.set_rmax(1.1 * max(line.get_ydata().max() for line in axes.lines) or 1)
-    axes.locator_params("y", nbins=4)
+    axes.set_yticks(MaxNLocator(4).tick_values(0, axes.get_rmax())[1:-1])
     axes.set_title(f"""{"Young's modulus" if elastic else "Conductivity"} by direction""")
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.07), ncols=4, frameon=False, columnspacing=1)
 

@@ -120,8 +120,8 @@ class Design:
                             file.createDimension(dimension, size)
                     packing: Any = "zlib" if name == "solid" else None
                     file.createVariable(name, values.dtype, dimensions, packing, complevel=1)[...] = values
-        except RuntimeError as error:  # as the library reports a full disk
-            raise OSError(f"cannot write {path}: {error}") from error
+        except (OSError, RuntimeError) as error:  # the library reports a full disk as either
+            raise OSError(f"cannot write {path}: {error}; make room, and resume") from error
 
     @classmethod
     def load(cls, path: str | Path) -> "Design":

@@ -15,7 +15,7 @@ from cellsmith.voxels.properties import bounds, mean_moduli
 
 FORMS = "K=...,G=... or E=...,nu=... or k=... or a file with the tensor"
 MODULI = {"bulk": "K", "shear": "G", "conductivity": "k"}
-MOST_BYTES = 64 << 20
+MOST_BYTES = {".json": 256 << 20, "": 1 << 20}  # JSON may hold the results of a campaign
 ASYMMETRY = 1e-3  # of the largest entry: what rounding to three digits leaves
 FAINTEST = 1e-5  # of the solid, for the tensor's smallest eigenvalue; void is 1e-6 while the design is grey
 
@@ -40,8 +40,8 @@ def _is_file(given: Any) -> bool:
 
 
 def _text(path: Path) -> str:
-    if path.stat().st_size > MOST_BYTES:
-        raise InputError(f"it is larger than {MOST_BYTES >> 20} MiB")
+    if path.stat().st_size > (most := MOST_BYTES.get(path.suffix.lower(), MOST_BYTES[""])):
+        raise InputError(f"it is larger than {most >> 20} MiB")
     return path.read_text(encoding="utf-8-sig")
 
 
@@ -54,7 +54,7 @@ def _number(cell: str) -> float | None:
 
 def _table(text: str) -> list[list[float]]:
     """The rows of numbers. Titles, headers, comments, brackets, and labels before a row are passed over."""
-    rows: list[list[float]] = []
+    rows: list[tuple[bool, list[float]]] = []
     for count, line in enumerate(text.splitlines(), 1):
         line = line.partition("#")[0].strip()
         # A comma between digits is a decimal one if it is in quotes, or if something else parts the cells.
@@ -66,13 +66,24 @@ def _table(text: str) -> list[list[float]]:
         else:
             cells = re.findall(r"""[^\s,;|"'\[\]()]+""", line)
         numbers = [_number(cell) for cell in cells]
+        worded = numbers[:1] == [None]
         while numbers and numbers[0] is None:
             del numbers[0], cells[0]
         if None in numbers and rows:
             raise InputError(f"line {count} has {cells[numbers.index(None)]!r} among its numbers")
         if len(numbers) > 1 and None not in numbers:
-            rows.append([number for number in numbers if number is not None])
-    return rows
+            rows.append((worded, [number for number in numbers if number is not None]))
+    return _without_numbering([row for worded, row in rows if not worded or len(row) == len(rows[-1][1])])
+
+
+def _without_numbering(rows: list[list[float]]) -> list[list[float]]:
+    """Drop a header, and first column, that count from 0 or 1, as those of pandas do."""
+    if len(rows) < 3 or rows[0] not in (list(range(len(rows) - 1)), list(range(1, len(rows)))):
+        return rows
+    return [
+        row[1:] if row[0] == n and len(row) == len(rows) else row
+        for n, row in zip(rows[0], rows[1:], strict=True)
+    ]
 
 
 def read_tensor(path: Path) -> Any:

@@ -1,0 +1,170 @@
+"""The objective against assembled elements, and its derivatives against finite differences."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from support.assembled import Assembled, hooke
+
+from cellsmith import DesignProblem, InputError
+from cellsmith.core.device import choose_device
+from cellsmith.topology import plan
+from cellsmith.topology.goals import goal_of
+from cellsmith.topology.problem import Problem
+from cellsmith.topology.settings import Settings
+from cellsmith.topology.slabs import new_field
+from cellsmith.voxels.grid import ALONE
+
+GRIDS = {2: ((7, 19), (1.0, 0.7)), 3: ((4, 3, 5), (1.0, 1.5, 0.8))}
+TARGETS = {"stiffness": "K=0.1,G=0.05", "conductivity": "k=0.3"}
+WEIGHT = 0.7
+every_kind = pytest.mark.parametrize(
+    ("dimension", "density", "physics"), list(itertools.product(GRIDS, ["nodal", "element"], TARGETS))
+)
+
+
+def problem_of(dimension, density, physics, precision="double"):
+    shape, spacing = GRIDS[dimension]
+    options = {"spacing": spacing, "density": density, "precision": precision, "device": "cpu"}
+    return DesignProblem(shape, TARGETS[physics], phase_field=WEIGHT, **options)
+
+
+def fields(shape):
+    """A density and two directions."""
+    rng = np.random.default_rng(0)
+    return rng.uniform(0.1, 0.9, shape), *rng.normal(size=(2, *shape))
+
+
+def assert_near(found, expected, share):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=share * abs(np.asarray(expected)).max())
+
+
+def corners(rho):
+    return np.array([np.roll(rho, np.negative(at), range(rho.ndim)) for at in np.ndindex(*[2] * rho.ndim)])
+
+
+def interface_energy(rho, spacing, nodal):
+    """By Gauss quadrature of the interpolant, or by differences, on a cell of unit volume."""
+    d = rho.ndim
+    edges = np.array(spacing) / (rho.size * np.prod(spacing)) ** (1 / d)
+
+    def energy(value, slopes):
+        steep = sum((slope / edge) ** 2 for slope, edge in zip(slopes, edges, strict=True))
+        return np.mean(edges.max() * steep + (value * (1 - value)) ** 2 / edges.max())
+
+    if not nodal:
+        return energy(rho, [np.roll(rho, -1, axis) - rho for axis in range(d)])
+    points, weights = np.polynomial.legendre.leggauss(4)
+    high, result = np.array(list(np.ndindex(*[2] * d))), 0
+    for at in map(list, np.ndindex(*[4] * d)):
+        hats = np.where(high, 1 + points[at], 1 - points[at]) / 2
+        shapes = [hats.prod(1), *((2 * high[:, a] - 1) * np.delete(hats, a, 1).prod(1) for a in range(d))]
+        value, *slopes = np.tensordot(shapes, corners(rho), 1)
+        result += np.prod(weights[at] / 2) * energy(value, slopes)
+    return result
+
+
+@every_kind
+def test_the_objective_is_that_of_assembled_elements(dimension, density, physics):
+    (shape, spacing), elastic = GRIDS[dimension], physics == "stiffness"
+    problem, rho = problem_of(dimension, density, physics), fields(shape)[0]
+    scale = 1e-6 + (1 - 1e-6) * (corners(rho).mean(0) if density == "nodal" else rho) ** 2
+    solid = hooke(dimension, 1, 0.3) if elastic else np.eye(dimension)
+    tensor = Assembled(scale[..., None, None] * solid, spacing, elastic).tensor()
+    normal = np.arange(len(solid)) < dimension
+    target = 0.3 * np.eye(dimension)
+    if elastic:
+        target = (0.1 - 0.1 / dimension) * np.outer(normal, normal) + 0.05 * np.diag(1 + normal)
+    twice = (2 - normal)[:, None]  # a shear stress stands twice in its tensor
+    misfit = ((twice * (tensor - target) ** 2).sum(0) / (twice * target**2).sum(0)).sum()
+    expected = misfit + WEIGHT * interface_energy(rho, spacing, density == "nodal")
+    assert problem.value_and_gradient(rho)[0] == pytest.approx(expected, rel=1e-8)
+    assert_near(problem.tensor, tensor, 1e-8)
+
+
+@every_kind
+def test_derivatives_match_finite_differences(dimension, density, physics):
+    problem, (rho, v, w), h = problem_of(dimension, density, physics), fields(GRIDS[dimension][0]), 1e-4
+    (above, steeper), (below, flatter) = (problem.value_and_gradient(rho + s * h * v) for s in (1, -1))
+    gradient = problem.value_and_gradient(rho)[1]
+    assert (gradient * v).sum() == pytest.approx((above - below) / (2 * h), rel=1e-5)
+    product = problem.hessian_product(v)
+    assert_near(product, (steeper - flatter) / (2 * h), 1e-4)
+    assert (product * w).sum() == pytest.approx((problem.hessian_product(w) * v).sum(), rel=1e-6)
+
+
+@every_kind
+def test_single_precision_agrees_with_double(dimension, density, physics):
+    rho, v, _ = map(torch.from_numpy, fields(GRIDS[dimension][0]))
+    single, double = (
+        [*problem.value_and_gradient(rho), problem.hessian_product(v)]
+        for problem in (problem_of(dimension, density, physics, name) for name in ("single", "double"))
+    )
+    for found, expected, share in zip(single, double, (1e-6, 1e-3, 1e-3), strict=True):
+        assert found.dtype == torch.float64
+        assert_near(found, expected, share)
+
+
+@pytest.mark.parametrize(
+    "goal",
+    [
+        {"target": "E=0.1,nu=-0.2", "volume": 0.5},
+        {"maximize": "shear", "volume": 0.4, "symmetry": "isotropic"},
+        {"minimize": "poisson"},
+        {"objective": lambda c: c[0, 1] / c[2, 2] - c[0, 0].log(), "volume": 0.4},
+    ],
+)
+def test_derivatives_through_the_filter_and_both_projections(goal):
+    settings, device = Settings.of((12, 10), **goal), choose_device("cpu", "double")
+    formulation = plan.formulation(settings, goal_of(settings, device), plan.stages(settings, 0, False)[1])
+    grid = plan.grid_of(settings, settings.grid, device, ALONE)
+    problem = Problem(grid, formulation)
+    x, v = (problem.symmetry.average(torch.from_numpy(field)) for field in fields(grid.shape)[:2])
+
+    def at(point):
+        value, gradient = problem.evaluate(point, 1e-16), new_field(grid)
+        problem.linearize(point)
+        problem.model(point, None, gradient)
+        return value, gradient
+
+    (above, steeper), (below, flatter), (_, gradient) = (at(x + h * v) for h in (1e-4, -1e-4, 0))
+    assert float(problem.mean(gradient, v)) == pytest.approx(float(above - below) / 2e-4, rel=1e-5)
+    assert_near(problem.product(x, v, new_field(grid), 1e-16), (steeper - flatter) / 2e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "physics", "symmetry", "solves"),
+    [
+        ((8, 6), "stiffness", "mirror", 2),
+        ((7, 7), "stiffness", "square", 1),
+        ((4, 5, 6), "stiffness", "mirror", 3),
+        ((6, 6, 4), "stiffness", "square", 2),
+        ((6, 6, 6), "stiffness", "cubic", 1),
+        ((4, 5, 6), "conductivity", "mirror", 1),
+        ((5, 5, 5), "conductivity", "cubic", 1),
+    ],
+)
+@pytest.mark.parametrize("density", ["nodal", "element"])
+def test_symmetry_gives_the_same_with_fewer_solves(shape, physics, symmetry, solves, density):
+    device, results, x = choose_device("cpu", "double"), [], torch.from_numpy(fields(shape)[0])
+    for kind in (symmetry, "none"):
+        settings = Settings.of(shape, target=TARGETS[physics], phase_field=1, density=density, symmetry=kind)
+        grid, stage = plan.grid_of(settings, shape, device, ALONE), plan.stages(settings, 0, True)[0]
+        problem = Problem(grid, plan.formulation(settings, goal_of(settings, device), stage))
+        problem.evaluate(problem.symmetry.average(x), 1e-16)
+        problem.linearize(x)
+        results.append((len(problem.symmetry.solved), problem.base, problem.energies))
+    (few, *saving), (many, *plain) = results
+    assert (few, many) == (solves, settings.element.cases)
+    for found, expected in zip(saving, plain, strict=True):
+        assert_near(found, expected, 1e-6)
+
+
+def test_flat_arrays_are_taken_and_misuse_is_named():
+    problem, rho = problem_of(2, "nodal", "stiffness"), fields(GRIDS[2][0])[0]
+    with pytest.raises(InputError, match="value_and_gradient first"):
+        problem.hessian_product(rho)
+    with pytest.raises(InputError, match=r"shape \(19, 7\)"):
+        problem.value_and_gradient(rho.T)
+    assert_near(problem.value_and_gradient(rho.ravel())[1], problem.value_and_gradient(rho)[1].ravel(), 1e-7)
