@@ -83,7 +83,7 @@ def compare_energies(ours, theirs):
 
 def check(name, value, least=-np.inf, most=np.inf):
     target = f"at least {least:g}" if least > -np.inf else f"at most {most:g}"
-    print(f"{'met   ' if least <= value <= most else 'MISSED'} {name}: {value:.3g} ({target})", flush=True)
+    print(f"{'met   ' if least <= value <= most else 'MISSED'} {name}: {value:.4g} ({target})", flush=True)
 
 
 def main(functions, usage):

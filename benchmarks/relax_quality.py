@@ -8,6 +8,7 @@ python benchmarks/relax_quality.py moduli FILE        elastic moduli against ASE
 ASE's optimizers get their forces from cellsmith's calculator, which `accuracy` holds to sevenn's.
 """
 
+import warnings
 from functools import cache
 
 import ase.io
@@ -20,6 +21,7 @@ from measuring import check, compare_energies, converged, energies, main
 import cellsmith
 
 MODEL = cellsmith.load_model()
+warnings.filterwarnings("ignore", "logm result may be inaccurate")  # by 1e-12, at every step of ASE's filter
 
 
 @cache

@@ -50,3 +50,6 @@ def main() -> None:
     except OSError as error:
         note(f"error: {error}")
         sys.exit(1)
+    except MemoryError as error:
+        note(f"error: out of memory. {error}")
+        sys.exit(1)

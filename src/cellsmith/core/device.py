@@ -53,7 +53,7 @@ class Device:
         if self.where.type == "cuda":
             idle = torch.cuda.memory_reserved(self.where) - torch.cuda.memory_allocated(self.where)
             return torch.cuda.mem_get_info(self.where)[0] + idle
-        return min(psutil.virtual_memory().available, _container_bytes())
+        return min(psutil.virtual_memory().available, _container_bytes(), _address_bytes())
 
     def __str__(self) -> str:
         if self.where.type == "cuda":
@@ -67,6 +67,13 @@ def _container_bytes() -> int:
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else "max"
     return 2**63 if text == "max" else int(text)
+
+
+def _address_bytes() -> int:
+    """What is left under `ulimit -v`, which some schedulers set."""
+    process = psutil.Process()
+    limit = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(process, "rlimit") else -1
+    return 2**63 if limit < 0 else limit - process.memory_info().vms
 
 
 def choose_device(name: str | torch.device | None = None, precision: str = "single") -> Device:
