@@ -8,10 +8,10 @@ Cell: a 9 x 9 projector on the strain, in the filter's coordinates.
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.constraints import FixAtoms, FixCartesian, FixCom, FixSymmetry
 
 from cellsmith.atoms.settings import Settings
 from cellsmith.core.errors import InputError
@@ -38,6 +38,8 @@ def _null_projector(penalty: np.ndarray) -> np.ndarray:
 
 def symmetrized(atoms: Atoms) -> Atoms:
     """A copy, snapped to the symmetry found within 0.01 A, that carries a FixSymmetry."""
+    from ase.constraints import FixSymmetry
+
     if any(isinstance(constraint, FixSymmetry) for constraint in atoms.constraints):
         return atoms
     if atoms.cell.rank < 3:
@@ -51,7 +53,7 @@ def symmetrized(atoms: Atoms) -> Atoms:
     return copy
 
 
-def _orbits(atoms: Atoms, symmetry: FixSymmetry, free: np.ndarray) -> tuple[np.ndarray, ...]:
+def _orbits(atoms: Atoms, symmetry: Any, free: np.ndarray) -> tuple[np.ndarray, ...]:
     cell, images = atoms.cell.array, np.array(symmetry.symm_map)
     rotations = cell.T @ symmetry.rotations @ np.linalg.inv(cell.T)
     fractions = atoms.get_scaled_positions(wrap=False)
@@ -71,6 +73,8 @@ def _orbits(atoms: Atoms, symmetry: FixSymmetry, free: np.ndarray) -> tuple[np.n
 
 
 def read_constraints(atoms: Atoms, settings: Settings) -> Constraints:
+    from ase.constraints import FixAtoms, FixCartesian, FixCom, FixSymmetry  # takes 0.6 s, so only if needed
+
     free, centred, symmetry = np.ones((len(atoms), 3), bool), False, None
     for constraint in atoms.constraints:
         kind = type(constraint)  # not isinstance: a subclass means something else

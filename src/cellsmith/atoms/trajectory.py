@@ -7,8 +7,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
-from ase.io.trajectory import TrajectoryWriter
-
 from cellsmith.atoms.entries import Entry, result
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_output
@@ -28,6 +26,8 @@ def recording(path: Path | None, append: bool = False) -> Iterator[Callable[[Ent
     if path is None:
         yield None
         return
+    from ase.io.trajectory import TrajectoryWriter
+
     pending: deque[Future] = deque()
     stack = ExitStack()
 

@@ -3,6 +3,7 @@
 Those files import the library inside their functions, so that `--help` answers at once.
 """
 
+import gc
 import sys
 from typing import Annotated
 
@@ -42,6 +43,9 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(
+        200_000
+    )  # collecting while PyTorch and SciPy load frees nothing, and takes half a second
     try:
         app(prog_name="cellsmith")
     except InputError as error:
@@ -53,3 +57,5 @@ def main() -> None:
     except MemoryError as error:
         note(f"error: out of memory. {error}")
         sys.exit(1)
+    finally:
+        gc.freeze()  # likewise as the interpreter ends

@@ -10,7 +10,6 @@ import math
 
 import numpy as np
 import torch
-from scipy.interpolate import BSpline
 
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
@@ -38,8 +37,21 @@ class Spline:
         self.rows = len(self.knots) - order
         sites = np.convolve(self.knots[1:-1], np.ones(order - 1), "valid") / (order - 1)  # Greville's
         self.distances = self.distance(sites)
-        self._basis = BSpline(self.knots, np.eye(self.rows), order - 1)
         self._interpolation = torch.linalg.inv(torch.from_numpy(self._basis(sites)))
+
+    def _basis(self, t: np.ndarray, nu: int = 0) -> np.ndarray:
+        """The nu-th derivative of each B-spline, by de Boor's recursion. SciPy's takes 0.4 s to import."""
+        knots, t = self.knots, np.minimum(t, np.nextafter(self.intervals, 0))[:, None]
+        values = ((knots[:-1] <= t) & (t < knots[1:])).astype(float)
+        for degree in range(1, self.order):
+            values /= np.maximum(knots[degree:] - knots[:-degree], 1)  # a spline of no width is zero
+            if degree < self.order - nu:
+                values = (t - knots[: -degree - 1]) * values[:, :-1] + (knots[degree + 1 :] - t) * values[
+                    :, 1:
+                ]
+            else:
+                values = -degree * np.diff(values)
+        return values
 
     def distance(self, t: np.ndarray) -> torch.Tensor:
         return torch.from_numpy((self.root - t * self.step) ** 2)
@@ -101,6 +113,8 @@ class Tables:
             torch.empty(self._rows[-1], last.shape[1], dtype=device.dtype, device=device.where)
             for _, last in functions
         ]
+        self._exact = Device(device.where, torch.float64)
+        self._last = [upload(self._exact, last) for _, last in functions]
         self._filled = np.zeros(len(self.scales), bool)
 
     def _refine(self, network: Network, scale: float) -> Spline:
@@ -121,7 +135,7 @@ class Tables:
         """Make the tables for all pairs of these elements."""
         needed = self._which[elements[:, None], elements]
         for i in set(needed[~self._filled[needed]]):
-            for table, (function, last) in zip(self.tables, self.functions, strict=True):
-                values = self.splines[i].fit(function, self.scales[i]) @ last
-                table[self._rows[i] : self._rows[i + 1]] = upload(self.device, values)
+            for table, (function, _), last in zip(self.tables, self.functions, self._last, strict=True):
+                hidden = self.splines[i].fit(function, self.scales[i])
+                table[self._rows[i] : self._rows[i + 1]] = upload(self._exact, hidden) @ last
             self._filled[i] = True
