@@ -31,6 +31,8 @@ def test_void_conductors_and_colours():
         (["1:E=1,nu=0.5"], "between -1 and 0.5"),
         (["1:E=nan,nu=0.3"], "finite"),
         (["1:k=-1"], "negative"),
+        (["1:k=1e308"], "outside"),
+        (["0:void,1:k=1"], "its own --phase"),
         (["E=1,nu=0.3"], "needs its label"),
         (["a:void"], "whole number"),
         (["1:k=1", "1:k=2"], "more than one"),

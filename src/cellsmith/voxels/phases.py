@@ -82,8 +82,10 @@ def parse_material(given: Any) -> Material:
     if not (isinstance(given, Mapping) or (isinstance(given, str) and "=" in given)):
         raise InputError(f"cannot read the material {given!r}; give {FORMS}")
     values = parse_values(given)
-    if any(value < 0 for name, value in values.items() if name != "nu"):
-        raise InputError(f"moduli and conductivities cannot be negative: {given!r}")
+    if any(value and not 1e-100 <= value <= 1e100 for name, value in values.items() if name != "nu"):
+        raise InputError(
+            f"moduli and conductivities cannot be negative, or outside 1e-100 to 1e100: {given!r}"
+        )
     match sorted(values):
         case ["k"]:
             return Material(conductivity=values["k"])
@@ -126,6 +128,8 @@ def parse_phases(given: Mapping[Any, Any] | Iterable[str]) -> dict[int, Material
         texts = [given] if isinstance(given, str) else list(given)
         if bad := [text for text in texts if not isinstance(text, str) or ":" not in text]:
             raise InputError(f"the phase {bad[0]!r} needs its label, as in 1:E=210,nu=0.3 or 0:void")
+        if several := [text for text in texts if text.count(":") > 1]:
+            raise InputError(f"{several[0]!r} has several labels; give each its own --phase")
         items = [text.partition(":")[::2] for text in texts]
     phases: dict[int, Material] = {}
     for name, material in items:

@@ -22,6 +22,7 @@ def draw_section(
     directions[:, plane] = np.stack([np.cos(angles), np.sin(angles)], 1)
     axes.plot(angles, directional(tensor, directions, elastic), **style)
     axes.set_rmin(0)
+    axes.locator_params("y", nbins=4)
 
 
 def draw_surface(axes: Any, tensor: np.ndarray, elastic: bool) -> None:
