@@ -24,7 +24,7 @@ from cellsmith.topology.optimizers import Linearized, Optimizer
 from cellsmith.topology.problem import Problem
 from cellsmith.topology.result import Design
 from cellsmith.topology.settings import Settings
-from cellsmith.topology.shapes import Ball, sound
+from cellsmith.topology.shapes import Ball
 from cellsmith.topology.slabs import new_field, resampled, to_host
 from cellsmith.topology.starts import as_start
 from cellsmith.topology.verdict import FLAT, Verdict, judge_cell, judge_grey, shortfalls
@@ -229,15 +229,16 @@ class Run:
         """The finished cell, and whether it joins its neighbours in every direction."""
         state, settings = self.state, self.settings
         ball = Ball(settings.least_feature, settings.spacing)
-        with self.timers("finishing"):
-            solid, joined = sound(state.arrays["solid"], ball)
-        if not joined:
-            return solid, False
         with self.timers("set-up"):
             formulation = binary(plan.formulation(settings, self.goal, stage))
             problem = Problem(self.log.field[0], formulation, self.timers)
         problem.objective.expect_excess(state.excess)
-        finisher = Finisher(problem, settings.shape_symmetry, ball, solid, settings.seed)
+        with self.timers("finishing"):
+            finisher = Finisher(problem, settings.shape_symmetry, ball, state.arrays["solid"], settings.seed)
+        if not finisher.joined:
+            self.log.count(finisher)
+            return finisher.solid, False
+        state.arrays["solid"] = finisher.solid
         self.log.begin("flips", finisher)
         strict = replace(settings, tolerance=AIM * settings.tolerance)
         while state.spent < min(MOST_ROUNDS, settings.max_evaluations) and not finisher.stuck:

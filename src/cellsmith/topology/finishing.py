@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from scipy import ndimage
 
 from cellsmith.topology.objectives import pair_numbers
 from cellsmith.topology.optimizers import read
@@ -19,7 +20,10 @@ from cellsmith.topology.shapes import Ball, keeps_topology, sound
 from cellsmith.topology.slabs import new_field
 from cellsmith.topology.symmetry import exchanges, symmetric_tensor
 
-TOLERANCE = 1e-4
+TOLERANCE, ROUGH = 1e-4, 1e-2
+HEAVY = 1.0  # a voxel's energy under some load, over the solid's mean
+NEGLIGIBLE = 0.002  # of a load's energy
+MOST_MENDS = 4
 MOST_CANDIDATES = 12_000
 MOST_LOOKUPS = 4_000_000  # candidates times the ball's voxels
 DOUBT = 0.5  # the variance of a move's effect, over its square
@@ -31,21 +35,55 @@ def binary(formulation: Formulation) -> Formulation:
 
 
 class Finisher:
-    """`solid` is the best sound cell so far, whole on every rank's host."""
+    """`solid` is the best sound cell so far, whole on every rank's host. Unless `joined`, it is of no use."""
 
-    def __init__(self, problem: Problem, symmetry: str, ball: Ball, solid: np.ndarray, seed: int) -> None:
-        self.problem, self.symmetry, self.ball, self.solid = problem, symmetry, ball, solid
+    def __init__(self, problem: Problem, symmetry: str, ball: Ball, cut: np.ndarray, seed: int) -> None:
+        self.problem, self.symmetry, self.ball = problem, symmetry, ball
         self._x, self._random = new_field(problem.grid), np.random.default_rng(seed)
-        self._tried = np.zeros(solid.shape, bool)
+        self._tried = np.zeros(cut.shape, bool)
         self.most_moves, self.stuck = 2000, False
         self._nodal = (ball.counts % 2 == 0).tolist()
-        self.value = self._evaluate(solid)
-        self._accept()
+        self.solid, self.joined = sound(cut, ball)
+        mended = self._mended(cut)
+        self.value = self._evaluate(self.solid) if self.joined else np.inf
+        if self.joined:
+            self._accept()
+        if mended is not None and (value := self._evaluate(mended)) < self.value:
+            self.solid, self.value, self.joined = mended, value, True
+            self._accept()
 
-    def _evaluate(self, solid: np.ndarray) -> float:
+    def _mended(self, cut: np.ndarray) -> np.ndarray | None:
+        """The cut with its hinges and thin members thickened, not removed, where they carry much load."""
+        lost = np.flatnonzero(cut & ~self.solid)
+        if not len(lost):
+            return None
+        self._evaluate(cut, ROUGH)
+        self._accept()
+        lost = self._random.permutation(lost)[: MOST_LOOKUPS // len(self.ball.offsets)]
+        diagonal = pair_numbers(self.problem.element.cases).diagonal()
+        loads = self._energies(lost)[:, diagonal] / np.maximum(self.response[diagonal], 1e-12)
+        heavy = loads.max(1) * cut.mean() > HEAVY
+        if not loads[heavy].sum(0).max() > NEGLIGIBLE * cut.size:
+            return None
+        fullness = ndimage.uniform_filter(cut.astype("f4"), self.ball.counts, mode="wrap")
+        lost, solid, joined = lost[heavy], self.solid, self.joined
+        for _ in range(MOST_MENDS):
+            if not len(left := lost[~solid.ravel()[lost]]):
+                break
+            centres = np.transpose(np.unravel_index(left, cut.shape))[:, None] - self.ball.offsets
+            # Each gets the fullest ball around it. If that did not hold, the next fullest.
+            order = fullness.ravel()[self._flat(centres)].argmax(1)
+            added = np.zeros_like(cut)
+            added.ravel()[self._flat(self._orbits(centres[np.arange(len(left)), order]))] = True
+            fullness[added] = -1
+            cut = cut | self.ball.cover(added)
+            solid, joined = sound(cut, self.ball)
+        return solid if joined else None
+
+    def _evaluate(self, solid: np.ndarray, tolerance: float = TOLERANCE) -> float:
         grid = self.problem.grid
         self._x.copy_(grid.device.tensor(solid[grid.slab], torch.bool))
-        return read(self.problem.evaluate(self._x, TOLERANCE))[0]
+        return read(self.problem.evaluate(self._x, tolerance))[0]
 
     def _accept(self) -> None:
         self.problem.linearize(self._x)

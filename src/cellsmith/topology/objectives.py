@@ -2,7 +2,7 @@
 
 z holds the upper triangle of the effective tensor of each realization of the design, in the solver's units,
 and last the solid fraction. An objective is a weighted sum of squares, plus any differentiable function of
-the tensor, averaged over the realizations.
+the tensor.
 """
 
 import math
@@ -20,7 +20,9 @@ TensorFunction = Callable[[torch.Tensor], torch.Tensor]
 # A function counts by a soft maximum over the realizations. By its mean, a grey cell would win that is solid
 # in one and void in the other.
 WORST = 4.0
-SPREAD = 1.0
+# In the sum of squares, the weight of the realizations' spread beside that of their mean's miss. With 1, the
+# mean stayed 8% off to narrow the spread, which thick members could not make up later.
+SPREAD = 0.1
 
 
 def miss_weights(element: Element, target: np.ndarray) -> np.ndarray:
