@@ -41,8 +41,8 @@ def solve_all(ranks):
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_take_the_same_steps_as_one(count, tmp_path, monkeypatch):
     monkeypatch.setattr(multigrid, "REPEATED_VOXELS", 20)
+    alone = [array for arrays in solve_all(grid.ALONE) for array in arrays]  # first, to compile only once
     torchrun(count, __file__, tmp_path / "results.npz")
-    alone = [array for arrays in solve_all(grid.ALONE) for array in arrays]
     for split, whole in zip(np.load(tmp_path / "results.npz").values(), alone, strict=True):
         np.testing.assert_allclose(split, whole, atol=1e-8)
 
