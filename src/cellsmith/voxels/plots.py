@@ -8,6 +8,7 @@ from matplotlib import colormaps
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from cellsmith.core.output import replacing
 from cellsmith.voxels.properties import directional
@@ -22,7 +23,7 @@ def draw_section(
     directions[:, plane] = np.stack([np.cos(angles), np.sin(angles)], 1)
     axes.plot(angles, directional(tensor, directions, elastic), **style)
     axes.set_rmin(0)
-    axes.locator_params("y", nbins=4)
+    axes.yaxis.set_major_locator(MaxNLocator(4))
 
 
 def draw_surface(axes: Any, tensor: np.ndarray, elastic: bool) -> None:
