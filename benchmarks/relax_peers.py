@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -67,22 +68,24 @@ def torchsim(path, model, device, optimizers, fmax, steps):
     return {"version": version("torch-sim-atomistic"), "batch": size, "runs": runs}
 
 
-def best_call(variants, structures):
-    """The fastest of {name: function from a list of structures to forces}, over three batch sizes."""
+def best_call(variants, structures, sizes):
+    """The fastest of {name: function from structures to forces}, at the best of these batch sizes.
+
+    Each batch is repeated at once, as in a relaxation, so that set-up for its elements is not counted.
+    """
     runs = []
     for (name, compute), size in itertools.product(
-        variants.items(), {1, min(10, len(structures)), len(structures)}
+        variants.items(), {min(s, len(structures)) for s in sizes}
     ):
-
-        def call(compute=compute, size=size):
-            for atoms in structures:  # so that no result is cached
-                atoms.positions += 1e-3
-            return np.concatenate(
-                [compute(structures[n : n + size]) for n in range(0, len(structures), size)]
-            )
-
-        seconds, forces = min((timed(call) for _ in range(3)), key=lambda run: run[0])
-        runs.append({"seconds": seconds, "how": f"{name}, batches of {size}", "forces": forces.tolist()})
+        runs.append(run := {"seconds": 0, "how": f"{name}, batches of {size}", "forces": []})
+        for batch in (structures[n : n + size] for n in range(0, len(structures), size)):
+            calls = []
+            for _ in range(3):
+                for atoms in batch:  # so that no result is cached
+                    atoms.positions += 1e-3
+                calls.append(timed(partial(compute, batch)))
+            run["seconds"] += min(seconds for seconds, _ in calls)
+            run["forces"] += calls[-1][1].tolist()
     return min(runs, key=lambda run: run["seconds"])
 
 
@@ -104,10 +107,10 @@ def turbomace(path, model, radials):
             engine = tm.load(f"{folder}/m.tmace", precision="fp32", elements=elements, **how)
             name = "no tables" if radial == "exact" else f"tables to {radial:.0e}"
             variants[name] = lambda batch, engine=engine: engine.compute(batch)["forces"]
-    return best_call(variants, structures) | {"version": version("turbomace")}
+    return best_call(variants, structures, (1, 10, 100)) | {"version": version("turbomace")}
 
 
-def symmetrix(path, model):
+def symmetrix(path, model, sizes=(1,)):
     from symmetrix import Symmetrix
 
     structures = ase.io.read(path, ":")
@@ -125,7 +128,7 @@ def symmetrix(path, model):
         engine.calculate(batch[0], ["energy", "forces", "stress"])
         return engine.results["forces"]
 
-    return best_call({"speed profile": compute}, structures) | {"version": version("symmetrix-xl")}
+    return best_call({"speed profile": compute}, structures, sizes) | {"version": version("symmetrix-xl")}
 
 
 if __name__ == "__main__":

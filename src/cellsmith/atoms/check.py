@@ -59,6 +59,6 @@ def check_model(name: str, device: str, precision: str, head: str | None) -> dic
         mine = np.array([atoms.calc.results[key] for atoms in ours])
         exact = np.array([results[key] for results in theirs])
         errors[key] = float(np.abs(mine - exact).max() / np.abs(exact).max())
-    tolerance = 1e-7 if precision == "double" and package.endswith("64") else 1e-4
+    tolerance = 1e-7 if model.device.precision == "double" and package.endswith("64") else 1e-4
     result = {"package": package, "structures": len(structures), "errors": errors, "tolerance": tolerance}
     return model.describe() | result | {"agrees": all(error < tolerance for error in errors.values())}

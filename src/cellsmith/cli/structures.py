@@ -93,7 +93,7 @@ class Job:
         timers = Timers(device.where)
         with timers("loading the model"):
             model = load_model(self.model, device.where, self.precision, self.head)
-        record |= model.describe() | {"settings": settings | {"precision": self.precision}}
+        record |= model.describe() | {"settings": settings | {"precision": device.precision}}
         campaign = Campaign(paths, self.format, journal, output, ranks, timers)
         summary = record | {"device": str(device), "ranks": ranks.size}
 

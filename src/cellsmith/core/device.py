@@ -78,7 +78,7 @@ def _address_bytes() -> int:
 
 def choose_device(name: str | torch.device | None = None, precision: str = "single") -> Device:
     """`name` is cpu, cuda (ROCm too) or cuda:N. None and auto take a GPU where there is one."""
-    if precision not in PRECISIONS:
+    if (precision := str(precision).strip().lower()) not in PRECISIONS:
         raise InputError(f"unknown precision {precision!r}; choose single or double")
     text = str(name or "auto").strip().lower()
     if text == "auto":
