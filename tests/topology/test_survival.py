@@ -13,7 +13,7 @@ from support.processes import Forked, forked_ranks, torchrun
 
 from cellsmith import Design, InputError, design
 from cellsmith.core.ranks import join
-from cellsmith.topology import checkpoint, plan
+from cellsmith.topology import plan
 from cellsmith.topology.checkpoint import Interrupted
 from cellsmith.voxels import grid
 

@@ -45,7 +45,7 @@ def test_moduli_and_conductivities():
         CSV.replace(",", ";").replace(".", ","),
         CSV.replace(",", "\t").replace(".", ","),
         '"0,3","0,05","-0,01"\n"0,05","0,1",0\n"-0,01",0,"0,04"\n',
-        "Stiffness of trial 2, 2024\n\n,xx,yy,xy,\nxx,0.3,0.05,-0.01,\nyy,0.05,0.1,0,\nxy,-0.01,0,0.04,\n,,,,\n",
+        "Trial 2, 2024\n\n,xx,yy,xy,\nxx,0.3,0.05,-0.01,\nyy,0.05,0.1,0,\nxy,-0.01,0,0.04,\n,,,,\n",
         ",0,1,2\n0,0.3,0.05,-0.01\n1,0.05,0.1,0\n2,-0.01,0,0.04\n",
         "0,1,2\n" + CSV,
         "# in GPa\n" + CSV.replace(",", "   ").replace("-", "\N{MINUS SIGN}"),

@@ -1,11 +1,10 @@
 """Trust-region Newton-CG on exact Hessian products, with bounds.
 
-Variables that the gradient pushes onto a bound within one small step go there. Steihaug's CG runs on the
-others until it has converged, leaves the trust region or meets negative curvature, and the result is
-projected onto the box. One more product gives the model's exact value at that point.
+As in Coleman and Li's method, D is the root of each variable's distance to the bound that the gradient g
+pushes it toward. Steihaug's CG runs on (D H D + |g|) s = -D g until it has converged, leaves the trust region
+or meets negative curvature. The step D s is projected onto the box, and one more product gives the model's
+value there.
 """
-
-import math
 
 import torch
 
@@ -13,7 +12,7 @@ from cellsmith.topology.optimizers import Optimizer, read
 from cellsmith.topology.problem import Problem
 from cellsmith.topology.slabs import new_field
 
-FIRST_RADIUS, LARGEST_RADIUS = 0.1, 0.5  # root mean square changes of the density
+FIRST_RADIUS, LARGEST_RADIUS = 0.1, 0.5  # root mean squares of the scaled step
 MOST_PRODUCTS = 25
 FORCING = 0.2  # CG stops when the residual has fallen by this factor
 PRODUCT_TOLERANCE = 1e-3  # on the energy of the error, so a product is good to about 3%
@@ -41,22 +40,22 @@ class Newton(Optimizer):
     def propose(self) -> tuple[torch.Tensor, float]:
         self.caution = self.caution or 1 / FIRST_RADIUS
         radius, mean, x, g = 1 / self.caution, self.problem.mean, self.x, self.gradient
-        ahead = torch.sub(x, g, alpha=0.3 * radius / max(self.steepness, 1e-300))
-        held = (ahead <= 0) | (ahead >= 1)
-        self._steihaug(held, radius)
-        trial = torch.where(held, ahead, x + self._step, out=self._residual).clamp_(0, 1)
+        scale = torch.where(g > 0, x, 1 - x).sqrt_()
+        squares = self._steihaug(scale, radius)
+        trial = torch.addcmul(x, self._step, scale, out=self._residual).clamp_(0, 1)
         step = torch.sub(trial, x, out=self._step)
-        slope, curvature, squares = read(mean(g, step), mean(self._times(step), step), mean(step, step))
-        self._length = math.sqrt(squares)
+        slope, curvature, length = read(mean(g, step), mean(self._times(step), step), squares.sqrt())
+        self._length = length
         return trial, -slope - 0.5 * curvature
 
-    def _steihaug(self, held: torch.Tensor, radius: float) -> None:
+    def _steihaug(self, scale: torch.Tensor, radius: float) -> torch.Tensor:
+        """Leave the scaled step in `_step`, and return its mean square."""
         mean, step = self.problem.mean, self._step.zero_()
-        residual = torch.neg(self.gradient, out=self._residual).masked_fill_(held, 0)
+        residual = torch.neg(self.gradient, out=self._residual).mul_(scale)
         search, squares = self._search.copy_(residual), mean(residual, residual)
         enough = FORCING**2 * squares
         for _ in range(MOST_PRODUCTS):
-            product = self._times(search).masked_fill_(held, 0)
+            product = self._times(search * scale).mul_(scale).addcmul_(self.gradient.abs(), search)
             curvature, ss, sp, pp = (
                 mean(*pair) for pair in ((search, product), (step, step), (step, search), (search, search))
             )
@@ -67,8 +66,9 @@ class Newton(Optimizer):
             residual.addcmul_(product, alpha, value=-1)
             before, squares = squares, mean(residual, residual)
             if not read(inside & (squares > enough))[0]:  # a status flag, like those of the solves
-                return
+                break
             search.mul_(squares / before).add_(residual)
+        return mean(step, step)
 
     def adapt(self, gain: float) -> None:
         assert self.caution is not None

@@ -17,7 +17,7 @@ from cellsmith.topology.problem import Problem
 
 LOOSEST = 1e-3
 TIGHTEST = {"single": 1e-7, "double": 1e-11}
-MODEL_STEPS = 15
+MODEL_STEPS, PHASE_FIELD_STEPS = 8, 15  # more gained nothing; the interface energy slows the descent
 
 
 def read(*scalars: torch.Tensor) -> list[float]:
@@ -96,7 +96,7 @@ class Linearized(Optimizer):
     def propose(self) -> tuple[torch.Tensor, float]:
         self.caution = self.caution or max(self.steepness, 1e-12)
         self.model.begin(self.caution)
-        self.model.run(MODEL_STEPS)
+        self.model.run(PHASE_FIELD_STEPS if self.problem.regularization else MODEL_STEPS)
         least, self._distance = read(self.model.state[: model.DISTANCE + 1])
         return self.model.point, self.value - least + 0.5 * self.caution * self._distance
 
