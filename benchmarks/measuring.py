@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -47,9 +48,13 @@ def command(*args, launcher=(), **env):
     call = [sys.executable, *launcher, "-m", "cellsmith", *map(str, args), "--json"]
     start = time.perf_counter()
     with subprocess.Popen(call, env=os.environ | env, stdout=subprocess.PIPE) as process:
-        text = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-    return json.loads(text) | {"wall": time.perf_counter() - start, "peak": usage.ru_maxrss / 1024}
+        status, peak = Path(f"/proc/{process.pid}/status"), 0.0
+        while process.poll() is None:  # not ru_maxrss, which starts from this process's own size
+            if found := re.search(r"VmHWM:\s*(\d+)", status.read_text()):
+                peak = int(found[1]) / 1024
+            time.sleep(0.02)
+        wall, text = time.perf_counter() - start, process.stdout.read()
+    return json.loads(text) | {"wall": wall, "peak": peak}
 
 
 def peer(python, function, **arguments):

@@ -2,7 +2,8 @@
 
 python benchmarks/relax.py torchsim WBM PYTHON [COUNT]  against TorchSim with sevenn, in that Python
 python benchmarks/relax.py scaling WBM                  two threads, and two ranks, against one
-python benchmarks/relax.py campaigns WBM                the command against Python, and its memory
+python benchmarks/relax.py overhead WBM                 the command against the function
+python benchmarks/relax.py memory WBM                   at 5,000 and 50,000 structures
 python benchmarks/relax.py start WBM                    time to the first result, and to --help
 python benchmarks/relax.py vacancy                      the optimizer's share in a large cell
 python benchmarks/relax.py calculator                   one small structure, against sevenn's calculator
@@ -89,23 +90,23 @@ def scaling(wbm):
     check("two threads over one with FIRE, without the start", working(fire[0]) / working(fire[1]), least=1.7)
 
 
-def campaigns(wbm):
+def overhead(wbm):
     path, model = saved(campaign(wbm, 5000)), cellsmith.load_model()
     structures = ase.io.read(path, ":")
     cellsmith.relax(structures[:50], model)
-    seconds, small = (
-        fastest(lambda: cellsmith.relax(structures, model), 1)[0],
-        command("relax", path, *OUTPUT),
-    )
-    print(
-        f"5,000 structures: the function {seconds:.1f} s, the command {small['wall']:.1f} s", small["stages"]
-    )
-    check("the whole command over the warm function", small["wall"] / seconds, most=1.15)
-    large = command("relax", saved(campaign(wbm, 50_000)), *OUTPUT)
-    print(
-        f"peak: {small['peak']:.0f} MB at 5,000, and {large['peak']:.0f} MB at 50,000 ({large['wall']:.0f} s)"
-    )
-    check("peak memory at 50,000 over that at 5,000", large["peak"] / small["peak"], most=1.2)
+    function, whole = [], []
+    for _ in range(2):  # in turns, since a shared machine drifts
+        function.append(fastest(lambda: cellsmith.relax(structures, model), 1)[0])
+        whole.append((summary := command("relax", path, *OUTPUT))["wall"])
+    print("5,000 structures: the function", np.round(function, 1), "s, the command", np.round(whole, 1), "s")
+    print({stage: round(seconds, 1) for stage, seconds in summary["stages"].items()})
+    check("the whole command over the warm function", min(whole) / min(function), most=1.15)
+
+
+def memory(wbm):
+    small, large = (command("relax", saved(campaign(wbm, n)), *OUTPUT)["peak"] for n in (5_000, 50_000))
+    print(f"peak: {small:.0f} MB at 5,000 structures, and {large:.0f} MB at 50,000")
+    check("the second over the first", large / small, most=1.2)
 
 
 def start(wbm):
@@ -193,4 +194,4 @@ def gpu(wbm, folder=None):
 
 
 if __name__ == "__main__":
-    main([torchsim, scaling, campaigns, start, vacancy, calculator, paths, gpu], __doc__)
+    main([torchsim, scaling, overhead, memory, start, vacancy, calculator, paths, gpu], __doc__)

@@ -95,22 +95,18 @@ def turbomace(path, model, radials):
 
     structures, variants = ase.io.read(path, ":"), {}
     elements = sorted({int(z) for atoms in structures for z in atoms.numbers})
-    with tempfile.TemporaryDirectory() as folder:
-        export = [Path(sys.executable).with_name("turbomace-export"), model, "-o", f"{folder}/m.tmace"]
+    if not (exported := Path(model).with_suffix(".tmace")).exists():  # this takes minutes, so it is kept
+        export = [Path(sys.executable).with_name("turbomace-export"), model, "-o", exported]
         subprocess.run(export, check=True, capture_output=True)
-        for radial in radials:
-            how = (
-                {"radial": "exact"}
-                if radial == "exact"
-                else {"spline_tol": radial, "spline_mem_budget": 2**33}
-            )
-            engine = tm.load(f"{folder}/m.tmace", precision="fp32", elements=elements, **how)
-            name = "no tables" if radial == "exact" else f"tables to {radial:.0e}"
-            variants[name] = lambda batch, engine=engine: engine.compute(batch)["forces"]
+    for radial in radials:
+        how = {"radial": "exact"} if radial == "exact" else {"spline_tol": radial, "spline_mem_budget": 2**33}
+        engine = tm.load(exported, precision="fp32", elements=elements, **how)
+        name = "no tables" if radial == "exact" else f"tables to {radial:.0e}"
+        variants[name] = lambda batch, engine=engine: engine.compute(batch)["forces"]
     return best_call(variants, structures, (1, 10, 100)) | {"version": version("turbomace")}
 
 
-def symmetrix(path, model, sizes=(1,)):
+def symmetrix(path, model):
     from symmetrix import Symmetrix
 
     structures = ase.io.read(path, ":")
@@ -121,14 +117,10 @@ def symmetrix(path, model, sizes=(1,)):
         engine = Symmetrix(f"{folder}/m.json", dtype="float32", execution_profile="speed")
 
     def compute(batch):
-        if len(batch) > 1:
-            return np.concatenate(
-                [r["forces"] for r in engine.evaluate_batch(batch, ["energy", "forces", "stress"])]
-            )
         engine.calculate(batch[0], ["energy", "forces", "stress"])
         return engine.results["forces"]
 
-    return best_call({"speed profile": compute}, structures, sizes) | {"version": version("symmetrix-xl")}
+    return best_call({"speed profile": compute}, structures, [1]) | {"version": version("symmetrix-xl")}
 
 
 if __name__ == "__main__":
