@@ -100,7 +100,7 @@ def overhead(wbm):
         whole.append((summary := command("relax", path, *OUTPUT))["wall"])
     print("5,000 structures: the function", np.round(function, 1), "s, the command", np.round(whole, 1), "s")
     print({stage: round(seconds, 1) for stage, seconds in summary["stages"].items()})
-    check("the whole command over the warm function", min(whole) / min(function), most=1.15)
+    check("the whole command over the warm function", sum(whole) / sum(function), most=1.15)
 
 
 def memory(wbm):
