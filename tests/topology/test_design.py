@@ -155,7 +155,7 @@ def test_any_function_of_the_tensor(function, least):
 def test_a_miss_is_never_a_success():
     """This target is within the bounds, but 16 x 16 voxels cannot make it."""
     with pytest.warns(MissedTarget, match="misses its target by"):
-        result = design((16, 16), target="E=0.2,nu=-0.8", attempts=2)
+        result = design((16, 16), target="E=0.08,nu=-0.7", attempts=2)
     assert not result.converged and result.counts["attempts"] == 2 and "MISSED" in str(result)
     assert result.miss == pytest.approx(true_miss(result), rel=1e-3) and result.miss > 0.01
 

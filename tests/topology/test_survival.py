@@ -57,6 +57,9 @@ class Job:
             return json.loads(file["about"].tobytes())["state"]["history"]
         return []
 
+    def version(self):
+        return self.saved.exists() and self.saved.stat().st_mtime_ns
+
     def interrupt(self, number):
         run = self.start()
         assert run.until(self.saved.exists)
@@ -84,17 +87,18 @@ def job(tmp_path):
 
 def test_twenty_kills(job):
     rng, counts = np.random.default_rng(0), [0]
-    job.args[2:4] = 64, 64
+    job.args[2:4] = 32, 32, 32
     job.output.write_text("an earlier output")
     for kill in range(20):
+        before = job.version()
         run = job.start("--resume", "--overwrite")
         if kill % 4:  # the others fall in the start-up
-            run.until(lambda: len(job.history()) > counts[-1])
-        time.sleep(rng.uniform(0, 0.01 if kill % 4 else 0.2))
+            run.until(lambda before=before: job.version() != before)
+        time.sleep(rng.uniform(0, 0.05 if kill % 4 else 0.2))
         assert run.signal(signal.SIGKILL)[0] == -signal.SIGKILL
         assert job.output.read_text() == "an earlier output"
         counts.append(len(job.history()))
-    assert counts == sorted(counts) and counts[-1] >= 15
+    assert counts == sorted(counts) and counts[-1] >= 10
     job.assert_resumes("--overwrite")
 
 

@@ -93,8 +93,11 @@ def design(
                 note(f"Stopped, and saved {saved}. Repeat the command with --resume to go on.")
             raise Exit(128 + (caught or [signal.SIGTERM])[0]) from None
         if ranks.rank == 0:
-            with timers("write"):
-                result.save(output)
+            try:
+                with timers("write"):
+                    result.save(output)
+            except OSError as error:
+                raise OSError(f"{error}; make room, and resume") from error
             checkpoint.discard(saved, output)
     if ranks.rank == 0:
         finish(result.summary(), str(result), result.seconds | timers.seconds(), as_json, result.converged)

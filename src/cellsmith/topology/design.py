@@ -81,7 +81,7 @@ def design(
 def described(settings: Settings, start: np.ndarray | None, device: Device) -> dict[str, Any]:
     """All that a result depends on. A function is told from another by its value for one tensor."""
     digest = None if start is None else f"{start.shape} sha256:{hashlib.sha256(start.data).hexdigest()}"
-    stored = settings.stored() | {"start": digest, "precision": device.precision}
+    stored: dict[str, Any] = settings.stored() | {"start": digest, "precision": device.precision}
     if settings.objective:
         probe = np.random.default_rng(0).uniform(0, 0.01 * settings.unit, settings.solid_tensor.shape)
         value = settings.objective(

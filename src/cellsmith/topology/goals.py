@@ -115,4 +115,4 @@ def goal_of(settings: Settings, device: Device) -> Goal:
         )
 
     function = isotropic if settings.symmetry == "isotropic" else aim
-    return Goal(0 * solid, 0 * solid, function, settings.volume, STIFF, replayable=not settings.objective)
+    return Goal(0 * solid, 0 * solid, function, settings.volume, STIFF, waits=bool(settings.objective))

@@ -145,7 +145,7 @@ class Model:
         self._record = _record.bind(
             programs, stored, self._sums, *here, self._trial, self._slope, x, state, *tail, **grid.options()
         )
-        self.loop = DeviceLoop(self.step, state[:1])
+        self.loop = DeviceLoop(self.step, state[:1], waits=problem.objective.goal.waits)
 
     def begin(self, sigma: float) -> None:
         """Start from x, with the gradient there."""
@@ -163,7 +163,5 @@ class Model:
         _recur(1, state, grid.ranks.sum_(self._sums.sum(0)))
 
     def run(self, steps: int) -> None:
-        # A user's function may read the device, which a captured graph cannot do.
-        advance = self.loop.advance if self.problem.objective.goal.replayable else self.step
         for _ in range(steps):
-            advance()
+            self.loop.advance()

@@ -52,7 +52,7 @@ class Goal:
     function: TensorFunction | None = None
     volume: float | None = None
     volume_weight: float = 1.0
-    replayable: bool = True  # the function is known not to make the host wait
+    waits: bool = False  # a user's function may make the host wait
 
 
 class Objective:

@@ -1,8 +1,8 @@
 """The stages of one attempt at a design, from a coarse grid to the one asked for.
 
 A cell that is to be made is shaped *robustly*: the filtered density is cut both above and below 1/2, and the
-eroded and the dilated cell must both meet the goal. That rules out grey hinges and near contacts. The cuts
-sharpen and close in stage by stage, and a last stage settles the surface on the full grid. Each further
+eroded and the dilated cell must both come near the goal. That rules out grey hinges and near contacts. The
+cuts sharpen and close in stage by stage, and a last stage settles the surface on the full grid. Each further
 attempt may have finer members than the one before, as far as the grid and the least feature allow.
 """
 
@@ -136,7 +136,9 @@ def first_density(settings: Settings, attempt: int) -> np.ndarray:
     mean = settings.volume or 0.5
     if settings.maximize and field.ndim == 3 and attempt == 0:
         return np.clip(foam(field.shape, mean) + 0.1 * field, 0, 1)
-    return np.clip(mean + min(mean, 1 - mean) * field, 0, 1)
+    if mean > 0.5:  # it must dip below the cuts somewhere, or no hole would open
+        return np.clip(0.5 + 0.5 * (field - np.quantile(field, 1 - mean)), 0, 1)
+    return np.clip(mean + mean * field, 0, 1)
 
 
 def _shortage(settings: Settings, plan: list[Stage], device: Device, ranks: Ranks) -> str:

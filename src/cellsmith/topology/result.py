@@ -121,7 +121,7 @@ class Design:
                     packing: Any = "zlib" if name == "solid" else None
                     file.createVariable(name, values.dtype, dimensions, packing, complevel=1)[...] = values
         except (OSError, RuntimeError) as error:  # the library reports a full disk as either
-            raise OSError(f"cannot write {path}: {error}; make room, and resume") from error
+            raise OSError(f"cannot write {path}: {error}") from error
 
     @classmethod
     def load(cls, path: str | Path) -> "Design":

@@ -1,5 +1,6 @@
 """Densities to start from. They are host arrays on any grid, and do not depend on the ranks."""
 
+import math
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from cellsmith.core.device import choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.topology.symmetry import symmetrize
 from cellsmith.voxels.grid import Grid
-from cellsmith.voxels.homogenize import MOST_VOXELS
 
 OVERSHOOT = 0.05  # beyond 0 and 1 that is clipped, as is left by resampling
+READING_BYTES = 32  # for each value
 
 
 def noise(lengths: np.ndarray, symmetry: str, nodal: bool, seed: list[int]) -> np.ndarray:
@@ -41,9 +42,15 @@ def foam(shape: tuple[int, ...], volume: float) -> np.ndarray:
     return np.clip(1.5 - gap / (np.quantile(gap, volume) + 1e-9), 0, 1)
 
 
+def _check_size(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) * READING_BYTES > choose_device("cpu").free_bytes():
+        raise InputError(f"its {' x '.join(map(str, shape))} values do not fit in the free memory")
+
+
 def _read(path: Path) -> np.ndarray:
     if path.suffix.lower() == ".npy":
-        return np.load(path, mmap_mode="r")
+        _check_size((mapped := np.load(path, mmap_mode="r")).shape)
+        return mapped
     import netCDF4
 
     with netCDF4.Dataset(path) as file:
@@ -54,8 +61,7 @@ def _read(path: Path) -> np.ndarray:
         variable = file["density"]
         if (framed := variable.dimensions[:1] == ("frame",)) and not len(variable):
             raise InputError("it has no frames")
-        if np.prod(variable.shape[framed:], dtype=float) > MOST_VOXELS:
-            raise InputError(f"it has more than {MOST_VOXELS:,} voxels")
+        _check_size(variable.shape[framed:])
         density = np.ma.filled((variable[-1] if framed else variable[...]).astype(float), np.nan)
         axes = [name.removeprefix("n") for name in variable.dimensions[framed:]]
         return density.transpose(np.argsort(axes)) if set(axes) <= set("xyz") else density.squeeze()
@@ -71,8 +77,8 @@ def as_start(given: Any, dimension: int) -> np.ndarray | None:
             given = _read(Path(given))
         given = getattr(given, "density", given)
         start = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
-    except (OSError, ValueError, EOFError, RuntimeError, MemoryError) as error:
-        raise InputError(f"cannot read {name} as .npy or NetCDF: {error}") from error
+    except (OSError, ValueError, EOFError, RuntimeError, AttributeError) as error:
+        raise InputError(f"cannot read {name} (.npy or NetCDF): {error}") from error
     if start.dtype.kind not in "biuf" or start.ndim != dimension or not start.size:
         raise InputError(
             f"{name} must be a {dimension}D array of numbers; it is {start.shape} of {start.dtype}"

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from cellsmith.core.errors import InputError
+from cellsmith.topology.tables import FORMS, read_tensor, read_text
 from cellsmith.voxels.element import Element, isotropic
 from cellsmith.voxels.phases import Material, parse_material, parse_values
 from cellsmith.voxels.properties import bounds, mean_moduli
 
-FORMS = "K=...,G=... or E=...,nu=... or k=... or a file with the tensor"
 MODULI = {"bulk": "K", "shear": "G", "conductivity": "k"}
-MOST_BYTES = {".json": 256 << 20, "": 1 << 20}  # JSON may hold the results of a campaign
 ASYMMETRY = 1e-3  # of the largest entry: what rounding to three digits leaves
 FAINTEST = 1e-5  # of the solid, for the tensor's smallest eigenvalue; void is 1e-6 while the design is grey
 
@@ -37,74 +36,6 @@ def _is_file(given: Any) -> bool:
     return isinstance(given, Path) or (
         isinstance(given, str) and ("=" not in given or Path(given[:250]).is_file())
     )
-
-
-def _text(path: Path) -> str:
-    if path.stat().st_size > (most := MOST_BYTES.get(path.suffix.lower(), MOST_BYTES[""])):
-        raise InputError(f"it is larger than {most >> 20} MiB")
-    return path.read_text(encoding="utf-8-sig")
-
-
-def _number(cell: str) -> float | None:
-    try:
-        return float(cell.replace("\N{MINUS SIGN}", "-").replace(",", "."))
-    except ValueError:
-        return None
-
-
-def _table(text: str) -> list[list[float]]:
-    """The rows of numbers. Titles, headers, comments, brackets, and labels before a row are passed over."""
-    rows: list[tuple[bool, list[float]]] = []
-    for count, line in enumerate(text.splitlines(), 1):
-        line = line.partition("#")[0].strip()
-        # A comma between digits is a decimal one if it is in quotes, or if something else parts the cells.
-        if re.search(r'"[^",]*\d,\d+([eE][-+]?\d+)?"|\d,\d[^,]*[;\t][^,]*\d|\d[^,]*[;\t][^,]*\d,\d', line):
-            cells = [
-                a or b
-                for a, b in re.findall(r'"([^"]*)"|([^\s;",][^\s;"]*)', re.sub(r',(?=")|(?<="),', ";", line))
-            ]
-        else:
-            cells = re.findall(r"""[^\s,;|"'\[\]()]+""", line)
-        numbers = [_number(cell) for cell in cells]
-        worded = numbers[:1] == [None]
-        while numbers and numbers[0] is None:
-            del numbers[0], cells[0]
-        if None in numbers and rows:
-            raise InputError(f"line {count} has {cells[numbers.index(None)]!r} among its numbers")
-        if len(numbers) > 1 and None not in numbers:
-            rows.append((worded, [number for number in numbers if number is not None]))
-    return _without_numbering([row for worded, row in rows if not worded or len(row) == len(rows[-1][1])])
-
-
-def _without_numbering(rows: list[list[float]]) -> list[list[float]]:
-    """Drop a header, and first column, that count from 0 or 1, as those of pandas do."""
-    if len(rows) < 3 or rows[0] not in (list(range(len(rows) - 1)), list(range(1, len(rows)))):
-        return rows
-    return [
-        row[1:] if row[0] == n and len(row) == len(rows) else row
-        for n, row in zip(rows[0], rows[1:], strict=True)
-    ]
-
-
-def read_tensor(path: Path) -> Any:
-    """From .npy, from JSON (a matrix, or the result of `homogenize`), or from a table in text or CSV."""
-    if not path.is_file():
-        raise InputError(f"the target {str(path)!r} is not a file; give {FORMS}")
-    try:
-        if path.suffix.lower() == ".npy":
-            return np.load(path, mmap_mode="r")
-        if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-            raise InputError("save the sheet as CSV")
-        if path.suffix.lower() != ".json":
-            return _table(_text(path))
-        stored = json.loads(_text(path))
-        if isinstance(stored, dict) and not (stored := stored.get("stiffness") or stored.get("conductivity")):
-            raise InputError("it has no entry named stiffness or conductivity")
-        return stored
-    except UnicodeDecodeError:
-        raise InputError(f"cannot read the tensor in {path}: it is not UTF-8 text; save it as that") from None
-    except (OSError, ValueError, EOFError, RecursionError) as error:
-        raise InputError(f"cannot read the tensor in {path}: {error}") from error
 
 
 def _checked_tensor(given: Any, dimension: int) -> tuple[np.ndarray, bool]:
@@ -181,7 +112,7 @@ def _chosen_crystal(path: Path, results: list[dict], choice: str) -> dict:
 def read_crystal(path: Path, choice: str) -> Material:
     """The Hill moduli, in GPa, of a result of `cellsmith elastic`."""
     try:
-        stored = json.loads(_text(path))
+        stored = json.loads(read_text(path))
         if not isinstance(stored, dict) or stored.get("format") != "cellsmith-elastic":
             raise InputError("it was not written by `cellsmith elastic`")
         if stored["format_version"] > 1:
