@@ -35,7 +35,7 @@ def main(folder):
             else f"{cell.bound_shares['K']:.1%} of the bound"
         )
         axes.set_title(f"{title}\n{outcome}", fontsize=11)
-    figure.savefig(pictures[0], dpi=100)
+    figure.savefig(pictures[0], dpi=100, bbox_inches="tight")
     cellsmith.export(cellsmith.design((64, 64), target="E=0.08,nu=-0.3"), pictures[1], overwrite=True)
     for path in pictures:
         Image.open(path).convert("RGB").quantize(128).save(path, optimize=True)

@@ -9,8 +9,15 @@ from support import ROOT, data
 from support.assembled import Assembled, hooke
 
 from cellsmith import Design, DesignProblem, InputError, design, homogenize
+from cellsmith.core.device import choose_device
+from cellsmith.topology import plan
 from cellsmith.topology.design import MissedTarget
+from cellsmith.topology.finishing import Finisher, binary
+from cellsmith.topology.goals import goal_of
+from cellsmith.topology.problem import Problem
+from cellsmith.topology.settings import Settings
 from cellsmith.topology.shapes import Ball, cavities, hinges, sound
+from cellsmith.voxels.grid import ALONE
 
 TARGET = "K=0.1,G=0.05"
 pytestmark = pytest.mark.filterwarnings("error::cellsmith.topology.design.MissedTarget")
@@ -217,6 +224,18 @@ def test_the_sound_part_of_any_cell_can_be_made(shape, feature):
             joined_ones += 1
             assert_can_be_made(solid, feature)
     assert joined_ones >= 3
+
+
+def test_thin_members_that_carry_load_are_thickened_and_others_removed():
+    cut = np.zeros((24, 24), bool)
+    cut[:8, :8] = cut[4] = cut[:, 4] = True  # blocks, joined by lines
+    cut[8:12, 1] = cut[15:18, 15:18] = True  # a whisker and an island
+    settings, device, ball = Settings.of(cut.shape, target=TARGET), choose_device("cpu"), Ball(3, (1, 1))
+    formulation = plan.formulation(settings, goal_of(settings, device), plan.stages(settings, 0, True)[-1])
+    problem = Problem(plan.grid_of(settings, cut.shape, device, ALONE), binary(formulation))
+    solid = Finisher(problem, "none", ball, cut, 0).solid
+    assert not sound(cut, ball)[1] and not solid[11, 1] and not solid[16, 16]
+    assert_can_be_made(solid, 3)
 
 
 def test_hinges_and_cavities_across_the_boundary():
