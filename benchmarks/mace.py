@@ -16,6 +16,7 @@ from measuring import atom_calls, check, command, fastest, main, peer, saved, sc
 import cellsmith
 
 MODELS = ("mp-0-small", "mpa-0")
+FEW = 3  # crystals for symmetrix, which takes seconds to prepare each set of elements
 
 
 def titanate():
@@ -29,7 +30,7 @@ def titanate():
 def contest(python, file, structures, radials):
     """Print the microseconds an atom of each engine. Return turbomace's over ours."""
     model, atoms = cellsmith.load_model(file, "cpu"), sum(map(len, structures))
-    few = saved(structures[:10], "few.extxyz")  # symmetrix takes seconds to prepare each set of elements
+    few = saved(structures[:FEW], "few.extxyz")
     theirs = {
         "symmetrix-xl": peer(python, "symmetrix", path=few, model=file),
         "turbomace": peer(python, "turbomace", path=saved(structures), model=file, radials=radials),
