@@ -1,8 +1,8 @@
 """Speed of MACE models. docs/performance-relax.md holds the results.
 
-python benchmarks/mace.py engines WBM FOLDER PYTHON     against turbomace and symmetrix-xl, in that Python
-python benchmarks/mace.py torchsim WBM FOLDER PYTHON    30 FIRE steps, against TorchSim with mace-torch
-python benchmarks/mace.py start WBM FOLDER              time and memory to the first result
+python benchmarks/relax_mace.py engines WBM FOLDER PYTHON     against turbomace and symmetrix-xl, in that Python
+python benchmarks/relax_mace.py torchsim WBM FOLDER PYTHON    30 FIRE steps, against TorchSim with mace-torch
+python benchmarks/relax_mace.py start WBM FOLDER              time and memory to the first result
 
 FOLDER holds mp-0-small.model and mpa-0.model. They are published files under these names, or come from
 `python tests/support/make_mace.py FOLDER 128 all - mp-0-small mpa-0`.
