@@ -8,7 +8,7 @@ python benchmarks/relax.py start WBM                    time to the first result
 python benchmarks/relax.py vacancy                      the optimizer's share in a large cell
 python benchmarks/relax.py calculator                   one small structure, against sevenn's calculator
 python benchmarks/relax.py paths                        every command and function, at three sizes
-python benchmarks/relax.py gpu WBM [FOLDER]             full batches; FOLDER is as for mace.py
+python benchmarks/relax.py gpu WBM [FOLDER]             full batches; FOLDER is as for relax_mace.py
 """
 
 import subprocess

@@ -1,4 +1,4 @@
-"""The peers' side of relax.py and mace.py. It runs in the peer's own environment, without cellsmith.
+"""The peers' side of relax.py and relax_mace.py. It runs in the peer's own environment, without cellsmith.
 
 python relax_peers.py FUNCTION JSON    calls a function below with those arguments, and prints its JSON result
 """

@@ -58,4 +58,5 @@ def main() -> None:
         note(f"error: out of memory. {error}")
         sys.exit(1)
     finally:
-        gc.freeze()  # likewise as the interpreter ends
+        if "triton" not in sys.modules:  # whose bindings would print a list of what was not collected
+            gc.freeze()  # likewise as the interpreter ends
