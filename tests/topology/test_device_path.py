@@ -1,5 +1,8 @@
 """What a GPU would run: no host waits, a few scalars read, reports a step late, and the Triton kernels."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +21,7 @@ from cellsmith.topology.optimizers import Linearized
 from cellsmith.topology.problem import Problem
 from cellsmith.topology.settings import Settings
 from cellsmith.voxels.grid import ALONE
+from cellsmith.voxels.solver import Solver
 
 TARGET = "K=0.1,G=0.05"
 
@@ -83,6 +87,22 @@ def test_a_late_report_changes_nothing(monkeypatch):
     monkeypatch.setitem(DeviceLoop.LAG, "cpu", 1)
     late = design((20, 20), target=TARGET, phase_field=1, device="cpu")
     assert (late.density == prompt.density).all() and late.counts == prompt.counts
+
+
+def test_a_stage_frees_its_memory_before_the_next_takes_any(monkeypatch):
+    earlier, plain = [], Solver.__init__
+
+    def watched(solver, grid, *args, **options):
+        assert sum(u() is not None for u in earlier) <= (grid.shape != (96, 96))  # shaping has two solvers
+        plain(solver, grid, *args, **options)
+        earlier.append(weakref.ref(solver.u))
+
+    monkeypatch.setattr(Solver, "__init__", watched)
+    gc.disable()
+    try:
+        assert design((96, 96), target=TARGET).converged and len(earlier) == 5
+    finally:
+        gc.enable()
 
 
 def every_kernel():

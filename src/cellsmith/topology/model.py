@@ -6,6 +6,8 @@ inner products of the stored pairs (s, y), so a step passes over those fields ju
 """
 
 import itertools
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -145,7 +147,8 @@ class Model:
         self._record = _record.bind(
             programs, stored, self._sums, *here, self._trial, self._slope, x, state, *tail, **grid.options()
         )
-        self.loop = DeviceLoop(self.step, state[:1], waits=problem.objective.goal.waits)
+        step = partial(Model.step, weakref.proxy(self))  # a cycle would keep the memory from the next stage
+        self.loop = DeviceLoop(step, state[:1], waits=problem.objective.goal.waits)
 
     def begin(self, sigma: float) -> None:
         """Start from x, with the gradient there."""

@@ -52,14 +52,18 @@ class Law:
         slope = step.square().neg_().add_(1).mul_(beta / (low + high))
         return slope if order == 1 else slope.mul_(step).mul_(-2 * beta)
 
+    def _raised(self, y: torch.Tensor, power: int) -> torch.Tensor:
+        """rho(y)^power, in one new field."""
+        return self.density(y).pow_(power) if self.sharpness else y.pow(power)
+
     def scale(self, y: torch.Tensor, order: int = 0) -> torch.Tensor:
         """s(y), or its first or second derivative."""
-        p, solid, rho = self.power, 1 - self.void, self.density(y)
+        p, solid = self.power, 1 - self.void
         if order == 0:
-            return rho.pow(p).mul_(solid).add_(self.void)
-        result = rho.pow(p - 1).mul_(self.density(y, order))
+            return self._raised(y, p).mul_(solid).add_(self.void)
+        result = self.density(y, order).mul_(self._raised(y, p - 1))
         if order == 2:
-            result.addcmul_(rho.pow(max(p - 2, 0)), self.density(y, 1).square_(), value=p - 1)
+            result.addcmul_(self._raised(y, max(p - 2, 0)), self.density(y, 1).square_(), value=p - 1)
         return result.mul_(solid * p)
 
 
