@@ -1,6 +1,6 @@
 """Speed of MACE models. docs/performance-relax.md holds the results.
 
-python benchmarks/relax_mace.py engines WBM FOLDER PYTHON     against turbomace and symmetrix-xl, in that Python
+python benchmarks/relax_mace.py engines WBM FOLDER PYTHON     against turbomace and symmetrix-xl
 python benchmarks/relax_mace.py torchsim WBM FOLDER PYTHON    30 FIRE steps, against TorchSim with mace-torch
 python benchmarks/relax_mace.py start WBM FOLDER              time and memory to the first result
 
