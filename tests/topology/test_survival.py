@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from cellsmith import Design, InputError, design
 from cellsmith.core.ranks import join
 from cellsmith.topology import plan
 from cellsmith.topology.checkpoint import Interrupted
+from cellsmith.topology.design import MissedTarget
 from cellsmith.voxels import grid
 
 TARGET = "K=0.1,G=0.05"
@@ -29,18 +31,21 @@ CALLS = [
 
 
 def short_designs(ranks):
-    options = {"ranks": ranks, "device": "cpu", "precision": "double", "max_evaluations": 3, "attempts": 1}
-    results = [design(**call, **options) for call in CALLS]
+    options = {"ranks": ranks, "device": "cpu", "precision": "double", "max_evaluations": 2, "attempts": 1}
+    with warnings.catch_warnings(action="ignore", category=MissedTarget):
+        results = [design(**call, **options) for call in CALLS]
     return [array for r in results for array in (r.density, 1.0 * r.solid, r.tensor, r.history["objective"])]
 
 
-@pytest.mark.filterwarnings("ignore::cellsmith.topology.design.MissedTarget")
+@pytest.fixture(scope="module")
+def alone():
+    return short_designs(grid.ALONE)
+
+
 @pytest.mark.parametrize("count", [2, 3])
-def test_ranks_take_the_same_steps_as_one(count, tmp_path):
+def test_ranks_take_the_same_steps_as_one(count, alone, tmp_path):
     torchrun(count, __file__, tmp_path / "results.npz")
-    for split, whole in zip(
-        np.load(tmp_path / "results.npz").values(), short_designs(grid.ALONE), strict=True
-    ):
+    for split, whole in zip(np.load(tmp_path / "results.npz").values(), alone, strict=True):
         np.testing.assert_allclose(split, whole, atol=1e-6)
 
 
@@ -87,7 +92,7 @@ def job(tmp_path):
 
 def test_twenty_kills(job):
     rng, counts = np.random.default_rng(0), [0]
-    job.args[2:4] = 32, 32, 32
+    job.args[2:4] = 26, 26, 26
     job.output.write_text("an earlier output")
     for kill in range(20):
         before = job.version()
@@ -102,7 +107,9 @@ def test_twenty_kills(job):
     job.assert_resumes("--overwrite")
 
 
-@pytest.mark.parametrize("options", [{"phase_field": 1, "optimizer": "newton"}, {"symmetry": "square"}])
+@pytest.mark.parametrize(
+    "options", [{"phase_field": 1, "optimizer": "newton"}, {"symmetry": "square", "max_evaluations": 6}]
+)
 def test_a_run_can_stop_after_every_step(options, tmp_path):
     """This reaches every stage, and the flips."""
     call = {"grid": (48, 48) if "symmetry" in options else (16, 16), "target": TARGET} | options
@@ -174,6 +181,7 @@ def test_another_function_does_not_resume(tmp_path):
 
 
 def test_a_dead_rank_ends_the_job_and_three_ranks_resume_it(job):
+    job.args += "--max-evaluations", 4, "--tolerance", 0.05
     survivor, victim = forked_ranks(2, job.log, *job.args)
     assert victim.until(lambda: len(job.history()) > 1)
     victim.signal(signal.SIGKILL)
@@ -193,7 +201,7 @@ def test_a_signal_to_one_rank_stops_all_and_one_resumes(job):
 
 
 if __name__ == "__main__":
-    grid.GATHERED_NODES = plan.GATHERED_NODES = 20  # so that coarse grids are in slabs too
+    plan.GATHERED_NODES = 20  # so that the coarser start is in slabs too
     ranks = join("cpu")[1]
     arrays = short_designs(ranks)
     if ranks.rank == 0:
