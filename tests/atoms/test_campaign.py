@@ -15,6 +15,8 @@ from support.structures import crystals
 
 COUNT = 240
 
+pytestmark = pytest.mark.xdist_group("campaign")  # one worker runs the undisturbed job
+
 
 class Job:
     def __init__(self, source, folder):
