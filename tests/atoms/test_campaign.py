@@ -79,8 +79,9 @@ def test_twenty_kills(job, expected):
         assert job.output.read_text() == "an earlier output"
     sizes = {path: path.stat().st_size for path in job.journal.glob("*.records")}
     assert sum(size > 0 for size in sizes.values()) > 3
+    (scratch := job.output.with_name(".0123abcd.out.extxyz")).write_text("left by a kill in the last write")
     assert job.start("--resume", "--overwrite").end()[0] == 0
-    assert job.output.read_bytes() == expected
+    assert job.output.read_bytes() == expected and not scratch.exists()
 
 
 def test_a_torn_record_is_done_again_and_no_other(job, expected):

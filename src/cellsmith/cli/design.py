@@ -20,7 +20,7 @@ from cellsmith.cli.common import (
 )
 from cellsmith.cli.homogenize import numbers
 from cellsmith.core.errors import InputError
-from cellsmith.core.output import check_output
+from cellsmith.core.output import check_output, remove_scratch
 
 if TYPE_CHECKING:
     from cellsmith.core.device import Device
@@ -98,7 +98,8 @@ def design(
                     result.save(output)
             except OSError as error:
                 raise OSError(f"{error}; make room, and resume") from error
-            checkpoint.discard(saved, output)
+            saved.unlink(missing_ok=True)
+            remove_scratch(saved, output)
     if ranks.rank == 0:
         finish(result.summary(), str(result), result.seconds | timers.seconds(), as_json, result.converged)
 

@@ -1,5 +1,6 @@
 """Output files appear whole or not at all, and replace nothing unasked."""
 
+import glob
 import os
 import secrets
 from collections.abc import Iterator
@@ -32,3 +33,10 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_scratch(*paths: Path) -> None:
+    """Remove what `replacing` left of these files in runs that were killed."""
+    for path in paths:
+        for stale in path.parent.glob(f".{'[0-9a-f]' * 8}.{glob.escape(path.name)}"):
+            stale.unlink(missing_ok=True)

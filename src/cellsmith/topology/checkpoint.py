@@ -1,6 +1,5 @@
 """Where a design stands, and the file that lets it go on from there, on any number of ranks."""
 
-import glob
 import json
 import time
 import warnings
@@ -117,10 +116,3 @@ class Checkpoint:
                 np.savez(file, **arrays)
         except OSError as error:
             raise OSError(f"cannot write {path}: {error.strerror or error}; make room, and resume") from error
-
-
-def discard(path: Path, output: Path) -> None:
-    """Remove a checkpoint, and the scratch files that killed runs left of it and of the output."""
-    patterns = [f".{'[0-9a-f]' * 8}.{glob.escape(file.name)}" for file in (path, output)]
-    for stale in [path, *(found for pattern in patterns for found in path.parent.glob(pattern))]:
-        stale.unlink(missing_ok=True)
