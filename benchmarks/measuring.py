@@ -1,4 +1,4 @@
-"""What the benchmarks of the atoms side share."""
+"""What the benchmarks of relaxation and design share."""
 
 import json
 import os

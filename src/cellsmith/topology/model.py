@@ -125,9 +125,7 @@ class Model:
         self.problem, self.x, grid = problem, x, problem.grid
         self.point, self.gradient, self._trial, self._slope = (new_field(grid) for _ in range(4))
         size, programs = x.numel(), blocks(x.numel(), CHUNK * grid.lanes)
-        self._stored = stored = grid.device.zeros(
-            2 * PAIRS, blocks(size, 512) * 512 + 40, dtype=torch.float64
-        )
+        stored = grid.device.zeros(2 * PAIRS, blocks(size, 512) * 512 + 40, dtype=torch.float64)
         self.state = state = grid.device.zeros(GRAM + 2 * PAIRS**2, dtype=torch.float64)
         self._squares = grid.device.zeros(programs, dtype=torch.float64)
         self._sums = grid.device.zeros(programs, 4 * PAIRS, dtype=torch.float64)
