@@ -168,3 +168,8 @@ def test_flat_arrays_are_taken_and_misuse_is_named():
     with pytest.raises(InputError, match=r"shape \(19, 7\)"):
         problem.value_and_gradient(rho.T)
     assert_near(problem.value_and_gradient(rho.ravel())[1], problem.value_and_gradient(rho)[1].ravel(), 1e-7)
+
+
+def test_the_precision_may_have_any_letter_case():
+    upper, lower = (DesignProblem((8, 8), {"k": 0.3}, precision=name) for name in ("DOUBLE", "double"))
+    assert upper.tolerance == lower.tolerance

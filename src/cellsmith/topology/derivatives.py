@@ -33,7 +33,7 @@ class DesignProblem:
         if settings.symmetry != "none" or not settings.phase_field:
             raise InputError("a DesignProblem needs a phase_field weight, and takes no symmetry")
         plan.check_memory(settings, stages, chosen, ALONE)
-        self.tolerance = tolerance or TOLERANCES[precision]
+        self.tolerance = tolerance or TOLERANCES[chosen.precision]
         self._grid = plan.grid_of(settings, settings.grid, chosen, ALONE)
         self._problem = Problem(self._grid, plan.formulation(settings, goal_of(settings, chosen), stages[0]))
         self._density: torch.Tensor | None = None
