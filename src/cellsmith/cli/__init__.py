@@ -43,9 +43,8 @@ def _options(
 
 
 def main() -> None:
-    gc.set_threshold(
-        200_000
-    )  # collecting while PyTorch and SciPy load frees nothing, and takes half a second
+    # Collecting while PyTorch and SciPy load frees nothing, and takes half a second.
+    gc.set_threshold(200_000)
     try:
         app(prog_name="cellsmith")
     except InputError as error:

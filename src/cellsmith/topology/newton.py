@@ -44,8 +44,7 @@ class Newton(Optimizer):
         squares = self._steihaug(scale, radius)
         trial = torch.addcmul(x, self._step, scale, out=self._residual).clamp_(0, 1)
         step = torch.sub(trial, x, out=self._step)
-        slope, curvature, length = read(mean(g, step), mean(self._times(step), step), squares.sqrt())
-        self._length = length
+        slope, curvature, self._length = read(mean(g, step), mean(self._times(step), step), squares.sqrt())
         return trial, -slope - 0.5 * curvature
 
     def _steihaug(self, scale: torch.Tensor, radius: float) -> torch.Tensor:

@@ -13,15 +13,15 @@ from cellsmith.core.output import replacing
 from cellsmith.topology.targets import MODULI, miss, upper_bounds
 from cellsmith.voxels.element import Element
 from cellsmith.voxels.phases import Material, parse_material
-from cellsmith.voxels.properties import constants, mean_moduli
-from cellsmith.voxels.result import convention, tensor_lines
+from cellsmith.voxels.properties import mean_moduli
+from cellsmith.voxels.result import Effective, tensor_lines
 
 FORMAT, FORMAT_VERSION = "cellsmith design", 1
 FACTS = ("objective", "volume", "shortfalls", "cavities", "counts")
 
 
 @dataclass(frozen=True)
-class Design:
+class Design(Effective):
     """`tensor`, `volume` and `objective` are of the 0/1 cell `solid`; with `phase_field`, of `density`."""
 
     density: np.ndarray = field(repr=False)
@@ -46,20 +46,8 @@ class Design:
         return Element(len(self.settings["grid"]), bool(self.material.young))
 
     @property
-    def stiffness(self) -> np.ndarray | None:
-        return self.tensor if self.element.elastic else None
-
-    @property
-    def conductivity(self) -> np.ndarray | None:
-        return None if self.element.elastic else self.tensor
-
-    @property
     def converged(self) -> bool:
         return not self.shortfalls
-
-    @property
-    def constants(self) -> dict[str, float | None]:
-        return constants(self.tensor, self.element.elastic)
 
     @property
     def target(self) -> np.ndarray | None:
@@ -86,7 +74,7 @@ class Design:
             "cellsmith": __version__,
             "converged": self.converged,
             "stiffness" if self.element.elastic else "conductivity": self.tensor.tolist(),
-            "convention": convention(self.element, self.settings["plane"]),
+            "convention": self.convention,
             "constants": self.constants,
             "miss": self.miss,
             "bound_shares": self.bound_shares,

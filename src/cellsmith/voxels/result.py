@@ -1,6 +1,7 @@
 """The result of a homogenization, as an object, as JSON and as text."""
 
 import json
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,35 @@ from cellsmith.voxels.phases import Material, are_elastic, label_name, parse_lab
 FORMAT, FORMAT_VERSION = "cellsmith homogenize", 1
 
 
+class Effective(ABC):
+    """What follows from a cell's effective tensor, whether the cell was given or designed."""
+
+    tensor: np.ndarray
+    settings: dict[str, Any]
+
+    @property
+    @abstractmethod
+    def element(self) -> Element: ...
+
+    @property
+    def stiffness(self) -> np.ndarray | None:
+        return self.tensor if self.element.elastic else None
+
+    @property
+    def conductivity(self) -> np.ndarray | None:
+        return None if self.element.elastic else self.tensor
+
+    @property
+    def constants(self) -> dict[str, float | None]:
+        return properties.constants(self.tensor, self.element.elastic)
+
+    @property
+    def convention(self) -> str:
+        return convention(self.element, self.settings["plane"])
+
+
 @dataclass(frozen=True)
-class Homogenized:
+class Homogenized(Effective):
     """`iterations` and `error`, the diagonal's estimated relative error, have an entry for each case."""
 
     tensor: np.ndarray
@@ -37,26 +65,10 @@ class Homogenized:
         return Element(len(self.settings["shape"]), are_elastic(self.phases))
 
     @property
-    def stiffness(self) -> np.ndarray | None:
-        return self.tensor if self.element.elastic else None
-
-    @property
-    def conductivity(self) -> np.ndarray | None:
-        return None if self.element.elastic else self.tensor
-
-    @property
-    def constants(self) -> dict[str, float | None]:
-        return properties.constants(self.tensor, self.element.elastic)
-
-    @property
     def bounds(self) -> dict[str, dict[str, float]]:
         kind = (self.element.dimension, self.element.elastic, self.settings["plane"])
         tensors = [self.phases[label].tensor(*kind) for label in self.fractions]
         return properties.bounds(tensors, list(self.fractions.values()), self.element.elastic)
-
-    @property
-    def convention(self) -> str:
-        return convention(self.element, self.settings["plane"])
 
     def summary(self) -> dict[str, Any]:
         return {
