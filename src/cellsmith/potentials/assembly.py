@@ -79,7 +79,7 @@ class Assembly:
 
     def __init__(self, batch: Batch, neighbours: Neighbours) -> None:
         self.batch, self.neighbours = batch, neighbours
-        self.energies = batch.device.zeros(batch.atoms, dtype=torch.float64)
+        self.energies = batch.energies
         self.gradients = torch.zeros_like(neighbours.vectors)
         self._virials = batch.device.zeros(batch.atoms, 9, dtype=torch.float64)
 

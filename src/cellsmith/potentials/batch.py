@@ -54,6 +54,7 @@ class Batch:
         self.active = device.zeros(slots, dtype=torch.bool)  # running, and its neighbours fit this step
         # A potential writes these for active slots, and leaves the others as they are.
         self.energy = device.zeros(slots, dtype=f64)
+        self.energies = device.zeros(atoms, dtype=f64)  # each atom's share, where the potential has one
         self.forces = device.zeros(atoms, 3, dtype=f64)
         self.virial = device.zeros(slots, 3, 3, dtype=f64)  # dE/dstrain = stress x volume
         # On the host, for outside models.
