@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -153,10 +153,7 @@ class AseCalculator(Outside):
         batch.energy[slot] = float(atoms.get_potential_energy())
 
 
-def as_potential(model: Any) -> Potential:
-    """Whatever `relax` takes as a model."""
-    if isinstance(model, str | Path):
-        return load_model(model)
+def _adapt(model: Any) -> Potential:
     if isinstance(own := getattr(model, "potential", model), Potential):
         return own
     if hasattr(model, "get_forces") and not hasattr(model, "positions"):
@@ -169,3 +166,48 @@ def as_potential(model: Any) -> Potential:
         f"a {type(model).__name__} is not a model; give a name, the result of load_model, "
         "an ASE calculator, a TorchSim model or a batched PyTorch model"
     )
+
+
+def _refuse_conflicts(
+    potential: Potential, device: str | torch.device | None, precision: str | None, head: str | None
+) -> None:
+    """An object has its device, precision and head already. A value that is given must agree."""
+
+    def refuse(option: str, value: object, fact: str) -> NoReturn:
+        raise InputError(
+            f"{option}={value!r} cannot be honoured: {potential.name} {fact}. "
+            f"Choose the {option} where the model is made, or give the model by its name or file"
+        )
+
+    opaque = isinstance(potential, AseCalculator)
+    if device is not None and str(device).strip().lower() != "auto":
+        if opaque:
+            refuse("device", device, "is an ASE calculator, which has its own")
+        if choose_device(device).where != potential.device.where:
+            refuse("device", device, f"is on {potential.device.where}")
+    if precision is not None:
+        if opaque:
+            refuse("precision", precision, "is an ASE calculator, which has its own")
+        dtype = potential.dtype if isinstance(potential, TorchModel) else potential.device.dtype
+        if choose_device("cpu", precision).dtype != dtype:
+            refuse("precision", precision, f"computes in {str(dtype).removeprefix('torch.')}")
+    if head is not None:
+        own = potential.describe().get("head")
+        if own is None:
+            refuse("head", head, "has no heads that cellsmith can choose from")
+        if str(head).lower() != own.lower():
+            refuse("head", head, f"was loaded with the head {own}")
+
+
+def as_potential(
+    model: Any,
+    device: str | torch.device | None = None,
+    precision: str | None = None,
+    head: str | None = None,
+) -> Potential:
+    """Whatever `relax` takes as a model. A name or a file is loaded, by default in single precision."""
+    if isinstance(model, str | Path):
+        return load_model(model, device, "single" if precision is None else precision, head)
+    potential = _adapt(model)
+    _refuse_conflicts(potential, device, precision, head)
+    return potential
