@@ -1,8 +1,20 @@
 """Structure files in and out. Nothing here imports torch, and ase.io (0.4 s) loads only where needed."""
 
-from cellsmith.atoms.files.formats import input_files
+from cellsmith.atoms.files.formats import Listing, input_files, list_inputs
 from cellsmith.atoms.files.objects import convert
-from cellsmith.atoms.files.reading import Unreadable, count_structures, read_structures
+from cellsmith.atoms.files.reading import Unreadable, count_structures, read_frames, read_structures
+from cellsmith.atoms.files.streams import is_stream
 from cellsmith.atoms.files.writing import Writer
 
-__all__ = ["Unreadable", "Writer", "convert", "count_structures", "input_files", "read_structures"]
+__all__ = [
+    "Listing",
+    "Unreadable",
+    "Writer",
+    "convert",
+    "count_structures",
+    "input_files",
+    "is_stream",
+    "list_inputs",
+    "read_frames",
+    "read_structures",
+]

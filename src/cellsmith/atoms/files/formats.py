@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import open_bytes, plain_name
+from cellsmith.atoms.files.streams import is_stream, open_bytes, plain_name
 from cellsmith.core.errors import InputError
 
 
@@ -89,24 +89,39 @@ def detect(path: Path, any_name: bool = True) -> str | None:
     return next(found, hinted[0] if hinted and any_name else None)
 
 
+@dataclass(frozen=True)
+class Listing:
+    files: list[Path]
+    skipped: dict[Path, int]  # for each folder that has any, its visible files that were not taken
+
+
 def input_files(paths: Sequence[str | Path], format: str | None = None) -> list[Path]:
+    return list_inputs(paths, format).files
+
+
+def list_inputs(
+    paths: Sequence[str | Path], format: str | None = None, ignored: Callable[[Path], bool] = lambda _: False
+) -> Listing:
     """The files named, and the structure files in and below the folders named, sorted within each."""
     format = checked_format(format)
     files = []
+    skipped = {}
     for path in map(Path, paths):
-        if not os.path.exists(path):
+        if not (os.path.lexists(path) or is_stream(path)):
             raise InputError(f"{path} does not exist")
         if not path.is_dir():
             files.append(path)
             continue
-        visible = list(_walk(path, {path.resolve()}))
+        visible = [file for file in _walk(path, {path.resolve()}) if not ignored(file)]
         chosen = [file for file in visible if _holds_structures(file, format)]
         if not chosen and format is not None:
             chosen = visible
         if not chosen:
             raise InputError(f"the folder {path} holds no structure files; if it does, give their --format")
         files += chosen
-    return files
+        if len(chosen) < len(visible):
+            skipped[path] = len(visible) - len(chosen)
+    return Listing(files, skipped)
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

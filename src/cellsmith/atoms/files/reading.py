@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,11 +26,23 @@ class Unreadable:
     reason: str
 
 
-def read_structures(paths: Sequence[str | Path], format: str | None = None) -> Iterator[Atoms | Unreadable]:
+def read_structures(
+    paths: Sequence[str | Path], format: str | None = None, types: Sequence[str] | None = None
+) -> Iterator[Atoms | Unreadable]:
     """Every structure, lazily and in order, with info["source"] and info["id"] unless it has its own."""
     format = checked_format(format)
     files = input_files(paths, format)
     return (item for path in files for item in _read_file(path, format))
+
+
+def read_frames(
+    path: Path,
+    format: str | None = None,
+    types: Sequence[str] | None = None,
+    wanted: Callable[[int], bool] = lambda _: True,
+) -> Iterator[tuple[int, Atoms | Unreadable]]:
+    """One file's structures with their frame numbers. `wanted` is asked once for each frame, in order."""
+    return (pair for pair in enumerate(_read_file(path, checked_format(format))) if wanted(pair[0]))
 
 
 def count_structures(paths: Sequence[str | Path], format: str | None = None) -> int | None:

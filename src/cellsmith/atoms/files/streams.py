@@ -30,6 +30,11 @@ def is_compressed(path: Path) -> bool:
     return path.suffix.lower() in COMPRESSIONS
 
 
+def is_stream(path: Path) -> bool:
+    """Whether it can be read only once: `-` for standard input, a pipe or a device."""
+    return str(path) == "-" or path.is_fifo() or path.is_char_device() or path.is_socket()
+
+
 def plain_name(path: Path) -> str:
     """The file's name without its compression suffix."""
     return path.stem if is_compressed(path) else path.name

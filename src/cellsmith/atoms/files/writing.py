@@ -37,6 +37,7 @@ class Writer:
 
     def __init__(self, path: Path, format: str | None, overwrite: bool, summary: Path | None = None) -> None:
         self.path, self.summary = Path(path), summary and Path(summary)
+        self.remarks: list[str] = []  # for the user, once the output is written
         suffix = format_named(Path(plain_name(self.path)).suffix)
         self.format = suffix if format is None else format_named(format)
         if format is not None and self.format not in _FORMATS:
