@@ -4,7 +4,7 @@ from cellsmith.atoms.files.formats import Listing, input_files, list_inputs
 from cellsmith.atoms.files.objects import convert
 from cellsmith.atoms.files.reading import Unreadable, count_structures, read_frames, read_structures
 from cellsmith.atoms.files.streams import is_stream
-from cellsmith.atoms.files.writing import Writer
+from cellsmith.atoms.files.writing import Writer, is_result
 
 __all__ = [
     "Listing",
@@ -13,6 +13,7 @@ __all__ = [
     "convert",
     "count_structures",
     "input_files",
+    "is_result",
     "is_stream",
     "list_inputs",
     "read_frames",

@@ -1,7 +1,9 @@
 """What every format shares: element names, fixed atoms, and which names are ours and which the user's."""
 
 import json
+import math
 import re
+import zlib
 from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import Any
@@ -9,19 +11,63 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
+from ase.cell import Cell
 from ase.data import atomic_numbers
 
 from cellsmith.core.errors import InputError
 
 VERSION_KEY = "cellsmith_format_version"
-VERSION = 1
+VERSION = 2
+# By these, later labels on a result are told from the run's own: the energy, the norms of the forces and
+# of the stress, and a hash of the head. Other programs carry `info` along when they compute new labels.
+CHECKSUMS_KEY = "cellsmith_checksums"
 
 # ASE's readers take these names for a calculator's results.
 CELL_RESULTS = frozenset(
     ["energy", "free_energy", "stress", "dipole", "magmom", "dielectric_tensor", "polarization"]
 )
 ATOM_RESULTS = frozenset(["forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges"])
-RUN_KEYS = frozenset(["status", "reason", "force_calls", "cell_relaxed", "model", "model_sha256", "settings"])
+RUN_KEYS = frozenset(
+    [
+        *("status", "reason", "force_calls", "cell_relaxed", "enthalpy", "volume_change"),
+        *("model", "model_sha256", "head", "settings", "cellsmith_job", "unsaved_constraints"),
+    ]
+)
+_NEW_IN_VERSION_2 = ("enthalpy", "volume_change")
+_ROUNDING = 1e-8  # ASE writes forces with eight decimals
+_NO_RESULTS: dict[str, Any] = {}
+_BLANK_ATOMS = vars(Atoms())
+_BLANK_CALCULATOR = vars(SinglePointCalculator(Atoms()))
+
+
+def new_atoms(
+    numbers: np.ndarray, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, info: dict[str, Any]
+) -> Atoms:
+    """Atoms that own these arrays. ASE's constructor checks and copies them, which takes ten times longer."""
+    atoms = Atoms.__new__(Atoms)
+    atoms.__dict__ = {
+        **_BLANK_ATOMS,
+        "arrays": {"numbers": numbers, "positions": positions},
+        "info": info,
+        "_cellobj": Cell(cell),
+        "_pbc": pbc,
+        "_celldisp": np.zeros((3, 1)),
+        "_constraints": [],
+    }
+    return atoms
+
+
+def attach_results(atoms: Atoms, results: dict[str, Any]) -> None:
+    """Give `atoms` a SinglePointCalculator that owns `results`, without a deep copy of `info`."""
+    state = new_atoms(atoms.numbers, atoms.positions, atoms.cell.array.copy(), atoms.pbc.copy(), {})
+    state.arrays = {name: array.copy() for name, array in atoms.arrays.items()}
+    calculator = SinglePointCalculator.__new__(SinglePointCalculator)
+    calculator.__dict__ = {**_BLANK_CALCULATOR, "atoms": state, "results": results, "parameters": {}}
+    atoms.calc = calculator
+
+
+def results_of(atoms: Atoms) -> dict[str, Any]:
+    return getattr(atoms.calc, "results", _NO_RESULTS)
 
 
 @lru_cache(maxsize=4096)
@@ -61,16 +107,69 @@ def input_name(name: str, taken: Container[str]) -> str:
     return input_name(name, taken) if name in taken else name
 
 
+def checksums(atoms: Atoms) -> list[float]:
+    results = results_of(atoms)
+    head = zlib.crc32(ascii(atoms.info["head"]).encode()) if "head" in atoms.info else 0
+    energy = float(results.get("energy", math.nan))
+    return [energy, _norm(results.get("forces")), _norm(results.get("stress")), float(head)]
+
+
+def mark_results(atoms: Atoms) -> None:
+    """Record that the calculator's results, and the run's keys in `info`, are cellsmith's own."""
+    atoms.info[VERSION_KEY] = VERSION
+    atoms.info[CHECKSUMS_KEY] = np.array(checksums(atoms))
+
+
 def keep_input_results(atoms: Atoms) -> None:
     """Copy to input_* what a run would replace, such as a DFT energy, unless a run of ours made it."""
-    if VERSION_KEY in atoms.info:
+    info = atoms.info
+    results = results_of(atoms)
+    is_ours = VERSION_KEY in info
+    if is_ours:
+        own = _own_names(atoms)
+    elif results or not RUN_KEYS.isdisjoint(info):
+        own = set()
+    else:
         return
-    for name in sorted(RUN_KEYS.intersection(atoms.info)):
-        atoms.info[input_name(name, atoms.info)] = atoms.info[name]
-    for name, value in getattr(atoms.calc, "results", {}).items():
-        per_atom = name in ATOM_RESULTS and np.shape(value)[:1] == (len(atoms),)
-        home = atoms.arrays if per_atom else atoms.info
-        home[input_name(name, home)] = value
+    for name in sorted(RUN_KEYS.intersection(info) - own):
+        _keep(info, name, info[name], is_ours)
+    for name, value in results.items():
+        if name not in own:
+            per_atom = name in ATOM_RESULTS and np.shape(value)[:1] == (len(atoms),)
+            _keep(atoms.arrays if per_atom else info, name, value, is_ours)
+
+
+def _own_names(atoms: Atoms) -> set[str]:
+    """The keys and results of an earlier run that are still as it left them."""
+    own = set(RUN_KEYS) - {"head"}
+    if atoms.info[VERSION_KEY] == 1:
+        own.difference_update(_NEW_IN_VERSION_2)
+    stated = atoms.info.get(CHECKSUMS_KEY)
+    if not isinstance(stated, np.ndarray | list) or len(stated) != 4:
+        return own
+    tolerance = _ROUNDING * math.sqrt(3 * len(atoms) + 6)
+    for name, then, now in zip(("energy", "forces", "stress", "head"), stated, checksums(atoms), strict=True):
+        if abs(then - now) <= tolerance or then == now or math.isnan(now):
+            own.add(name)
+    return own
+
+
+def _keep(home: dict[str, Any], name: str, value: Any, is_later: bool) -> None:
+    """A later label takes the shortest name, and the label that had it moves on to input_input_*."""
+    key = f"input_{name}"
+    if key not in home:
+        home[key] = value
+    elif home[key] is value or to_json(home[key]) == to_json(value):
+        return
+    elif is_later:
+        _keep(home, key, home[key], is_later)
+        home[key] = value
+    else:
+        _keep(home, key, value, is_later)
+
+
+def _norm(values: np.ndarray | None) -> float:
+    return math.nan if values is None else math.sqrt(np.vdot(values, values))
 
 
 def to_json(value: Any, **options: Any) -> str:
@@ -99,7 +198,7 @@ def per_atom_array(values: list[Any]) -> np.ndarray:
 
 def pack_note(atoms: Atoms, **options: Any) -> str:
     """What a CIF or POSCAR file has no place for, as JSON."""
-    energy = getattr(atoms.calc, "results", {}).get("energy")
+    energy = results_of(atoms).get("energy")
     return to_json({"energy": energy, "pbc": atoms.pbc, "info": atoms.info}, **options)
 
 
@@ -111,7 +210,14 @@ def unpack_note(atoms: Atoms, text: str) -> None:
     atoms.info.update({key: numbers_as_array(value) for key, value in note["info"].items()})
     atoms.pbc = note["pbc"]
     if note["energy"] is not None:
-        atoms.calc = SinglePointCalculator(atoms, energy=note["energy"])
+        attach_results(atoms, {"energy": note["energy"]})
+    vouch_for_version_1(atoms)
+
+
+def vouch_for_version_1(atoms: Atoms) -> None:
+    """Version 1 had no checksums. This adds them, for a reader that sees the file to be as we wrote it."""
+    if atoms.info.get(VERSION_KEY) == 1:
+        atoms.info[CHECKSUMS_KEY] = np.array([*checksums(atoms)[:3], 0.0])  # its head may be the user's
 
 
 def _plain(value: Any) -> Any:

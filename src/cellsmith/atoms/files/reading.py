@@ -40,6 +40,7 @@ def read_frames(
     format: str | None = None,
     types: Sequence[str] | None = None,
     wanted: Callable[[int], bool] = lambda _: True,
+    shown_as: Path | None = None,
 ) -> Iterator[tuple[int, Atoms | Unreadable]]:
     """One file's structures with their frame numbers. `wanted` is asked once for each frame, in order."""
     return (pair for pair in enumerate(_read_file(path, checked_format(format))) if wanted(pair[0]))

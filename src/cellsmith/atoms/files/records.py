@@ -11,8 +11,10 @@ from ase.data import chemical_symbols
 from cellsmith.atoms.files.fields import (
     ATOM_RESULTS,
     CELL_RESULTS,
+    CHECKSUMS_KEY,
     VERSION,
     VERSION_KEY,
+    checksums,
     input_name,
     to_json,
 )
@@ -42,6 +44,7 @@ def encode(atoms: Atoms) -> bytes:
     if extra:
         pairs.append(f"{EXTRA_KEY}={format_value(EXTRA_KEY, extra)}")
     pbc = " ".join(["FT"[flag] for flag in atoms.pbc.tolist()])
+    pairs.append(f"{CHECKSUMS_KEY}={format_numbers(np.array(checksums(atoms)))}")
     pairs.append(f'{VERSION_KEY}={VERSION} pbc="{pbc}"')
     symbols = [chemical_symbols[number] for number in atoms.numbers.tolist()]
     rows = zip(symbols, *(column for _, texts in columns.values() for column in texts), strict=True)
@@ -53,7 +56,7 @@ def decode(record: bytes) -> Atoms:
 
 
 def _info_pairs(info: dict[Any, Any], extra: Extra) -> list[str]:
-    stale = {VERSION_KEY}
+    stale = {VERSION_KEY, CHECKSUMS_KEY}
     if VERSION_KEY in info and info.get("status") != "failed":
         stale.add("reason")
     pairs = []

@@ -105,7 +105,7 @@ class Writer:
         suffix = f".{self.format}"
         earlier = self.path.iterdir() if self.path.is_dir() else ()
         taken = {
-            file.name.casefold() for file in earlier if file.suffix.lower() == suffix and not _is_ours(file)
+            file.name.casefold() for file in earlier if file.suffix.lower() == suffix and not is_result(file)
         }
         repeats: dict[str, int] = {}
         for index, atoms in enumerate(structures):
@@ -150,11 +150,12 @@ def _filling(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _is_ours(path: Path) -> bool:
+def is_result(path: Path) -> bool:
+    """Whether cellsmith wrote this file, as a result or a summary."""
     try:
-        with path.open("rb") as file:
+        with open_bytes(path) as file:
             return VERSION_KEY.encode() in file.read(1 << 24)
-    except OSError:
+    except Exception:  # each kind of compression has its own errors
         return False
 
 
