@@ -4,14 +4,16 @@ Those files import the library inside their functions, so that `--help` answers 
 """
 
 import gc
+import io
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 from cellsmith import __version__
 from cellsmith.cli import design, elastic, evaluate, export, models, relax
-from cellsmith.cli.common import note
+from cellsmith.cli.common import note, on_signals
 from cellsmith.cli.homogenize import Numbers, homogenize
 from cellsmith.core.errors import InputError
 
@@ -42,16 +44,26 @@ def _options(
     """Relax crystals, and homogenize and design metamaterial cells."""
 
 
+def _cause(error: OSError) -> str:
+    if error.strerror is None:
+        return str(error)
+    return error.strerror if error.filename is None else f"{error.filename}: {error.strerror}"
+
+
 def main() -> None:
     # Collecting while PyTorch and SciPy load frees nothing, and takes half a second.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an id may have letters that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="cellsmith")
+        with on_signals(lambda number: sys.exit(128 + number)), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: note(f"warning: {message}")  # type: ignore[misc]
+            app(prog_name="cellsmith")
     except InputError as error:
         note(f"error: {error}")
         sys.exit(2)
     except OSError as error:
-        note(f"error: {error}")
+        note(f"error: {_cause(error)}")
         sys.exit(1)
     except MemoryError as error:
         note(f"error: out of memory. {error}")

@@ -1,11 +1,12 @@
 """Options and printing that all commands share. Results go to standard output, progress to standard error."""
 
 import json
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -17,8 +18,25 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON summary
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace an existing output.")]
 
 
+def printable(value: object) -> str:
+    """Its text on one line, with the characters that a terminal would obey written as escapes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value))
+
+
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def on_signals(action: Callable[[int], None]) -> Iterator[None]:
+    """SIGINT and SIGTERM call `action` with their number."""
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    before = {number: signal.signal(number, lambda caught, _: action(caught)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @contextmanager
@@ -50,13 +68,20 @@ def progress(title: str, total: int | None = None) -> Iterator[Callable[[int, st
         yield lambda done, text: bar.update(task, completed=done, description=text)
 
 
-def finish(summary: dict[str, Any], text: str, stages: dict[str, float], as_json: bool, ok: bool) -> None:
+def finish(
+    summary: dict[str, Any],
+    text: str,
+    stages: dict[str, float],
+    as_json: bool,
+    ok: bool,
+    file: TextIO | None = None,
+) -> None:
     """Print the closing summary with the time of each stage, and exit with 0, or with 1 unless `ok`."""
     seconds = time.perf_counter() - STARTED
     stages = {"start-up and other": max(seconds - sum(stages.values()), 0.0)} | stages
     if as_json:
-        print(json.dumps(summary | {"seconds": seconds, "stages": stages}))
+        print(json.dumps(summary | {"seconds": seconds, "stages": stages}), file=file, flush=True)
     else:
         rows = [f"  {name:<20}{spent:9.2f} s" for name, spent in (stages | {"total": seconds}).items()]
-        print(text, "Time", *rows, sep="\n")
+        print(*map(printable, text.split("\n")), "Time", *rows, sep="\n", file=file, flush=True)
     raise typer.Exit(0 if ok else 1)

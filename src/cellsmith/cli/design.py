@@ -1,11 +1,10 @@
 """`cellsmith design`."""
 
 import signal
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -16,15 +15,10 @@ from cellsmith.cli.common import (
     PrecisionOption,
     finish,
     note,
+    on_signals,
     progress,
 )
 from cellsmith.cli.homogenize import numbers
-from cellsmith.core.errors import InputError
-from cellsmith.core.output import check_output, remove_scratch
-
-if TYPE_CHECKING:
-    from cellsmith.core.device import Device
-    from cellsmith.topology.result import Design
 
 Text = str | None
 Number = float | None
@@ -63,7 +57,6 @@ def design(
     overwrite: OverwriteOption = False,
 ) -> None:
     """Design a unit cell with a given, or the greatest, stiffness or conductivity."""
-    saved = _check_output(output, resume, overwrite)
     options: dict[str, Any] = {
         "grid": numbers("--grid", grid, int), "spacing": numbers("--spacing", spacing, float),
         "target": target, "maximize": maximize, "minimize": minimize, "volume": volume, "solid": solid,
@@ -72,74 +65,25 @@ def design(
         "optimizer": optimizer, "frames": frames, "max_evaluations": max_evaluations,
     }  # fmt: skip
     from cellsmith.core.ranks import join
-    from cellsmith.core.timers import Timers
-    from cellsmith.topology import checkpoint
-    from cellsmith.topology import design as library
+    from cellsmith.topology.checkpoint import Interrupted
+    from cellsmith.topology.job import DesignJob
 
-    timers, (chosen, ranks) = Timers(), join(device, precision)
-    if output.exists() and not overwrite:
-        result = _finished(output, options, start, chosen)
-    else:
-        try:
-            with _signals() as caught, progress("evaluations") as show, warnings.catch_warnings():
-                warnings.simplefilter("ignore", library.MissedTarget)
-                result = library.design(
-                    **options, start=start, device=chosen.where, precision=precision, ranks=ranks,
-                    checkpoint=saved, resume=resume, stop=lambda: bool(caught),
-                    progress=show if ranks.rank == 0 else None,
-                )  # fmt: skip
-        except checkpoint.Interrupted:
-            if ranks.rank == 0:
-                note(f"Stopped, and saved {saved}. Repeat the command with --resume to go on.")
-            raise Exit(128 + (caught or [signal.SIGTERM])[0]) from None
+    chosen, ranks = join(device, precision)
+    job = DesignJob(output, options | {"start": start}, chosen, ranks, resume, overwrite)
+    caught: list[int] = []
+    try:
+        with progress("evaluations") as show:
+            result = job.run(lambda: _stop_when_asked(caught), show if ranks.rank == 0 else None)
+    except Interrupted:
         if ranks.rank == 0:
-            try:
-                with timers("write"):
-                    result.save(output)
-            except OSError as error:
-                raise OSError(f"{error}; make room, and resume") from error
-            saved.unlink(missing_ok=True)
-            remove_scratch(saved, output)
+            note(f"Stopped, and saved {job.checkpoint}. Repeat the command with --resume to go on.")
+        raise Exit(128 + (caught or [signal.SIGTERM])[0]) from None
     if ranks.rank == 0:
-        finish(result.summary(), str(result), result.seconds | timers.seconds(), as_json, result.converged)
-
-
-def _check_output(output: Path, resume: bool, overwrite: bool) -> Path:
-    """Return the checkpoint's path."""
-    if output.suffix.lower() != ".nc":
-        raise InputError(f"{output} must end in .nc; `cellsmith export` makes other formats from it")
-    check_output(output, overwrite or resume)
-    saved = output.with_name(output.name + ".resume")
-    if saved.exists() and not (resume or overwrite):
-        raise InputError(
-            f"{saved} holds an unfinished run; give --resume to go on, or --overwrite to start anew"
-        )
-    return saved
-
-
-def _finished(output: Path, options: dict[str, Any], start: Path | None, device: "Device") -> "Design":
-    """The result of a run that has nothing left to resume."""
-    from cellsmith.topology.checkpoint import check_same
-    from cellsmith.topology.design import described
-    from cellsmith.topology.result import Design
-    from cellsmith.topology.settings import Settings
-    from cellsmith.topology.starts import as_start
-
-    result, settings = Design.load(output), Settings.of(**options)
-    check_same(output, result.settings, described(settings, as_start(start, len(settings.grid)), device))
-    return result
+        finish(result.summary(), str(result), result.seconds, as_json, result.converged)
 
 
 @contextmanager
-def _signals() -> Iterator[list[int]]:
-    """Yield the list of the SIGINTs and SIGTERMs that have come."""
-    caught: list[int] = []
-    before = {
-        number: signal.signal(number, lambda n, _: caught.append(n))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _stop_when_asked(caught: list[int]) -> Iterator[Callable[[], bool]]:
+    """Collect signals, and yield the test of whether any came."""
+    with on_signals(caught.append):
+        yield lambda: bool(caught)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cellsmith.cli.common import JsonOption, OverwriteOption, finish
+from cellsmith.cli.common import JsonOption, OverwriteOption, finish, printable
 from cellsmith.cli.homogenize import numbers
 
 TILE_HELP = "Cells along each axis. Default: 1, and 2 for .png."
@@ -41,5 +41,7 @@ def export(
         )
     cells, extent = (" x ".join(f"{n:g}" for n in facts[key]) for key in ("tile", "extent"))
     triangles = f", {facts['triangles']:,} triangles" if "triangles" in facts else ""
-    text = "\n".join([f"Wrote {output}: {cells} cells, {extent} in all{triangles}", *facts["notes"]])
+    text = "\n".join(
+        [f"Wrote {printable(output)}: {cells} cells, {extent} in all{triangles}", *facts["notes"]]
+    )
     finish(facts, text, timers.seconds(), as_json, ok=True)

@@ -9,9 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from cellsmith.cli.common import DeviceOption, JsonOption, OverwriteOption, PrecisionOption, finish, progress
+from cellsmith.cli.common import (
+    DeviceOption,
+    JsonOption,
+    OverwriteOption,
+    PrecisionOption,
+    finish,
+    printable,
+    progress,
+)
 from cellsmith.core.errors import InputError
-from cellsmith.core.output import check_output
 
 if TYPE_CHECKING:
     from cellsmith.voxels.result import Homogenized
@@ -82,51 +89,82 @@ def homogenize(
     overwrite: OverwriteOption = False,
 ) -> None:
     """Find the effective stiffness or conductivity of a periodic, segmented image."""
-    _check_outputs(image, {".json": output, ".vti": fields, ".png .pdf .svg": plot}, overwrite)
+    outputs = _outputs({".json": output, ".vti": fields, ".png .pdf .svg": plot})
     if load is not None and fields is None:
         raise InputError("--load is the load of the local fields; give --fields FILE.vti too")
+    from cellsmith.core.claim import claiming
     from cellsmith.core.ranks import join
     from cellsmith.core.timers import Timers
     from cellsmith.voxels import homogenize as library
     from cellsmith.voxels.images import read_image
     from cellsmith.voxels.phases import are_elastic, parse_phases
 
-    phases, timers, (chosen, ranks) = parse_phases(phase or []), Timers(), join(device, precision)
-    with timers("read"):
-        found = read_image(
-            image, shape=numbers("--shape", shape, int), dtype=dtype, variable=variable, axes=axes,
-            known=phases, admit=lambda size: library.check_size(size, are_elastic(phases), chosen, ranks),
-        )  # fmt: skip
-    if found.material:
-        phases = parse_phases({0: "void", 1: found.material}) | phases
-    with (
-        progress("load cases") as show,
-        warnings.catch_warnings(action="ignore", category=library.NotConverged),
-    ):
-        result = library.homogenize(
-            found.labels, phases, spacing=numbers("--spacing", spacing, float) or found.spacing,
-            plane=plane or (found.labels.ndim == 2 and found.plane) or "strain", tolerance=tolerance,
-            max_iterations=max_iterations, preconditioner=preconditioner, device=chosen.where,
-            load=fields and (load or ("xx" if are_elastic(phases) else "x")),
-            precision=precision, ranks=ranks, progress=show if ranks.rank == 0 else None,
-        )  # fmt: skip
-    if ranks.rank == 0:
+    phases = parse_phases(phase or [])
+    chosen, ranks = join(device, precision)
+    timers = Timers()
+    with claiming(outputs, _files_of(image), overwrite, ranks) as claim:
+        with timers("read"):
+            found = read_image(
+                image if image.is_dir() else claim.path_of(image),
+                shape=numbers("--shape", shape, int),
+                dtype=dtype,
+                variable=variable,
+                axes=axes,
+                known=phases,
+                admit=lambda size: library.check_size(size, are_elastic(phases), chosen, ranks),
+            )
+        if found.material:
+            phases = parse_phases({0: "void", 1: found.material}) | phases
+        flat = found.labels.ndim == 2
+        if plane is not None and phases and not (flat and are_elastic(phases)):
+            raise InputError("--plane is for the stiffness of a 2D image")
+        if fields and load is None:
+            load = "xx" if are_elastic(phases) else "x"
+        if plane is None:
+            plane = found.plane if flat and found.plane else "strain"
+        with (
+            progress("load cases") as show,
+            warnings.catch_warnings(action="ignore", category=library.NotConverged),
+        ):
+            result = library.homogenize(
+                found.labels,
+                phases,
+                spacing=numbers("--spacing", spacing, float) or found.spacing,
+                plane=plane,
+                tolerance=tolerance,
+                max_iterations=max_iterations,
+                preconditioner=preconditioner,
+                load=load,
+                device=chosen.where,
+                precision=precision,
+                ranks=ranks,
+                progress=show if ranks.rank == 0 else None,
+            )
+        if ranks.rank > 0:
+            return
+        claim.check_unchanged()
         result.settings.update(image=str(image), axes=found.axes)
         with timers("write"):
             _write(result, found.labels, output, fields, plot)
-        text = f"Read {image}, with its axes stored as {', '.join(found.axes)} (slowest first)\n{result}"
-        finish(result.summary(), text, timers.seconds() | result.seconds, as_json, result.converged)
+    origin = f"Read {printable(image)}, with its axes stored as {', '.join(found.axes)} (slowest first)"
+    stages = timers.seconds() | result.seconds
+    finish(result.summary(), f"{origin}\n{result}", stages, as_json, result.converged)
 
 
-def _check_outputs(image: Path, outputs: dict[str, Path | None], overwrite: bool) -> None:
-    for suffixes, path in outputs.items():
-        if path is None:
-            continue
-        if path.suffix.lower() not in suffixes.split():
+def _outputs(by_suffixes: dict[str, Path | None]) -> list[Path]:
+    for suffixes, path in by_suffixes.items():
+        if path is not None and path.suffix.lower() not in suffixes.split():
             raise InputError(f"{path} must end in {' or '.join(suffixes.split())}")
-        if path.exists() and image.exists() and path.samefile(image):
-            raise InputError(f"{path} is the input; give the output another name")
-        check_output(path, overwrite)
+    return [path for path in by_suffixes.values() if path is not None]
+
+
+def _files_of(image: Path) -> list[Path]:
+    """The file itself, or a folder's slices."""
+    from cellsmith.voxels.images.pictures import PICTURES, TIFFS
+
+    if not image.is_dir():
+        return [image]
+    return [file for file in image.iterdir() if file.suffix.lower() in PICTURES + TIFFS]
 
 
 def _write(

@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import typer
 
 from cellsmith.cli.common import STARTED, finish, note, progress
-from cellsmith.core.output import remove_scratch
 
 Inputs = Annotated[
     list[Path], typer.Argument(help="Structure files, or folders of them.", metavar="INPUT...")
@@ -117,7 +116,6 @@ class Job:
                     campaign.run(stream, lambda done: show(min(done, total or done), ""))
         with _stoppable(journal.folder):
             tally = campaign.finish()
-        remove_scratch(self.output)
         self._conclude(tally, summary, report(), timers.seconds())
 
     def _conclude(self, tally: Any, summary: dict[str, Any], report: str, stages: dict[str, float]) -> None:

@@ -1,10 +1,13 @@
 """Where a design stands, and the file that lets it go on from there, on any number of ranks."""
 
 import json
+import os
+import re
 import time
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -12,9 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from cellsmith.core.claim import on_first_rank
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
-from cellsmith.core.output import replacing
+from cellsmith.core.output import STANDARD_STREAM, check_output, locking, replacing
 from cellsmith.core.ranks import Ranks
 
 FORMAT, FORMAT_VERSION = "cellsmith design checkpoint", 1
@@ -56,6 +60,37 @@ def check_same(path: Path, stored: dict[str, Any], settings: dict[str, Any]) -> 
             raise InputError(
                 f"cannot resume from {path}: {name} {change}; restore it, or start anew with --overwrite"
             )
+
+
+def crystal_choice(solid: str | Path) -> str:
+    """The colon and id that may follow the name of a solid's file."""
+    found = re.search(r"(?is)(?<=\.json):.*", str(solid))
+    return found[0] if found else ""
+
+
+def input_files(options: Mapping[str, Any]) -> dict[str, Path]:
+    """The files that a design's options name."""
+    files = {}
+    for option in ("start", "target", "solid"):
+        if isinstance(given := options.get(option), str | Path):
+            path = Path(str(given).removesuffix(crystal_choice(given)).strip())
+            if os.path.exists(path) or path == STANDARD_STREAM:
+                files[option] = path
+    return files
+
+
+@contextmanager
+def holding(path: Path | None, options: Mapping[str, Any], ranks: Ranks) -> Iterator[None]:
+    """Keep other jobs from the checkpoint, which must be none of the design's inputs."""
+    with ExitStack() as stack:
+
+        def lock() -> None:
+            if path is not None:
+                stack.enter_context(locking([path], input_files(options).values()))
+                check_output(path, overwrite=True)
+
+        on_first_rank(ranks, lock)
+        yield
 
 
 class Checkpoint:

@@ -15,7 +15,7 @@ from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.ranks import Ranks
 from cellsmith.topology import plan
-from cellsmith.topology.checkpoint import Checkpoint, State
+from cellsmith.topology.checkpoint import Checkpoint, State, holding
 from cellsmith.topology.finishing import Finisher, binary
 from cellsmith.topology.goals import goal_of
 from cellsmith.topology.logbook import Logbook, Progress, measured
@@ -72,7 +72,9 @@ def design(
     first = as_start(start, len(settings.grid))
     stored = described(settings, first, chosen)
     saver = Checkpoint(Path(checkpoint) if checkpoint else None, stored, stop, chosen, ranks)
-    result = Run(Logbook(settings, saver, saver.load() if resume else State(), progress), first).complete()
+    with holding(saver.path, options | {"start": start}, ranks):
+        state = saver.load() if resume else State()
+        result = Run(Logbook(settings, saver, state, progress), first).complete()
     if not result.converged:
         warnings.warn(" ".join(result.shortfalls), MissedTarget, stacklevel=2)
     return result

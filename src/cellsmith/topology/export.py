@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from cellsmith.core.claim import claiming
 from cellsmith.core.device import choose_device
 from cellsmith.core.errors import InputError
-from cellsmith.core.output import check_output, replacing
+from cellsmith.core.output import replacing
 from cellsmith.topology.result import Design
 from cellsmith.voxels.vti import write_vti
 
@@ -38,8 +39,21 @@ def export(
     path, suffix = Path(path), Path(path).suffix.lower()
     if suffix not in BYTES:
         raise InputError(f"{path} must end in {' or '.join(BYTES)}")
-    check_output(path, overwrite)
-    design = design if isinstance(design, Design) else Design.load(design)
+    with claiming([path], [] if isinstance(design, Design) else [Path(design)], overwrite) as claim:
+        loaded = design if isinstance(design, Design) else Design.load(claim.path_of(Path(design)))
+        claim.check_unchanged()
+        return _write(loaded, path, tile, size, thickness, one_piece)
+
+
+def _write(
+    design: Design,
+    path: Path,
+    tile: Sequence[int] | None,
+    size: float | None,
+    thickness: float | None,
+    one_piece: bool,
+) -> dict[str, Any]:
+    suffix = path.suffix.lower()
     solid, spacing = design.solid, np.array(design.settings["spacing"])
     for name, length in (("size", size), ("thickness", thickness)):
         if length is not None and not 1e-20 < length < 1e20:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cellsmith import __version__
 from cellsmith.core.errors import InputError
-from cellsmith.core.output import replacing
+from cellsmith.core.output import saving
 from cellsmith.topology.targets import MODULI, miss, upper_bounds
 from cellsmith.voxels.element import Element
 from cellsmith.voxels.phases import Material, parse_material
@@ -92,7 +92,7 @@ class Design(Effective):
         variables |= {f"history_{name}": (("iterate",), values) for name, values in self.history.items()}
         variables |= {} if self.frames is None else {"frames": (("frame", *axes), self.frames)}
         try:
-            with replacing(Path(path)) as partial, netCDF4.Dataset(partial, "w") as file:
+            with saving(Path(path)) as partial, netCDF4.Dataset(partial, "w") as file:
                 file.setncatts(
                     {name: summary[name] for name in ("format", "format_version", "cellsmith", "convention")}
                 )

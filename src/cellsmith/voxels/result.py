@@ -10,7 +10,7 @@ import numpy as np
 
 from cellsmith import __version__
 from cellsmith.core.errors import InputError
-from cellsmith.core.output import replacing
+from cellsmith.core.output import saving
 from cellsmith.voxels import properties
 from cellsmith.voxels.element import Element
 from cellsmith.voxels.phases import Material, are_elastic, label_name, parse_label, parse_phases
@@ -89,7 +89,7 @@ class Homogenized(Effective):
         }
 
     def save(self, path: str | Path) -> None:
-        with replacing(Path(path)) as partial:
+        with saving(Path(path)) as partial:
             partial.write_text(json.dumps(self.summary(), indent=1) + "\n", encoding="utf-8")
 
     @classmethod
