@@ -56,5 +56,6 @@ def test_pieces_match_those_of_a_tiled_cell(shape, faces, share):
         copies = np.moveaxis(copies, range(0, copies.ndim, 2), range(len(shape))).reshape(-1, *shape)
         middle = copies[len(copies) // 2]
         pieces = find_pieces(solid, faces)
-        assert (pieces.spanning() == solid & ((copies == middle).sum(0) > 1)).all()
-        assert set(pieces.labels[solid]) == set(range(1, pieces.count + 1))
+        assert (solid & ~pieces.floating() == solid & ((copies == middle).sum(0) > 1)).all()
+        assert set(pieces.piece_of[pieces.parts[solid]]) == set(range(1, pieces.count + 1))
+        assert pieces.sizes()[1:].tolist() == [pieces.voxels([n + 1]).sum() for n in range(pieces.count)]

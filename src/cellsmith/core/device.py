@@ -2,12 +2,11 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 
 from cellsmith.core.errors import InputError
+from cellsmith.core.memory import free_host_bytes
 
 PRECISIONS = {"single": torch.float32, "double": torch.float64}
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # run the GPU path on the CPU, for tests
@@ -53,27 +52,13 @@ class Device:
         if self.where.type == "cuda":
             idle = torch.cuda.memory_reserved(self.where) - torch.cuda.memory_allocated(self.where)
             return torch.cuda.mem_get_info(self.where)[0] + idle
-        return min(psutil.virtual_memory().available, _container_bytes(), _address_bytes())
+        return free_host_bytes()
 
     def __str__(self) -> str:
         if self.where.type == "cuda":
             return torch.cuda.get_device_name(self.where)
         threads = torch.get_num_threads()
         return f"CPU, {threads} thread{'s' * (threads != 1)}"
-
-
-def _container_bytes() -> int:
-    """The control group's memory limit, which psutil does not see."""
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else "max"
-    return 2**63 if text == "max" else int(text)
-
-
-def _address_bytes() -> int:
-    """What is left under `ulimit -v`, which some schedulers set."""
-    process = psutil.Process()
-    limit = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(process, "rlimit") else -1
-    return 2**63 if limit < 0 else limit - process.memory_info().vms
 
 
 def choose_device(name: str | torch.device | None = None, precision: str = "single") -> Device:

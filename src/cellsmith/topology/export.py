@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from cellsmith.core.claim import claiming
-from cellsmith.core.device import choose_device
 from cellsmith.core.errors import InputError
+from cellsmith.core.memory import free_host_bytes
 from cellsmith.core.output import replacing
 from cellsmith.topology.result import Design
+from cellsmith.topology.shapes import without_hinges
+from cellsmith.topology.surface import write_stl
+from cellsmith.voxels.connectivity import find_parts, part_sizes
 from cellsmith.voxels.vti import write_vti
 
 MOST_VOXELS = 2**31  # of the tiled block
@@ -98,7 +101,7 @@ def _counts(tile: Any, shape: tuple[int, ...], each: int) -> list[int]:
     if len(counts) != len(shape) or not all(isinstance(n, numbers.Integral) and int(n) >= 1 for n in counts):
         raise InputError(f"a {len(shape)}D cell is tiled by {len(shape)} whole numbers from 1 up; got {tile}")
     voxels = math.prod(shape) * math.prod(map(int, counts))
-    if voxels > (most := min(MOST_VOXELS, choose_device("cpu").free_bytes() // each)):
+    if voxels > (most := min(MOST_VOXELS, free_host_bytes() // each)):
         raise InputError(f"the tiled block has {voxels:,} voxels, and the limit here is {most:,}")
     return list(map(int, counts))
 
@@ -111,20 +114,15 @@ def _write_stl(
     thickness: float | None,
     one_piece: bool,
 ) -> dict[str, Any]:
-    from scipy import ndimage  # slow to import
-
-    from cellsmith.topology.shapes import without_hinges
-    from cellsmith.topology.surface import write_stl
-
     if not solid.any():
         raise InputError("the cell has no solid, so it has no surface")
     mended, notes = without_hinges(solid), []
     if filled := int((mended != solid).sum()):
         notes.append(f"{filled} voxels a cell were filled in where solid met only at an edge or a corner.")
     block = np.tile(mended, counts)
-    labels, pieces = ndimage.label(block)
+    labels, pieces = find_parts(block, faces=True)
     if pieces > 1:
-        sizes = sum(np.bincount(plane.ravel(), minlength=pieces + 1) for plane in labels)[1:]  # type: ignore[index]
+        sizes = part_sizes(labels, pieces)[1:]
         loose = f"{pieces - 1} loose bits, with {1 - sizes.max() / sizes.sum():.2%} of the solid,"
         fate = "were left out." if one_piece else "lie beside the main piece; --one-piece leaves them out."
         notes.append(f"{loose} {fate}")

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy import ndimage
 
 from cellsmith.topology.objectives import pair_numbers
 from cellsmith.topology.optimizers import read
@@ -62,10 +61,10 @@ class Finisher:
         lost = self._random.permutation(lost)[: MOST_LOOKUPS // len(self.ball.offsets)]
         diagonal = pair_numbers(self.problem.element.cases).diagonal()
         loads = self._energies(lost)[:, diagonal] / np.maximum(self.response[diagonal], 1e-12)
-        heavy = loads.max(1) * cut.mean() > HEAVY
+        heavy = loads.max(1) * (np.count_nonzero(cut) / cut.size) > HEAVY
         if not loads[heavy].sum(0).max() > NEGLIGIBLE * cut.size:
             return None
-        fullness = ndimage.uniform_filter(cut.astype("f4"), self.ball.counts, mode="wrap")
+        fullness = self.ball.fullness(cut)
         lost, solid, joined = lost[heavy], self.solid, self.joined
         for _ in range(MOST_MENDS):
             if not len(left := lost[~solid.ravel()[lost]]):

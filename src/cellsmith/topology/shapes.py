@@ -11,7 +11,7 @@ from functools import reduce
 
 import numpy as np
 
-from cellsmith.voxels.connectivity import find_pieces
+from cellsmith.voxels.connectivity import Pieces, find_pieces
 
 
 class Ball:
@@ -43,23 +43,33 @@ class Ball:
     def core(self, solid: np.ndarray) -> np.ndarray:
         return ~self.cover(~solid, -1)
 
+    def fullness(self, solid: np.ndarray) -> np.ndarray:
+        """The number of solid voxels in the box around the ball at each place, in a signed type."""
+        total = solid.astype(np.min_scalar_type(-1 - int(self.counts.prod())))
+        for axis, count in enumerate(self.counts.tolist()):
+            total = reduce(np.add, (np.roll(total, count // 2 - step, axis) for step in range(count)))
+        return total
+
 
 def hinges(solid: np.ndarray) -> np.ndarray:
     """The voxels of all 2 x 2 and 2 x 2 x 2 blocks in which two opposite ones differ from all the rest."""
-    found = np.zeros_like(solid)
-    for size in range(2, solid.ndim + 1):
-        for axes in itertools.combinations(range(solid.ndim), size):
-            shifts = list(itertools.product((0, 1), repeat=size))
-            corners = [np.roll(solid, shift, axes) for shift in shifts]
-            alike = reduce(
-                np.logical_and,
-                (a == b for a, b in zip(corners[: len(shifts) // 2], corners[::-1], strict=False)),
-            )
-            pairs = sum(corner.view(np.uint8) for corner in corners[: len(shifts) // 2])
-            if (blocks := alike & (pairs % 2 == 1)).any():
-                for shift in shifts:
-                    found |= np.roll(blocks, np.negative(shift), axes)
-    return found
+    leading = tuple(range(solid.ndim - 1))
+    # Eight voxels to a byte. Bytes cannot roll along the last axis, so there is a copy for each shift.
+    packed = [np.packbits(solid, -1), np.packbits(np.roll(solid, 1, -1), -1)]
+    found = [np.zeros_like(bits) for bits in packed]
+    for extent in itertools.product((1, 2), repeat=solid.ndim):
+        if extent.count(2) < 2:
+            continue
+        shifts = list(itertools.product(*map(range, extent)))
+        corners = [np.roll(packed[shift[-1]], shift[:-1], leading) for shift in shifts]
+        half = corners[: len(corners) // 2]
+        unlike = reduce(np.bitwise_or, (a ^ b for a, b in zip(half, corners[::-1], strict=False)))
+        blocks = reduce(np.bitwise_xor, half) & ~unlike
+        if blocks.any():
+            for shift in shifts:
+                found[shift[-1]] |= np.roll(blocks, np.negative(shift[:-1]), leading)
+    unshifted, shifted = (np.unpackbits(bits, -1, solid.shape[-1]).view(bool) for bits in found)
+    return unshifted | np.roll(shifted, -1, -1)
 
 
 def without_hinges(solid: np.ndarray) -> np.ndarray:
@@ -69,18 +79,24 @@ def without_hinges(solid: np.ndarray) -> np.ndarray:
     return solid
 
 
+def _main_piece(pieces: Pieces) -> int:
+    """The largest of those that run on in the most directions."""
+    directions = np.zeros(pieces.count + 1, int)
+    directions[list(pieces.periods)] = [len(basis) for basis in pieces.periods.values()]
+    rivals = 1 + np.flatnonzero(directions[1:] == directions.max())
+    return int(rivals[0] if len(rivals) == 1 else rivals[pieces.sizes()[rivals].argmax()])
+
+
 def sound(solid: np.ndarray, ball: Ball) -> tuple[np.ndarray, bool]:
     """The largest sound part of a cell, and whether it joins its neighbours in every direction."""
     while True:
-        pieces = find_pieces(ball.core(solid))
+        core = ball.core(solid)
+        pieces = find_pieces(core)
         if not pieces.count:
             return np.zeros_like(solid), False
-        sizes = np.bincount(pieces.labels.ravel())
-        directions = {n: len(basis) for n, basis in pieces.periods.items()} or {
-            int(1 + sizes[1:].argmax()): 0
-        }
-        joins, _, main = max((count, sizes[n], n) for n, count in directions.items())
-        solid = ball.cover(pieces.labels == main)
+        main = _main_piece(pieces)
+        joins = len(pieces.periods.get(main, ()))
+        solid = ball.cover(core if pieces.count == 1 else pieces.voxels([main]))
         if not (found := hinges(solid)).any():
             return solid, joins == solid.ndim
         solid &= ~found
@@ -91,7 +107,9 @@ def cavities(solid: np.ndarray) -> list[int]:
     if solid.ndim == 2:
         return []
     pieces = find_pieces(~solid, faces=True)
-    sizes = np.bincount(pieces.labels.ravel()).tolist()
+    if pieces.count == len(pieces.periods):
+        return []
+    sizes = pieces.sizes().tolist()
     return sorted((size for n, size in enumerate(sizes) if n and n not in pieces.periods), reverse=True)
 
 

@@ -81,7 +81,7 @@ def judge_cell(
             solid, {0: "void", 1: settings.solid}, spacing=settings.spacing, plane=settings.plane,
             device=device.where, precision=device.precision, ranks=ranks,
         )  # fmt: skip
-    tensor, volume = found.tensor, float(solid.mean())
+    tensor, volume = found.tensor, int(np.count_nonzero(solid)) / solid.size
     lacks = shortfalls(settings, tensor, volume)
     lacks += ["The solid does not join its neighbours in every direction."] * (not joined)
     lacks += ["The solve of the cell did not converge."] * (not found.converged)

@@ -1,26 +1,21 @@
 """A labelled image and its phases, checked and arranged for the solver."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from cellsmith.core.errors import InputError
+from cellsmith.voxels.connectivity import find_pieces, resisted
 from cellsmith.voxels.element import Element
+from cellsmith.voxels.labels import count_labels, index_labels, look_up
 from cellsmith.voxels.phases import Material, are_elastic, label_name
 
 MOST_PHASES = 65_535
 MOST_STRETCH = 1_000  # between a voxel's longest and shortest edge
 MOST_CONTRAST = 1e12
 SHORT_AXIS = 32
-CHUNK_VOXELS = 1 << 20
-
-
-def plane_runs(planes: slice, shape: Sequence[int]) -> Iterator[slice]:
-    """Runs of planes, short enough for their temporaries not to count."""
-    step = max(1, CHUNK_VOXELS // int(np.prod(shape[1:])))
-    return (slice(x, min(x + step, planes.stop)) for x in range(planes.start, planes.stop, step))
 
 
 def as_labels(labels: Any) -> np.ndarray:
@@ -54,7 +49,7 @@ def solver_order(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _labels_found(labels: np.ndarray, phases: dict[int, Material]) -> tuple[np.ndarray, np.ndarray]:
-    values, counts = np.unique(labels.ravel("K"), return_counts=True)
+    values, counts = count_labels(labels)
     if values.dtype.kind == "f" and (odd := values[~np.isfinite(values) | (values != np.floor(values))]).size:
         raise InputError(f"the image holds values such as {odd[0]:g}, which are not labels; segment it first")
     if len(values) > MOST_PHASES:
@@ -93,10 +88,7 @@ class Cell:
             raise InputError(f"the phases differ by more than {MOST_CONTRAST:g} times; make the softest void")
         self.order = solver_order(labels.shape)
         self.spacing = [spacing[axis] for axis in self.order]
-        arranged = labels.transpose(self.order)
-        self.index = np.empty(arranged.shape, np.min_scalar_type(len(values)))
-        for run in plane_runs(slice(0, len(arranged)), arranged.shape):
-            self.index[run] = np.searchsorted(values, arranged[run])
+        self.index = index_labels(labels.transpose(self.order), values)
         names = [
             "".join(sorted("xyz"[self.order["xyz".index(c)]] for c in name)) for name in self.element.names
         ]
@@ -112,15 +104,12 @@ class Cell:
         """Make void what carries no load, and find the loads that nothing resists."""
         if self.solid[:-1].all():
             return
-        from cellsmith.voxels.connectivity import find_pieces, resisted  # SciPy is slow to import
-
-        pieces = find_pieces(self.solid[self.index])
+        pieces = find_pieces(look_up(self.solid, self.index))
         if islands := pieces.count - len(pieces.periods):
-            floating = ~pieces.spanning() & (pieces.labels > 0)
+            floating = pieces.floating()
             self.index[floating] = len(self.solid) - 1
-            self.notes.append(
-                f"Floating islands carry no load: {islands}, with {floating.mean():.3%} of the volume."
-            )
+            share = np.count_nonzero(floating) / floating.size
+            self.notes.append(f"Floating islands carry no load: {islands}, with {share:.3%} of the volume.")
         lengths = np.multiply(self.index.shape, self.spacing)
         self.resisted = resisted(self.element, list(pieces.periods.values()), lengths)
         free = [

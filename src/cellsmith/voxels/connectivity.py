@@ -1,69 +1,133 @@
 """The connected pieces of a periodic cell, and the directions in which they run on from cell to cell."""
 
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import cc3d
 import numpy as np
-from scipy import ndimage
 
 from cellsmith.voxels.element import Element
+from cellsmith.voxels.labels import CACHED_VOXELS, look_up, plane_runs
+
+# A shift by whole cells is one integer, with a signed digit of this base for each axis, so that shifts add
+# as numbers do. A piece would have to wind through half as many cells to overflow a digit.
+SHIFT_BASE = 1 << 20
+Links = dict[int, list[tuple[int, int]]]  # for a part: each part that it touches, and that one's shift
 
 
 @dataclass(frozen=True)
 class Pieces:
-    labels: np.ndarray  # 1, 2, ... in the solid, and 0 outside it
+    """A part is connected inside the cell. A piece is the parts that join across the cell's boundary."""
+
+    parts: np.ndarray  # 1, 2, ... in the solid, and 0 outside it
+    piece_of: np.ndarray  # for each part: 1, 2, ..., and 0 for the outside
     count: int
     periods: dict[int, np.ndarray]  # for pieces that reach their own copies: independent shifts, in cells
 
-    def spanning(self) -> np.ndarray:
-        """The voxels that are not in floating islands."""
-        return np.isin(np.arange(self.count + 1), list(self.periods))[self.labels]
+    def voxels(self, pieces: Collection[int]) -> np.ndarray:
+        """A mask of these pieces."""
+        return look_up(np.isin(self.piece_of, list(pieces)), self.parts)
+
+    def floating(self) -> np.ndarray:
+        """A mask of the islands: the pieces that do not reach their own copies."""
+        return look_up(~np.isin(self.piece_of, [0, *self.periods]), self.parts)
+
+    def sizes(self) -> np.ndarray:
+        """The number of voxels outside the solid, and then in each piece."""
+        sizes = part_sizes(self.parts, len(self.piece_of) - 1)
+        return np.bincount(self.piece_of, sizes).astype(int)
 
 
-def _joints(labels: np.ndarray, faces: bool) -> Iterator[tuple[int, int, np.ndarray]]:
-    """Labels that touch across the cell's boundary, and the shift of the second one's cell."""
-    d, shape = labels.ndim, np.array(labels.shape)[:, None]
-    for axis in range(d):
-        face = np.argwhere(labels.take([-1], axis)).T
-        face[axis] = labels.shape[axis] - 1
-        here = labels[tuple(face)].astype(np.int64)
-        for step in itertools.product((0,) if faces else (-1, 0, 1), repeat=d - 1):
-            cells, nodes = np.divmod(face + np.insert(step, axis, 1)[:, None], shape)
-            there = labels[tuple(nodes)]
-            codes = np.ravel_multi_index((here, there, *(cells + 1)), (2**28, 2**28) + (3,) * d)
-            a, b, *shift = np.unravel_index(np.unique(codes[there > 0]), (2**28, 2**28) + (3,) * d)
-            yield from zip(a.tolist(), b.tolist(), np.transpose(shift) - 1, strict=True)
+def find_parts(solid: np.ndarray, faces: bool) -> tuple[np.ndarray, int]:
+    """Number what is connected in a block that does not repeat, and count it."""
+    neighbours = 2 * solid.ndim if faces else 3**solid.ndim - 1
+    # As bytes: cc3d 4.1's route for booleans is no faster, and runs out of labels on some odd shapes.
+    return cc3d.connected_components(solid.view(np.uint8), connectivity=neighbours, return_N=True)
+
+
+def part_sizes(parts: np.ndarray, count: int) -> np.ndarray:
+    """The number of voxels outside the solid, and then in each part."""
+    sizes = np.zeros(count + 1, int)
+    for run in plane_runs(slice(0, len(parts)), parts.shape, max(CACHED_VOXELS, 4 * count)):
+        sizes += np.bincount(parts[run].ravel().astype(np.intp), minlength=count + 1)
+    return sizes
+
+
+def _joints(parts: np.ndarray, axis: int, faces: bool) -> Iterator[tuple[int, int, int]]:
+    """Parts that touch across the cell's far face along an axis, and the shift of the second one's cell."""
+    near = np.moveaxis(parts, axis, 0)[-1].copy()
+    beyond = np.pad(np.moveaxis(parts, axis, 0)[0], 1, mode="wrap")
+    others = [other for other in range(parts.ndim) if other != axis]
+    cells = np.ix_(*(np.arange(-1, n + 1) // n for n in near.shape))
+    shifts = SHIFT_BASE**axis + sum(cell * SHIFT_BASE**a for cell, a in zip(cells, others, strict=True))
+    places = np.ravel_multi_index(np.nonzero(near), beyond.shape)
+    here = near[near > 0]
+    found = []
+    for step in itertools.product((1,) if faces else (0, 1, 2), repeat=near.ndim):
+        reached = places + np.ravel_multi_index(step, beyond.shape)
+        there = beyond.take(reached)
+        joints = np.stack([here, there, np.take(shifts, reached)], dtype=np.int64).compress(there > 0, 1)
+        found.append(_without_repeats(joints))
+    joints = np.concatenate(found, 1)
+    return zip(*_without_repeats(joints[:, np.lexsort(joints)]).tolist(), strict=True)
+
+
+def _without_repeats(columns: np.ndarray) -> np.ndarray:
+    """Drop each column that equals the one before it."""
+    new = np.ones(columns.shape[1], bool)
+    new[1:] = (columns[:, 1:] != columns[:, :-1]).any(0)
+    return columns.compress(new, 1)
+
+
+def _lay_out(first: int, links: Links) -> tuple[list[int], set[int]]:
+    """Follow a piece through the tiled space. Return its parts, and the shifts by which it meets itself."""
+    cell = {first: 0}
+    members = [first]
+    loops = set()
+    for part in members:
+        for other, shift in links[part]:
+            if other not in cell:
+                cell[other] = cell[part] + shift
+                members.append(other)
+            loops.add(cell[part] + shift - cell[other])
+    return members, loops - {0}
+
+
+def _basis(loops: set[int], dimension: int) -> np.ndarray:
+    """The shortest independent shifts [shift, axis]."""
+    half = SHIFT_BASE // 2
+    units = SHIFT_BASE ** np.arange(dimension)
+    shifts = (np.array(sorted(loops))[:, None] + half * units.sum()) // units % SHIFT_BASE - half
+    basis: list[np.ndarray] = []
+    for shift in shifts[np.abs(shifts).sum(1).argsort(kind="stable")]:
+        if len(basis) < dimension and np.linalg.matrix_rank([*basis, shift]) > len(basis):
+            basis.append(shift)
+    return np.array(basis)
 
 
 def find_pieces(solid: np.ndarray, faces: bool = False) -> Pieces:
     """Voxels are joined by `faces` only or, as finite elements are, by any shared node."""
-    labels, count = ndimage.label(solid, ndimage.generate_binary_structure(solid.ndim, 1 if faces else 3))
-    links: dict[int, list[tuple[int, np.ndarray]]] = {}
-    for a, b, shift in _joints(labels, faces):
-        links.setdefault(a, []).append((b, shift))
-        links.setdefault(b, []).append((a, -shift))
-    # Lay each piece out in the tiled plane. A link that comes back to a part in another cell is a period.
-    root, cell, periods = np.arange(count + 1, dtype=np.int32), {}, {}
-    for first in links:
-        if first in cell:
-            continue
-        cell[first], queue, loops = np.zeros(solid.ndim, int), [first], set()
-        for a in queue:
-            root[a] = first
-            for b, shift in links[a]:
-                if b not in cell:
-                    cell[b] = cell[a] + shift
-                    queue.append(b)
-                loops.add(tuple(cell[a] + shift - cell[b]))
-        basis: list[tuple] = []
-        for loop in sorted(loops - {(0,) * solid.ndim}, key=lambda shift: np.abs(shift).sum()):
-            basis += [loop] * int(np.linalg.matrix_rank([*basis, loop]) > len(basis))
-        if basis:
-            periods[first] = np.array(basis)
-    roots, number = np.unique(root, return_inverse=True)
-    merged = number.astype(np.int32)[labels]
-    return Pieces(merged, len(roots) - 1, {int(number[first]): basis for first, basis in periods.items()})
+    parts, count = find_parts(solid, faces)
+    links: Links = defaultdict(list)
+    for axis in range(solid.ndim):
+        for part, other, shift in _joints(parts, axis, faces):
+            links[part].append((other, shift))
+            links[other].append((part, -shift))
+    roots: dict[int, int] = {}
+    periods = {}
+    for first in sorted(links):
+        if first not in roots:
+            members, loops = _lay_out(first, links)
+            roots.update(dict.fromkeys(members, first))
+            if loops:
+                periods[first] = _basis(loops, solid.ndim)
+    root_of = np.arange(count + 1)
+    root_of[list(roots)] = list(roots.values())
+    piece_of = np.cumsum(root_of == np.arange(count + 1))[root_of] - 1
+    by_piece = {int(piece_of[first]): basis for first, basis in periods.items()}
+    return Pieces(parts, piece_of, int(piece_of.max()), by_piece)
 
 
 def resisted(element: Element, periods: list[np.ndarray], lengths: np.ndarray) -> np.ndarray:

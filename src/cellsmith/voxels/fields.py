@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from cellsmith.core.errors import InputError
-from cellsmith.voxels.cell import Cell, plane_runs
+from cellsmith.voxels.cell import Cell
 from cellsmith.voxels.element import Element
+from cellsmith.voxels.labels import plane_runs
 from cellsmith.voxels.solver import Solver
 from cellsmith.voxels.stencil import butterflies
 

@@ -14,11 +14,12 @@ from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
-from cellsmith.voxels.cell import Cell, as_labels, as_spacing, plane_runs, solver_order
+from cellsmith.voxels.cell import Cell, as_labels, as_spacing, solver_order
 from cellsmith.voxels.cg import Outcome
 from cellsmith.voxels.element import Element
 from cellsmith.voxels.fields import as_load, local_fields
 from cellsmith.voxels.grid import ALONE, Grid
+from cellsmith.voxels.labels import plane_runs
 from cellsmith.voxels.phases import are_elastic, parse_phases
 from cellsmith.voxels.result import Homogenized
 from cellsmith.voxels.solver import Progress, Solver, solver_bytes
@@ -88,16 +89,19 @@ def _build(cell: Cell, device: Device, ranks: Ranks, fft: bool) -> Solver:
     reference = np.tensordot(list(cell.fractions.values()), cell.tensors[:-1], 1) / cell.unit if fft else None
     slender = not cell.solid[:-1].all() or cell.softest * SLENDER_CONTRAST < 1
     solver = Solver(grid, *materials, elastic=cell.element.elastic, reference=reference, slender=slender)
-    table = scales.astype(np.float32 if device.precision == "single" else float)
+    tables = device.tensor(scales)
     for run in plane_runs(grid.slab, grid.shape):
         local = slice(run.start - grid.slab.start, run.stop - grid.slab.start)
-        solver.scale[:, local] = torch.from_numpy(table.take(cell.index[run], 1))
+        planes = torch.from_numpy(cell.index[run])
+        index = device.tensor(planes, planes.dtype).view(-1).int()  # it travels in its own, small type
+        for table, scale in zip(tables, solver.scale, strict=True):
+            torch.index_select(table, 0, index, out=scale[local].view(-1))
     solver.set_scale()
     return solver
 
 
 def homogenize(
-    labels: Any, phases: Mapping[Any, Any] | Iterable[str], *, spacing: Any = None, plane: str = "strain",
+    labels: Any, phases: Mapping[Any, Any] | Iterable[str], *, spacing: Any = None, plane: str | None = None,
     tolerance: float = 1e-5, max_iterations: int = 5000, preconditioner: str = "auto", load: Any = None,
     device: Any = None, precision: str = "single", ranks: Ranks = ALONE,
     progress: Progress | None = None,
@@ -109,7 +113,7 @@ def homogenize(
     precision is repeated in double. One that does not converge gives a `NotConverged` warning.
     """
     labels, materials, chosen = as_labels(labels), parse_phases(phases), choose_device(device, precision)
-    edges, plane = as_spacing(spacing, labels.ndim), _choice("plane", plane, ("strain", "stress"))
+    edges, plane = as_spacing(spacing, labels.ndim), _choice("plane", plane or "strain", ("strain", "stress"))
     method = _choice("preconditioner", preconditioner, ("auto", "multigrid", "fft"))
     element = Element(labels.ndim, are_elastic(materials))
     macroscopic = None if load is None else as_load(load, element)
