@@ -81,7 +81,7 @@ def check(results):
         assert count[0] == len(kept)
 
 
-def test_numba_matches_numpy():
+def test_the_cpu_matches_numpy():
     check(run_all())
 
 

@@ -1,4 +1,4 @@
-"""One body, two back ends: Numba on the CPU and Triton on a GPU.
+"""One body, two back ends: LLVM on the CPU and Triton on a GPU.
 
     @kernel
     def scale(k: Trace, y: Pointer, x: Pointer, n: Value, *, factor: float) -> None:
@@ -9,10 +9,11 @@
 
 A launch gives the number of programs, then tensors (the first argument is one), ints and floats.
 Keywords are hashable constants of the compiled kernel. `lanes=` sets another width, a power of two.
+A body may depend on nothing but its arguments and the package's source, since a cached one is not run again.
 A kernel sees a tensor's memory from its first item on, and knows nothing of shapes or strides.
 """
 
-import hashlib
+import threading
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
@@ -22,7 +23,10 @@ from typing import Any
 import torch
 
 from cellsmith.core.device import native_lanes, uses_triton
+from cellsmith.core.fingerprint import digest, fingerprint
 from cellsmith.core.trace import Pointer, Trace
+
+_building = threading.Lock()  # the compilers and the cache serve one thread at a time
 
 
 def blocks(items: Any, size: int) -> Any:
@@ -30,15 +34,11 @@ def blocks(items: Any, size: int) -> Any:
     return (items + (size - 1)) // size
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:20]
-
-
 @cache
 def _backend(name: str) -> tuple[Any, str]:
     """A back end, and a version that retires cached kernels when it changes."""
     module: Any = import_module(f"cellsmith.core.{name}_backend")
-    return module, _digest(Path(module.__file__).read_text(encoding="utf-8"))
+    return module, digest(Path(module.__file__).read_text(encoding="utf-8"))
 
 
 def _symbol(k: Trace, position: int, kind: Any) -> Any:
@@ -77,8 +77,30 @@ class kernel:
         return partial(launch, programs, args) if programs > 0 else lambda: None
 
     def _build(self, where: torch.device, kinds: tuple, lanes: int | None, constants: dict[str, Any]) -> Any:
-        k = Trace(lanes or native_lanes(where), uses_triton(where))
-        self.body(k, *(_symbol(k, i, kind) for i, kind in enumerate(kinds)), **constants)
-        backend, version = _backend("triton" if k.triton else "numba")
-        digest = _digest(repr((version, k.lanes, kinds, [tuple(s) for s in k.statements])))
-        return backend.build(f"{self.body.__name__.strip('_')}_{digest}", k, kinds, version)
+        lanes = lanes or native_lanes(where)
+        triton = uses_triton(where)
+
+        def traced(version: str) -> tuple[str, Trace]:
+            """The trace, and a name that changes with it."""
+            k = Trace(lanes, triton)
+            self.body(k, *(_symbol(k, i, kind) for i, kind in enumerate(kinds)), **constants)
+            content = digest(repr((version, k.lanes, kinds, [tuple(s) for s in k.statements])))
+            return f"{self.body.__name__.strip('_')}_{content}", k
+
+        with _building:
+            if triton:
+                backend, version = _backend("triton")
+                return backend.build(*traced(version), kinds, version)
+            from cellsmith.core import llvm_backend  # which a job on a GPU need not load
+
+            return llvm_backend.build(traced, kinds, self._recipe(kinds, lanes, constants))
+
+    def _recipe(self, kinds: tuple, lanes: int, constants: dict[str, Any]) -> str | None:
+        """All that decides the trace beside the package's source, or None where that cannot be said."""
+        body = self.body
+        if body.__closure__ or not body.__module__.startswith("cellsmith."):
+            return None
+        try:
+            return fingerprint((body.__module__, body.__qualname__, repr(kinds), lanes, constants))
+        except TypeError:
+            return None

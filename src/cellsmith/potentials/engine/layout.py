@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from cellsmith.core.device import Device
+from cellsmith.core.fingerprint import fingerprint
 from cellsmith.core.kernel import blocks
 from cellsmith.core.trace import Pointer, Trace, Value
 from cellsmith.potentials.engine.network import Irrep, Space
@@ -41,10 +42,17 @@ class Layout:
 
 
 class Plan:
-    """A kernel's constants. Hashed by identity, because a launch would otherwise hash whole tables."""
+    """A kernel's constants. Equal plans share a kernel, so a model that is loaded again compiles nothing."""
 
     def __init__(self, **items: Any) -> None:
         self.__dict__.update(items)
+        self.fingerprint = fingerprint(items)  # taken once, so that a launch hashes no tables
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and other.fingerprint == self.fingerprint
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)

@@ -1,63 +1,53 @@
-"""Runs a trace on the CPU. Numba compiles, caches and threads it; wide values are explicit LLVM vectors.
+"""Turns a trace into machine code through LLVM. Wide values are explicit vectors, not left to a vectorizer.
 
-The trace enters Numba as one intrinsic, which skips type inference and leaves nothing to the auto-vectorizer.
-A compiled kernel is `entry(arguments, first program, last program + 1)`, with 8 bytes for each argument.
+A compiled kernel is `name(arguments, first program, last program + 1)`, with 8 bytes for each argument.
 """
 
-import ctypes
-import struct
-import threading
-from array import array
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import cache, lru_cache, partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numba
 import torch
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
+from llvmlite import binding, ir
 
-from cellsmith.core.cache import cached_module
 from cellsmith.core.trace import COMPARISONS, Statement, Trace
 
 I1, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64])
 FLOAT_OPS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
 INTEGER_OPS = {"+": "add", "-": "sub", "*": "mul", "//": "sdiv", "%": "srem"}
 INTEGER_OPS |= {"&": "and_", "|": "or_", "<<": "shl", ">>": "ashr"}
 UNSIGNED = (torch.bool, torch.uint8, torch.uint16)
-THREADED_COST = 40_000  # statements run; below this, waking threads (about 5 us) costs more than it saves
+CHUNKS = 16  # in a thread's share of the programs
+SHARES_VISITED = 4  # by one thread: its own, and then those that it helps with
 
-_KERNEL = """import numba
-from cellsmith.core.numba_backend import inline
 
-body = inline({name!r})
+def _new_variable(builder: Any, value: Any) -> Any:
+    """A stack slot, in the entry block so that LLVM makes it a register."""
+    with builder.goto_entry_block():
+        slot = builder.alloca(value.type)
+    builder.store(value, slot)
+    return slot
 
-@numba.cfunc("void(CPointer(int64), int64, int64)", cache=True)
-def entry(arguments, first, last):
-    for program in range(first, last):
-        body(arguments, program)
-"""
-# A thread starts on its own share, whose data its cache holds from the last kernel, then helps the others.
-# Each share's counter has a cache line to itself, before the arguments.
-_FORK = """import numba
-from cellsmith.core.numba_backend import call, fetch_add
 
-@numba.njit("void(int64, int64, int64, int64)", parallel=True, nogil=True, cache=True)
-def fork(entry, arguments, programs, threads):
-    chunk = max(1, programs // (16 * threads))
-    for thread in numba.prange(threads):
-        for step in range(min(threads, 4)):
-            share = (numba.int64(thread) + step) % threads
-            start, stop = programs * share // threads, programs * (share + 1) // threads
-            first = start + fetch_add(arguments - 128 * (share + 1), chunk)
-            while first < stop:
-                call(entry, arguments, first, min(first + chunk, stop))
-                first = start + fetch_add(arguments - 128 * (share + 1), chunk)
-"""
-_traces: dict[str, Trace] = {}
-_pool = threading.Lock()  # Numba's fallback thread pool aborts when two callers enter it
+@contextmanager
+def _range(builder: Any, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    before = builder.block
+    test, body, after = (builder.append_basic_block(name) for name in ("test", "body", "after"))
+    builder.branch(test)
+    builder.position_at_end(test)
+    index = builder.phi(I64)
+    index.add_incoming(start, before)
+    builder.cbranch(builder.icmp_signed("<", index, stop), body, after)
+    builder.position_at_end(body)
+    yield index
+    index.add_incoming(builder.add(index, I64(step)), builder.block)
+    builder.branch(test)
+    builder.position_at_end(after)
+
+
+def _minimum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
 
 
 def _scalar_type(dtype: torch.dtype) -> Any:
@@ -86,7 +76,7 @@ class _Lowering:
 
     def call(self, name: str, result: Any, *args: Any) -> Any:
         kind = ir.FunctionType(result, [a.type for a in args])
-        return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, f"llvm.{name}"), args)
+        return self.b.call(self.b.module.declare_intrinsic(f"llvm.{name}", fnty=kind), args)
 
     def suffix(self, dtype: Any, wide: bool) -> str:
         return (
@@ -191,7 +181,7 @@ class _Lowering:
         if mask is None and s.detail[1] != "spread":
             value = self.b.load(address, align=dtype.itemsize)
         elif not s.wide:
-            slot = cgutils.alloca_once_value(self.b, zero)
+            slot = _new_variable(self.b, zero)
             with self.b.if_then(mask):
                 self.b.store(self.b.load(address), slot)
             value = self.b.load(slot)
@@ -226,7 +216,7 @@ class _Lowering:
         """The lanes of a register are always in step."""
 
     def _variable(self, s: Statement, value: Any) -> Any:
-        return cgutils.alloca_once_value(self.b, value)
+        return _new_variable(self.b, value)
 
     def _read(self, s: Statement, slot: Any) -> Any:
         return self.b.load(slot)
@@ -236,7 +226,7 @@ class _Lowering:
 
     def _loop(self, s: Statement, start: Any, stop: Any) -> Any:
         self.blocks.append(ExitStack())
-        return self.blocks[-1].enter_context(cgutils.for_range_slice(self.b, start, stop, I64(s.detail)))[0]
+        return self.blocks[-1].enter_context(_range(self.b, start, stop, s.detail))
 
     def _when(self, s: Statement, condition: Any) -> None:
         self.blocks.append(ExitStack())
@@ -246,94 +236,65 @@ class _Lowering:
         self.blocks.pop().close()
 
 
-def inline(name: str) -> Any:
-    """The trace of this name, as a function that Numba code can call."""
-
-    @intrinsic
-    def body(typing: Any, arguments: Any, program: Any) -> Any:
-        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            _Lowering(_traces[name], builder, *args)
-            return context.get_dummy_value()
-
-        return numba.void(arguments, program), lower
-
-    return body
+def _begin(name: str, kind: Any) -> Any:
+    """A builder in a new function, in a module of its own."""
+    function = ir.Function(ir.Module(), kind, name)
+    function.attributes.add("nounwind")
+    return ir.IRBuilder(function.append_basic_block("entry"))
 
 
-@intrinsic
-def call(typing: Any, entry: Any, arguments: Any, first: Any, last: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.call(
-            builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()), args[1:]
-        )
-        return context.get_dummy_value()
-
-    return numba.void(*[numba.int64] * 4), lower
-
-
-@intrinsic
-def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", builder.inttoptr(args[0], I64.as_pointer()), args[1], "monotonic")
-
-    return numba.int64(numba.int64, numba.int64), lower
+def _finish(builder: Any, machine: Any) -> bytes:
+    """Optimize the function, and return its object file."""
+    builder.ret_void()
+    with binding.create_context() as context, binding.parse_assembly(str(builder.module), context) as module:
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        options = binding.create_pipeline_tuning_options(speed_level=3)
+        options.slp_vectorization = False
+        with (
+            binding.create_pass_builder(machine, options) as passes,
+            passes.getModulePassManager() as manager,
+        ):
+            manager.run(module, passes)
+        return machine.emit_object(module)
 
 
-@cache
-def _fork(digest: str) -> Any:
-    threads = torch.get_num_threads()
-    fork = cached_module("numba", f"fork_{digest}", _FORK).fork
-    torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP count that PyTorch shares
-    return fork
+def compile_kernel(name: str, trace: Trace, machine: Any) -> bytes:
+    builder = _begin(name, KERNEL_TYPE)
+    arguments, first, stop = builder.function.args
+    with _range(builder, first, stop) as program:
+        _Lowering(trace, builder, arguments, program)
+    return _finish(builder, machine)
 
 
-@lru_cache(maxsize=1)  # the setting is per calling thread, and slow to make
-def _use_threads(threads: int, caller: int) -> None:
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+def compile_worker(name: str, line: int, machine: Any) -> bytes:
+    """`name(first thread, last thread + 1, job)` runs those threads' part of a launch.
 
+    A thread starts on its own share of the programs, whose data its cache holds from the last kernel, then
+    helps the next ones. `job` is in lines of `line` words, so that no two counters share a cache line: one
+    with the kernel, the programs and the threads; one for each share's counter; then the kernel's arguments.
+    """
+    b = _begin(name, ir.FunctionType(ir.VoidType(), [I64, I64, I64.as_pointer()]))
+    first_thread, stop_thread, job = b.function.args
+    address, programs, threads = (b.load(b.gep(job, [I64(word)])) for word in range(3))
 
-def _cost(trace: Trace) -> int:
-    """Statements that one program runs, taking a loop to make 16 passes."""
-    total, weights = 0, [1]
-    for s in trace.statements:
-        total += weights[-1]
-        if s.op in ("loop", "when"):
-            weights.append(weights[-1] * (16 if s.op == "loop" else 1))
-        elif s.op == "end":
-            weights.pop()
-    return total
+    def after_header(lines: Any) -> Any:
+        return b.gep(job, [b.mul(b.add(lines, I64(1)), I64(line))])
 
-
-def build(name: str, trace: Trace, kinds: tuple[Any, ...], version: str) -> Callable[[int, tuple], None]:
-    _traces[name] = trace
-    entry = cached_module("numba", name, _KERNEL.format(name=name)).entry
-    del _traces[name]
-    serial = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)(entry.address)
-    pack = struct.Struct("".join("d" if kind is float else "q" for kind in kinds)).pack
-    threaded_from = max(2, THREADED_COST // _cost(trace))
-
-    def bind(programs: int, args: tuple, threaded: bool) -> Callable[[], None]:
-        packed = pack(*[a.data_ptr() if isinstance(a, torch.Tensor) else a for a in args])
-        call: Any = partial(spread, programs, packed) if threaded else partial(serial, packed, 0, programs)
-        call.arguments = args  # keeps the tensors alive
-        return call
-
-    def launch(programs: int, args: tuple) -> None:
-        packed = pack(*[a.data_ptr() if isinstance(a, torch.Tensor) else a for a in args])
-        if programs < threaded_from:
-            serial(packed, 0, programs)
-        else:
-            spread(programs, packed)
-
-    def spread(programs: int, packed: bytes) -> None:
-        if (threads := torch.get_num_threads()) == 1:
-            serial(packed, 0, programs)
-            return
-        shared = array("q", bytes(128 * threads) + packed)
-        with _pool:
-            fork = _fork(version)
-            _use_threads(threads, threading.get_ident())
-            fork(entry.address, shared.buffer_info()[0] + 128 * threads, programs, threads)
-
-    launch.bind = bind  # type: ignore[attr-defined]
-    return launch
+    kernel = b.inttoptr(address, KERNEL_TYPE.as_pointer())
+    chunk = b.sdiv(programs, b.mul(threads, I64(CHUNKS)))
+    chunk = b.select(b.icmp_signed(">", chunk, I64(1)), chunk, I64(1))
+    visits = _minimum(b, threads, I64(SHARES_VISITED))
+    with _range(b, first_thread, stop_thread) as thread, _range(b, I64(0), visits) as visit:
+        share = b.srem(b.add(thread, visit), threads)
+        start = b.sdiv(b.mul(programs, share), threads)
+        stop = b.sdiv(b.mul(programs, b.add(share, I64(1))), threads)
+        claim = b.append_basic_block("claim")
+        b.branch(claim)
+        b.position_at_end(claim)
+        first = b.add(start, b.atomic_rmw("add", after_header(share), chunk, "monotonic"))
+        with b.if_then(b.icmp_signed("<", first, stop)):
+            b.call(kernel, [after_header(threads), first, _minimum(b, b.add(first, chunk), stop)])
+            b.branch(claim)
+    return _finish(b, machine)
