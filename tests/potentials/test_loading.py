@@ -49,7 +49,7 @@ def test_a_wrong_checksum_is_refused_and_not_kept(served, tmp_path):
 def test_a_failed_download_says_where_to_put_the_file(served, tmp_path):
     (tmp_path / "site" / NAME).unlink()
     with pytest.raises(cellsmith.InputError) as error:
-        Download(served[0], "MIT").fetch()
+        Download(served[0], "MIT", served[1]).fetch()
     assert served[0] in str(error.value)
     assert str(tmp_path / "cache/models" / NAME) in str(error.value)
 

@@ -1,8 +1,8 @@
 """From a model's name or file to a `Model` on a device."""
 
 import hashlib
-import pickle
-import zipfile
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ from cellsmith.core.device import choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.catalogue import locate
 from cellsmith.potentials.checkpoints import mace, sevennet
-from cellsmith.potentials.checkpoints.unpickle import Stub, read_archive
+from cellsmith.potentials.checkpoints.unpickle import Stub, is_script, read_archive
 from cellsmith.potentials.engine.model import Model
 
-DAMAGED = (pickle.UnpicklingError, zipfile.BadZipFile, EOFError)
-UNEXPECTED = (LookupError, TypeError, AttributeError, ValueError, RuntimeError)
+# What a reader meets in a file that is whole, but holds other things than it expects.
+UNEXPECTED = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RuntimeError)
 
 
 def _reader(checkpoint: Any) -> Any:
@@ -38,6 +38,31 @@ def _choose_head(heads: list[str], head: str | None) -> int:
     return 0
 
 
+def _build(data: bytes, name: str, device: str, precision: str, head: str | None) -> Model:
+    """From a checkpoint's bytes. A pickled model is a call of this function."""
+    chosen = choose_device(device, precision)
+    identity = {"model": name, "model_sha256": hashlib.sha256(data).hexdigest()}
+    checkpoint = read_archive(data)
+    reader = _reader(checkpoint)
+    heads = reader.heads(checkpoint)
+    number = _choose_head(heads, head)
+    if len(heads) > 1:
+        identity["head"] = heads[number]
+    rebuild = partial(_build, data, name, device, precision, head)
+    with torch.inference_mode(False):  # tensors made in that mode could not be filled outside it
+        return Model(reader.read(checkpoint, number), chosen, identity, rebuild)
+
+
+def _refuse_script(data: bytes, path: Path) -> None:
+    """An export to TorchScript keeps its architecture as code only."""
+    if not is_script(data):
+        return
+    original = re.sub(r"_compiled(?=\.model$)|(?<=\.model)-lammps\.pt$", "", path.name)
+    if original == path.name:
+        original = "MACE's plain .model file or SevenNet's checkpoint_best.pth"
+    raise InputError(f"it is compiled to TorchScript; give {original}, which the same training wrote")
+
+
 def load_model(
     model: str | Path = "sevennet-0",
     device: str | torch.device | None = None,
@@ -47,18 +72,20 @@ def load_model(
     """Load a SevenNet or MACE model, by name or from a file. No code in the file is run."""
     chosen = choose_device(device, precision)
     name, path = locate(model)
-    data = path.read_bytes()
-    identity = {"model": name, "model_sha256": hashlib.sha256(data).hexdigest()}
     try:
-        checkpoint = read_archive(data)
-        reader = _reader(checkpoint)
-        heads = reader.heads(checkpoint)
-        number = _choose_head(heads, head)
-        identity |= {"head": heads[number]} if len(heads) > 1 else {}
-        return Model(reader.read(checkpoint, number), chosen, identity)
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        _refuse_script(data, path)
+        return _build(data, name, str(chosen.where), chosen.precision, None if head is None else str(head))
     except InputError as error:
         raise InputError(f"cannot load {model}: {error}") from error
-    except DAMAGED as error:
-        raise InputError(f"cannot load {model}: the file is damaged ({error})") from error
+    except torch.OutOfMemoryError:
+        raise
+    except KeyError as error:
+        raise InputError(f"cannot load {model}: it lacks the entry {error.args[0]}") from error
     except UNEXPECTED as error:
-        raise InputError(f"cannot load {model}: its contents are not as expected ({error!r})") from error
+        raise InputError(
+            f"cannot load {model}: its settings and weights do not fit together as SevenNet or MACE save them"
+        ) from error

@@ -38,7 +38,8 @@ class PairPotential(Potential):
             exists = column < neighbours.counts[:, None]
             r = torch.where(exists, neighbours.vectors.square().sum(1).sqrt(), self.cutoff)
             energy, slope = self.pair(r)
-            torch.sum(0.5 * energy * exists, dim=1, dtype=torch.float64, out=assembly.energies)
+            shares = torch.sum(0.5 * energy * exists, dim=1, dtype=torch.float64)
+            torch.where(batch.active[batch.slot], shares, assembly.energies, out=assembly.energies)
             torch.mul(neighbours.vectors, (0.5 * slope / r)[:, None], out=assembly.gradients)
             assembly()
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -16,6 +15,8 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "ssp": lambda x: torch.nn.functional.softplus(x) - math.log(2),
 }
+# They scale to a unit second moment. e3nn estimates that from a seeded sample, and weights assume its error.
+GAINS = {"silu": 1.6791767923989418, "tanh": 1.5937334472592695, "ssp": 1.878204668541552}
 
 
 class Unsupported(InputError):
@@ -45,21 +46,18 @@ def linear(weights: Tensor, sources: Irreps, targets: Irreps, elements: int = 1)
     return {i: torch.cat(row).transpose(0, 1) / math.sqrt(depth[i] * elements) for i, row in rows.items()}
 
 
-def coupling(l1: int, l2: int, l3: int, stored: Callable[[str], Tensor]) -> Tensor:
+def coupling(l1: int, l2: int, l3: int, stored: Callable[[int, int, int], Tensor]) -> Tensor:
     """Clebsch-Gordan coefficients of unit norm. Their signs changed between releases, so files hold them."""
     if min(l1, l2, l3) > 0:
-        return stored(f"_w3j_{l1}_{l2}_{l3}").double()
+        return stored(l1, l2, l3).double()
     size = 2 * max(l1, l2, l3) + 1
     return torch.eye(size, dtype=torch.float64).reshape(2 * l1 + 1, 2 * l2 + 1, 2 * l3 + 1) / math.sqrt(size)
 
 
-@cache
 def activation(name: str) -> Activation:
-    """Scaled to a unit second moment. e3nn estimates it from a seeded sample; weights assume that error."""
     if name not in FUNCTIONS:
         raise Unsupported(f"the activation {name}")
-    sample = torch.randn(1_000_000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    return Activation(name, float(FUNCTIONS[name](sample).square().mean() ** -0.5))
+    return Activation(name, GAINS[name])
 
 
 def perceptron(x: Tensor, layers: list[Tensor], act: Activation) -> Tensor:

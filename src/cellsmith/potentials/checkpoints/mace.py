@@ -73,15 +73,15 @@ def _activation(module: Stub) -> Activation:
     return Activation(name, 1.0 if module.get("_is_id") else module["cst"])
 
 
-def _stored_couplings(product: Stub) -> Callable[[str], Tensor]:
+def _stored_couplings(product: Stub) -> Callable[[int, int, int], Tensor]:
     """The coefficients are buffers of a TorchScript archive inside the pickle, which is read as data too."""
 
-    def stored(key: str) -> Tensor:
+    def stored(l1: int, l2: int, l3: int) -> Tensor:
         saved = product["__codegen__"]["_compiled_main_left_right"]
         kind, archive = saved if isinstance(saved, tuple) else ("torchscript", saved)
         if kind != "torchscript":
             raise Unsupported(f"a tensor product saved as {kind} code")
-        return read_archive(archive)[key]
+        return read_archive(archive)[f"_w3j_{l1}_{l2}_{l3}"]
 
     return stored
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.checkpoints import conventions
+from cellsmith.potentials.checkpoints.clebsch_gordan import clebsch_gordan
 from cellsmith.potentials.checkpoints.conventions import Irreps, Unsupported, activation, channels
 from cellsmith.potentials.engine.network import (
     SCALAR,
@@ -55,6 +56,10 @@ class _Reader:
         # Releases before 0.11 keep radial weights in the order that paths are found, not sorted by target.
         release = tuple(int(part) for part in config["version"].split(".")[:3])
         self.sorted_weights = release >= (0, 11, 0) and config["version"] != "0.11.0.dev0"
+        # Trained with a library of fused kernels: the weights are e3nn's, but its coefficients are not saved.
+        cuequivariance = (config.get("cuequivariance_config") or {}).get("use")
+        fused = config.get("use_flash_tp") or config.get("use_oeq") or cuequivariance
+        self.accelerated = bool(fused) and self.sorted_weights
 
     def refuse_unsupported(self) -> None:
         config = self.config
@@ -124,10 +129,10 @@ class _Reader:
     def convolution(self, x: Affine, layer: int, irreps: Irreps, degree: int) -> Convolution:
         name = f"{layer}_convolution"
 
-        def stored(key: str) -> Tensor:
-            if (table := self.weights.get(f"{name}.convolution._compiled_main_left_right.{key}")) is None:
-                raise Unsupported("convolutions saved for an accelerator library (convert the file to e3nn)")
-            return table
+        def stored(l1: int, l2: int, l3: int) -> Tensor:
+            if self.accelerated:
+                return clebsch_gordan(l1, l2, l3)
+            return self.weights[f"{name}.convolution._compiled_main_left_right._w3j_{l1}_{l2}_{l3}"]
 
         paths = [
             Path(a, l, b, n, math.sqrt(2 * b[0] + 1) * conventions.coupling(a[0], l, b[0], stored))

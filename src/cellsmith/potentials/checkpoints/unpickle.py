@@ -107,11 +107,28 @@ class _Reader(pickle.Unpickler):
         return self.storages[key]
 
 
+def _open(data: bytes) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(io.BytesIO(data))
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise InputError("it is not a PyTorch archive, or it is cut short") from error
+
+
+def is_script(data: bytes) -> bool:
+    """Whether `torch.jit.save` wrote it."""
+    return any(name.partition("/")[2] == "constants.pkl" for name in _open(data).namelist())
+
+
 def read_archive(data: bytes) -> Any:
     """The object that `torch.save` or `torch.jit.save` wrote."""
-    if not zipfile.is_zipfile(io.BytesIO(data)):
-        raise InputError("it is not a PyTorch archive, or it is cut short")
-    archive = zipfile.ZipFile(io.BytesIO(data))
+    archive = _open(data)
+    if not any(name.endswith("/data.pkl") for name in archive.namelist()):
+        raise InputError("it is a zip archive, but not PyTorch's; unpack it and give the model's own file")
     if sum(item.file_size for item in archive.infolist()) > LARGEST:
         raise InputError(f"it unpacks to more than {LARGEST // 2**30} GiB")
-    return _Reader(archive).load()
+    try:
+        return _Reader(archive).load()
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # pickle documents that damage may raise anything
+        raise InputError("the file is damaged; copy or download it again") from error

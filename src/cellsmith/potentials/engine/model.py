@@ -98,11 +98,18 @@ def _share_memory(launches: list[Launch]) -> tuple[dict[Buffer, int], list[int]]
 
 
 class Model(Potential):
-    """A machine-learned potential on the fused engine."""
+    """A machine-learned potential on the fused engine. It never changes, so copies and threads share it.
+
+    `rebuild` makes it anew from its checkpoint's bytes. That is what a pickle holds, since layouts and tables
+    depend on the machine.
+    """
 
     learned = True
 
-    def __init__(self, network: Network, device: Device, identity: dict[str, Any]) -> None:
+    def __init__(
+        self, network: Network, device: Device, identity: dict[str, Any], rebuild: Callable[[], "Model"]
+    ) -> None:
+        self._rebuild = rebuild
         self.device, self.cutoff, self.numbers = device, network.cutoff, network.numbers
         self.name, self._identity = identity["model"], identity
         self._launches, stages = _schedule(network, device)
@@ -125,6 +132,15 @@ class Model(Potential):
 
     def __repr__(self) -> str:
         return f"<cellsmith model {self.name}, {self.device.precision} precision, on {self.device.where}>"
+
+    def __reduce__(self) -> tuple[Callable[[], "Model"], tuple[()]]:
+        return self._rebuild, ()
+
+    def __copy__(self) -> "Model":
+        return self
+
+    def __deepcopy__(self, memo: dict) -> "Model":
+        return self
 
     def describe(self) -> dict[str, Any]:
         return dict(self._identity)

@@ -7,6 +7,7 @@ finer steps, so the step is refined at a few scales, and those between take the 
 """
 
 import math
+import threading
 
 import numpy as np
 import torch
@@ -116,6 +117,7 @@ class Tables:
         self._exact = Device(device.where, torch.float64)
         self._last = [upload(self._exact, last) for _, last in functions]
         self._filled = np.zeros(len(self.scales), bool)
+        self._filling = threading.Lock()
 
     def _refine(self, network: Network, scale: float) -> Spline:
         tolerance, intervals = ACCURACY[self.device.dtype][1], 40
@@ -135,7 +137,12 @@ class Tables:
         """Make the tables for all pairs of these elements."""
         needed = self._which[elements[:, None], elements]
         for i in set(needed[~self._filled[needed]]):
-            for table, (function, _), last in zip(self.tables, self.functions, self._last, strict=True):
-                hidden = self.splines[i].fit(function, self.scales[i])
-                table[self._rows[i] : self._rows[i + 1]] = upload(self._exact, hidden) @ last
-            self._filled[i] = True
+            with self._filling:
+                if not self._filled[i]:  # another thread may have been first
+                    self._fill(i)
+
+    def _fill(self, i: int) -> None:
+        for table, (function, _), last in zip(self.tables, self.functions, self._last, strict=True):
+            hidden = self.splines[i].fit(function, self.scales[i])
+            table[self._rows[i] : self._rows[i + 1]] = upload(self._exact, hidden) @ last
+        self._filled[i] = True
