@@ -28,8 +28,9 @@ def interpret(function, folder):
 
 def compile_all(folder):
     """Compile each kernel that `interpret` ran for sm_90 and gfx942. Return the kernels' names."""
-    import triton
     from triton.backends.compiler import GPUTarget
+
+    from cellsmith.core.triton_backend import compile_for
 
     names = set()
     for path in sorted((folder / "triton").glob("*.py")):
@@ -37,8 +38,8 @@ def compile_all(folder):
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         for target in TARGETS:
-            source = triton.compiler.ASTSource(module.entry, module.SIGNATURE)
-            binary = triton.compile(source, GPUTarget(*target), {"num_warps": module.WARPS})
+            binary = compile_for(module, GPUTarget(*target))
+            assert binary.metadata.num_warps * target[2] <= max(module.LANES, target[2]), "a lane runs twice"
             assert binary.asm["cubin" if target[0] == "cuda" else "hsaco"], path.name
         names.add(path.stem.rpartition("_")[0])
     return names

@@ -256,6 +256,21 @@ class Trace:
         x, y = self._alike(a, b, wide=True)
         return self._pure("shuffle", (x, y), x.dtype, True, (first, stride, repeat))
 
+    def lane_sums(self, values: list[Value]) -> Value:
+        """Lane i gets the sum over the lanes of values[i]: about three operations a value, not eight."""
+        for level in range(self.lanes.bit_length() - 1):
+            pairs = zip(values[::2], [*values[1::2], values[-1]], strict=False)
+            values = [self._fold(a, b, 1 << level) for a, b in pairs]
+        return values[0]
+
+    def _fold(self, a: Value, b: Value, distance: int) -> Value:
+        """Add the lanes of each in pairs, and put both halves into one value."""
+        if not self.triton:
+            return self.shuffle(a, b, 0, 2) + self.shuffle(a, b, 1, 2)
+        upper = (self.lane & distance) != 0  # a warp moves one register at a time, so it chooses first
+        sent = self.where(upper, a, b)
+        return self.where(upper, b, a) + self._pure("exchange", (sent,), sent.dtype, True, distance)
+
     def compress(self, target: Pointer, start: Value, value: Value, mask: Value) -> None:
         """Store the lanes that `mask` keeps one after another from `start`."""
         args = (self.convert(value, target.dtype, True), start.get(), mask.get())
@@ -277,10 +292,13 @@ class Trace:
         self._known.pop()
         self.emit("end", ())
 
-    def range(self, start: Number, stop: Number, step: int = 1) -> Iterator[Value]:
-        """A run-time loop with a positive step. Only variables carry values out of it."""
+    def range(self, start: Number, stop: Number, step: int = 1, overlap: int = 1) -> Iterator[Value]:
+        """A run-time loop with a positive step. Only variables carry values out of it.
+
+        A GPU unrolls it so that the loads of `overlap` turns travel together. A CPU looks ahead by itself.
+        """
         bounds = tuple(self.convert(n, torch.int64, False) for n in (start, stop))
-        index = self.emit("loop", bounds, torch.int64, detail=step)
+        index = self.emit("loop", bounds, torch.int64, detail=(step, overlap) if self.triton else step)
         with self._block():
             yield index
 
