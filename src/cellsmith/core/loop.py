@@ -5,14 +5,79 @@ graph and replayed, and the host learns the outcome a step late, from a pinned c
 So a step must be harmless once its work is finished: it masks that work, and its kernels skip it.
 """
 
+import gc
+import time
+import warnings
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 Report = list[np.ndarray]
+PATIENCE_SECONDS = 1800.0  # with a rank that is alive but silent; a dead one is noticed at once
+
+_graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+
+class NotCaptured(RuntimeWarning):
+    pass
+
+
+def release_graphs() -> None:
+    """NCCL cannot shut down while a graph holds its calls, and a traceback can keep one alive to the end."""
+    for graph in list(_graphs):
+        graph.reset()
+
+
+def _among_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _wait(event: Any) -> None:
+    """NCCL's watchdog does not see replayed messages, so among ranks the wait has a deadline of its own."""
+    if not _among_ranks():
+        event.synchronize()
+        return
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not event.query():
+        if time.monotonic() > deadline:
+            raise ConnectionError(f"another rank has not answered for {PATIENCE_SECONDS / 60:.0f} minutes")
+        time.sleep(0)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector could destroy an older graph, which would invalidate the one being captured."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _capture(step: Callable[[], None], where: torch.device) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(where), _no_collection():
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # torch.cuda.graph would synchronize the device first
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                step()
+            except BaseException:
+                with suppress(RuntimeError):  # that of the step says more
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+    _graphs.add(graph)
+    return graph
 
 
 class Download:
@@ -27,7 +92,7 @@ class Download:
 
     def arrays(self) -> Report:
         if self._done is not None:
-            self._done.synchronize()
+            _wait(self._done)
         return [host.numpy() for host in self._host]
 
 
@@ -41,18 +106,20 @@ class DeviceLoop:
         """A step that `waits` for the host all the same is neither captured nor reported late."""
         self.step, self.watched = step, watched
         self.where = watched[0].device
-        self.replayed = self.where.type == "cuda" and not waits
+        unsafe = bool(torch.version.hip) and _among_ranks()  # RCCL's watchdog can abort a capture
+        self.replayed = self.where.type == "cuda" and not waits and not unsafe
         self.lag = 0 if waits else self.LAG[self.where.type]
         self.steps = 0
-        self._graph: Any = None
+        self._graph: torch.cuda.CUDAGraph | None = None
         self._pending: deque[Download] = deque()
 
     def advance(self) -> Report | None:
         """Queue a step. Return the report of the step `lag` before it, if there was one."""
-        if not self.replayed or self.steps == 0:  # the first step compiles kernels and plans FFTs
+        if self.replayed and self.steps == 1:  # the first step has compiled kernels and planned FFTs
+            self._graph = self._capture()
+        if self._graph is None:
             self.step()
         else:
-            self._graph = self._graph or self._capture()
             self._graph.replay()
         self.steps += 1
         self._pending.append(Download(*self.watched))
@@ -71,16 +138,13 @@ class DeviceLoop:
                 break
         return (self.drain() or [report])[-1]  # type: ignore[list-item]
 
-    def _capture(self) -> Any:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.where):
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):  # torch.cuda.graph would synchronize the device first
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    self.step()
-                finally:
-                    graph.capture_end()
-            torch.cuda.current_stream().wait_stream(stream)
-        return graph
+    def _capture(self) -> torch.cuda.CUDAGraph | None:
+        """A capture runs nothing, so where it fails the step can still be launched plainly."""
+        try:
+            return _capture(self.step, self.where)
+        except RuntimeError as error:
+            self.replayed = False
+            cause = str(error).strip().splitlines()[0]
+            message = f"a step could not be captured as a graph, so it runs more slowly ({cause})"
+            warnings.warn(message, NotCaptured, stacklevel=1)
+            return None
