@@ -30,8 +30,8 @@ def test_the_tensor_and_its_derivatives_match(cell):
     q, upper = unit.products(u), np.triu_indices(cases)
     np.testing.assert_allclose(solver.energies.per_voxel(torch.zeros_like(torch.tensor(q[upper]))), q[upper])
     weights, v = rng.normal(size=(cases, cases)), rng.normal(size=u[:2].shape)
-    expected = np.tensordot(weights, q)
-    np.testing.assert_allclose(solver.energies.contract(torch.tensor(weights), out), expected)
+    expected = np.tensordot(weights, unit.products(u, u))
+    np.testing.assert_allclose(solver.energies.contract(torch.tensor(weights), out, solver.u), expected)
     solver.energies.contract(torch.tensor(weights[:, :2]), out, torch.tensor(v), add=True)
     np.testing.assert_allclose(out, expected + np.tensordot(weights[:, :2], unit.products(u, v)))
 

@@ -14,8 +14,8 @@ import torch
 from cellsmith.core.kernel import blocks, kernel
 from cellsmith.core.trace import Pointer, Trace, Value
 from cellsmith.topology.slabs import new_field, window
+from cellsmith.voxels import pointwise
 from cellsmith.voxels.grid import Grid
-from cellsmith.voxels.multigrid import CHUNK
 
 Taps = Mapping[int, float]  # the weight of each offset along one axis
 
@@ -27,7 +27,8 @@ def _convolve(
 ) -> None:  # fmt: skip
     """out[line, i] = sum_t weights[t] field[line, (i + shifts[t]) % period], which serves for any axis."""
     runs = blocks(length, k.lanes)
-    for run in k.range(k.program * CHUNK, k.minimum((k.program + 1) * CHUNK, lines * runs)):
+    chunk = pointwise.chunk_runs(lines * runs, k.triton)
+    for run in k.range(k.program * chunk, k.minimum((k.program + 1) * chunk, lines * runs)):
         line, first = run // runs, run % runs * k.lanes
         inside = k.lane < k.minimum(length - first, k.lanes).to(torch.int32)
         result = k.variable(0, torch.float64, wide=True)
@@ -75,8 +76,9 @@ class Filter:
         shifts = [(sign * offset + reach) % count * stride for offset in taps]
         tensor, lines, length = self.grid.device.tensor, math.prod(shape[:axis]), shape[axis] * stride
         tables = tensor(shifts, torch.int64), tensor(list(taps.values()), torch.float64)
+        lanes = pointwise.lanes(self.grid.device)
         return (
-            blocks(lines * blocks(length, self.grid.lanes), CHUNK),
+            pointwise.programs(self.grid.device, lines * blocks(length, lanes) * lanes),
             *tables,
             len(taps),
             lines,
@@ -95,6 +97,6 @@ class Filter:
         for (programs, *arguments), target in zip(
             passes, [out, self._scratch, out][-len(passes) :], strict=True
         ):
-            _convolve(programs, target, field, *arguments, lanes=self.grid.lanes)
+            _convolve(programs, target, field, *arguments, lanes=pointwise.lanes(self.grid.device))
             field = target
         return out

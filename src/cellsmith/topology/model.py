@@ -17,7 +17,7 @@ from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.trace import Pointer, Trace, Value
 from cellsmith.topology.problem import Problem
 from cellsmith.topology.slabs import new_field
-from cellsmith.voxels.multigrid import CHUNK, pointwise
+from cellsmith.voxels import pointwise
 from cellsmith.voxels.stencil import total
 
 PAIRS = 4
@@ -42,7 +42,7 @@ def _propose(
     stored: Pointer, state: Pointer, size: Value, stride: Value,
 ) -> None:  # fmt: skip
     rows, squares = _rows(state[STEPS].to(torch.int64), stride), k.variable(0, torch.float64, wide=True)
-    for _, i, _, inside in pointwise(k, size, 1):
+    for _, i, _, inside in pointwise.walk(k, size, 1):
         p, g = point.load(i, inside), gradient.load(i, inside)
         uphill = state[GAMMA] * g + total(
             state[MIX + n] * stored.load(r + i, inside) for n, r in enumerate(rows)
@@ -67,7 +67,7 @@ def _record(
     """Store the new pair, move if that is better, and add up the stored fields times y and times g."""
     rows, better = _rows(state[STEPS].to(torch.int64) + 1, stride), _trial_value(state) < state[VALUE]
     running = [k.variable(0, torch.float64, wide=True) for _ in range(4 * PAIRS)]
-    for _, i, _, inside in pointwise(k, size, 1):
+    for _, i, _, inside in pointwise.walk(k, size, 1):
         p, g, moved = (field.load(i, inside) for field in (point, gradient, trial))
         there = slope.load(i, inside) + state[SIGMA] * (moved - x.load(i, inside))
         fields = [
@@ -124,7 +124,7 @@ class Model:
     def __init__(self, problem: Problem, x: torch.Tensor) -> None:
         self.problem, self.x, grid = problem, x, problem.grid
         self.point, self.gradient, self._trial, self._slope = (new_field(grid) for _ in range(4))
-        size, programs = x.numel(), blocks(x.numel(), CHUNK * grid.lanes)
+        size, programs = x.numel(), pointwise.programs(grid.device, x.numel())
         stored = grid.device.zeros(2 * PAIRS, blocks(size, 512) * 512 + 40, dtype=torch.float64)
         self.state = state = grid.device.zeros(GRAM + 2 * PAIRS**2, dtype=torch.float64)
         self._squares = grid.device.zeros(programs, dtype=torch.float64)
@@ -140,10 +140,19 @@ class Model:
             stored,
             state,
             *tail,
-            **grid.options(),
+            **grid.pointwise_options(),
         )
         self._record = _record.bind(
-            programs, stored, self._sums, *here, self._trial, self._slope, x, state, *tail, **grid.options()
+            programs,
+            stored,
+            self._sums,
+            *here,
+            self._trial,
+            self._slope,
+            x,
+            state,
+            *tail,
+            **grid.pointwise_options(),
         )
         step = partial(Model.step, weakref.proxy(self))  # a cycle would keep the memory from the next stage
         self.loop = DeviceLoop(step, state[:1], waits=problem.objective.goal.waits)

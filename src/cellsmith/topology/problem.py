@@ -23,9 +23,9 @@ from cellsmith.topology.objectives import Goal, Objective
 from cellsmith.topology.regularization import PhaseField
 from cellsmith.topology.slabs import mean_product, new_field
 from cellsmith.topology.symmetry import Symmetry
+from cellsmith.voxels import pointwise
 from cellsmith.voxels.element import Element
 from cellsmith.voxels.grid import Grid
-from cellsmith.voxels.multigrid import CHUNK, pointwise
 from cellsmith.voxels.solver import Solver
 from cellsmith.voxels.stencil import total
 
@@ -95,7 +95,7 @@ def _push(
 ) -> None:
     """sums[program, pair] = sum_e q[pair, e] slope_e change_e."""
     running = [k.variable(0, torch.float64, wide=True) for _ in range(pairs)]
-    for _, voxel, _, inside in pointwise(k, size, 1):
+    for _, voxel, _, inside in pointwise.walk(k, size, 1):
         weight = slope.load(voxel, inside) * change.load(voxel, inside)
         for pair in range(pairs):
             running[pair] += weight * q.load(pair * stride + voxel, inside)
@@ -109,7 +109,7 @@ def _pull(
     stride: Value, *, pairs: int,
 ) -> None:  # fmt: skip
     """out_e = slope_e sum_pair weights[pair] q[pair, e], or with `add`, that is added."""
-    for _, voxel, _, inside in pointwise(k, size, 1):
+    for _, voxel, _, inside in pointwise.walk(k, size, 1):
         energy = total(weights[pair] * q.load(pair * stride + voxel, inside) for pair in range(pairs))
         out.store(voxel, out.load(voxel, inside & (add != 0)) + slope.load(voxel, inside) * energy, inside)
 
@@ -132,8 +132,8 @@ class Problem:
         size, pairs = self._work.numel(), element.cases * (element.cases + 1) // 2
         # The padding keeps the pairs of a voxel on different cache sets.
         self.energies = grid.device.zeros(len(self.laws), pairs, blocks(size, 1024) * 1024 + 48)
-        self._sizes, self._programs = (size, self.energies.shape[-1]), blocks(size, CHUNK * grid.lanes)
-        self._constants = {"pairs": pairs, "lanes": grid.lanes}
+        self._sizes, self._programs = (size, self.energies.shape[-1]), pointwise.programs(grid.device, size)
+        self._constants = {"pairs": pairs, "lanes": pointwise.lanes(grid.device)}
         self._sums = grid.device.zeros(len(self.laws), self._programs, pairs, dtype=torch.float64)
         self._upper = grid.device.tensor(np.flatnonzero(np.tri(element.cases).T), torch.int64)
         # The response of the last evaluation, and that of the linearized point.

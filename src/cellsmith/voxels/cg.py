@@ -20,8 +20,9 @@ import torch
 from cellsmith.core.kernel import kernel
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.voxels import pointwise
 from cellsmith.voxels.grid import Launch
-from cellsmith.voxels.multigrid import Level, chunks, pointwise, slot_of
+from cellsmith.voxels.multigrid import Level
 from cellsmith.voxels.operator import FORCED, PRODUCT, STRAINED
 
 RUNNING, CONVERGED, STALLED = range(3)
@@ -135,12 +136,12 @@ def _update(
     n: int,
 ) -> None:  # fmt: skip
     """Take the step. `t` comes in as K z, and leaves as the next cycle's first sweep."""
-    slot = slot_of(k, size)
+    slot = pointwise.slot_of(k, size)
     case = moving[slot]
     with k.when(case >= 0):
         alpha, beta = (state[slot * WIDTH + item].to(u.dtype) for item in (ALPHA, BETA))
         goes_on = (active[slot] >= 0) & (fresh[slot] < 0)  # the end, or a restart, needs only u
-        for i, node, item, inside in pointwise(k, size, n):
+        for i, node, item, inside in pointwise.walk(k, size, n):
             at, place, kept = slot * n * size + item, case * n * size + item, inside & (beta != 0)
             direction = z.load(at, inside) + beta * p.load(at, kept)
             u.store(place, u.load(place, inside) + alpha * direction, inside)
@@ -180,10 +181,11 @@ class ConjugateGradients:
         """The iteration for K u = b or, without b, K (u + affine) = 0. Both are [case, component, ...]."""
         operator = self.level.operator
         grid, job = operator.grid, STRAINED if b is None else FORCED
+        programs = operator.slots * pointwise.programs(grid.device, grid.size)
         update = _update.bind(
-            operator.slots * chunks(grid), u, self.r, self.p, self.q, self.z, self.t, *self.level.sweeps[0],
+            programs, u, self.r, self.p, self.q, self.z, self.t, *self.level.sweeps[0],
             self.state, self.moving, self.active, self.fresh, grid.size, n=u.shape[1],
-            **grid.options(operator.slots),
+            **grid.pointwise_options(operator.slots),
         )  # fmt: skip
         residual = operator.bind(job, self.r, u, u if b is None else b, self.fresh, self.sums[1])
         launches = [*residual, *self._middle, update]

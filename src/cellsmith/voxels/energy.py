@@ -5,7 +5,8 @@ field's modes are first turned into Y = R X, and then q_ij = Y_i . Y_j.
 """
 
 import itertools
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,25 +23,44 @@ def pairs(cases: int) -> list[tuple[int, int]]:
 
 
 def roots(
-    element: Element, box: Box, row: Row, run: Run, u: Pointer, count: int, factor: Pointer,
+    element: Element, box: Box, row: Row, run: Run, u: Pointer, case: Value | int, factor: Pointer,
     affine: Pointer | None, term: Any = 0,
-) -> list[list[Any]]:  # fmt: skip
-    """Traced: Y of the first `count` fields of u [case, component, ...], with their unit strains if given."""
-    entries, result = element.entries("factor"), []
-    for case in range(count):
-        modes = run.modes(u, case * element.components * box.size, row, box.size, element.components)
-        for loaded, j in element.entries("affine"):
-            if affine is not None and loaded == case:
-                modes[j] += affine[case * element.unknowns + j]
-        y: dict[int, Any] = {}
-        for position, (i, j) in enumerate(entries):
-            y[i] = y.get(i, 0) + factor[term * len(entries) + position] * modes[j]
-        result.append(list(y.values()))
-    return result
+) -> list[Any]:  # fmt: skip
+    """Traced: Y of one field of u [case, component, ...], with its unit strain if `affine` is given."""
+    modes = run.modes(u, case * element.components * box.size, row, box.size, element.components)
+    if affine is not None:
+        moved = {j for loaded, j in element.entries("affine") if isinstance(case, Value) or loaded == case}
+        for j in sorted(moved):
+            modes[j] += affine[case * element.unknowns + j]
+    entries = element.entries("factor")
+    y: dict[int, Any] = {}
+    for position, (i, j) in enumerate(entries):
+        y[i] = y.get(i, 0) + factor[term * len(entries) + position] * modes[j]
+    return list(y.values())
 
 
 def dot(a: list[Any], b: list[Any]) -> Any:
     return total(x * y for x, y in zip(a, b, strict=True))
+
+
+class _Share(NamedTuple):
+    """The products that one program makes of a tile."""
+
+    tile: Value  # counted through the materials
+    cases: list[Any]
+    pairs: list[tuple[Any, int, int]]  # the place in the upper triangle, and two items of `cases`
+
+
+def _share(k: Trace, count: int) -> _Share:
+    """A CPU makes them all. Six fields overflow a GPU's registers, so there each pair has a program."""
+    triangle = pairs(count)
+    if not k.triton:
+        return _Share(k.program, list(range(count)), [(place, i, j) for place, (i, j) in enumerate(triangle)])
+    own = k.program % len(triangle)
+    cases = [
+        total(k.where(own == place, pair[side], 0) for place, pair in enumerate(triangle)) for side in (0, 1)
+    ]
+    return _Share(k.program // len(triangle), cases, [(own, 0, 1)])
 
 
 @kernel
@@ -49,20 +69,22 @@ def _products(
     count: Value, stride: Value, *extents: Value, element: Element, summed: bool,
 ) -> None:  # fmt: skip
     """Store q [pair, voxel], or add s q over the tile for one material."""
-    box, term = Box(k, tiles, k.program % count, extents, element.dimension), k.program // count
-    sums = [k.variable(0, torch.float64, wide=True) for _ in pairs(element.cases)]
+    share = _share(k, element.cases)
+    box = Box(k, tiles, share.tile % count, extents, element.dimension)
+    term = share.tile // count
+    sums = [k.variable(0, torch.float64, wide=True) for _ in share.pairs]
     for row in box.rows():
         for run in box.runs():
-            y = roots(element, box, row, run, u, element.cases, factor, affine, term)
-            for position, (i, j) in enumerate(pairs(element.cases)):
+            y = [roots(element, box, row, run, u, case, factor, affine, term) for case in share.cases]
+            for running, (place, i, j) in zip(sums, share.pairs, strict=True):
                 if summed:
-                    sums[position] += run.load(scale, term * box.size + row.starts[0]) * dot(y[i], y[j])
+                    running += run.load(scale, term * box.size + row.starts[0]) * dot(y[i], y[j])
                 else:
-                    run.store(out, position * stride + row.starts[0], dot(y[i], y[j]))
+                    run.store(out, place * stride + row.starts[0], dot(y[i], y[j]))
     if summed:
-        for (i, j), running in zip(pairs(element.cases), sums, strict=True):
-            for item in {i * element.cases + j, j * element.cases + i}:
-                out[k.program * element.cases**2 + item] = k.sum(running)
+        for running, (_, i, j) in zip(sums, share.pairs, strict=True):
+            for a, b in ((share.cases[i], share.cases[j]), (share.cases[j], share.cases[i])):
+                out[(share.tile * element.cases + a) * element.cases + b] = k.sum(running)
 
 
 @kernel
@@ -70,16 +92,21 @@ def _contract(
     k: Trace, out: Pointer, u: Pointer, v: Pointer, weights: Pointer, factor: Pointer, affine: Pointer,
     tiles: Pointer, *extents: Value, element: Element, others: int, add: bool,
 ) -> None:  # fmt: skip
-    box, columns = Box(k, tiles, k.program, extents, element.dimension), others or element.cases
-    table = [[weights[i * columns + j].to(u.dtype) for i in range(element.cases)] for j in range(columns)]
+    """A CPU keeps the roots of all of u. A GPU has no room for them, and makes them anew in its loops."""
+    box = Box(k, tiles, k.program, extents, element.dimension)
+    cases = partial(k.range, 0) if k.triton else range
     for row in box.rows():
         for run in box.runs():
-            left = roots(element, box, row, run, u, element.cases, factor, affine)
-            right = roots(element, box, row, run, v, others, factor, None) or left
-            result: Any = run.load(out, row.starts[0]) if add else 0
-            for j, column in enumerate(table):
-                same = [(i, j) if others or i < j else (j, i) for i in range(element.cases)]  # q_ij is q_ji
-                result += dot(column, [dot(left[a], right[b]) for a, b in same]).to(out.dtype)
+            root = partial(roots, element, box, row, run, factor=factor)
+            kept = [] if k.triton else [root(u, i, affine=affine) for i in range(element.cases)]
+            result = k.variable(run.load(out, row.starts[0]) if add else 0, out.dtype, wide=True)
+            for j in cases(others):
+                right = root(v, j, affine=None)
+                column = k.variable(0, u.dtype, wide=True)
+                for i in cases(element.cases):
+                    left = root(u, i, affine=affine) if isinstance(i, Value) else kept[i]
+                    column += weights[i * others + j].to(u.dtype) * dot(left, right)
+                result += column.to(out.dtype)
             run.store(out, row.starts[0], result)
 
 
@@ -98,6 +125,8 @@ class Energies:
 
     def _launch(self, programs: int, out: torch.Tensor, scale: torch.Tensor, summed: bool) -> None:
         grid = self.grid
+        if grid.device.triton:
+            programs *= len(pairs(self.operator.element.cases))
         _products.bind(
             programs, out, self.u, scale, self.factor, self.operator.affine, self.tiles, len(self.tiles),
             out.stride(0), *grid.extents, element=self.operator.element, summed=summed, **grid.options(),
@@ -116,13 +145,13 @@ class Energies:
         return out
 
     def contract(
-        self, weights: torch.Tensor, out: torch.Tensor, other: torch.Tensor | None = None, add: bool = False
+        self, weights: torch.Tensor, out: torch.Tensor, v: torch.Tensor, add: bool = False
     ) -> torch.Tensor:
-        """out_e = sum_ij weights_ij u_i^T K_e v_j. v is u, or the fields `other`, with no affine part."""
-        grid, v = self.grid, self.u if other is None else other
+        """out_e = sum_ij weights_ij u_i^T K_e v_j, where the fields v have no affine part."""
+        grid = self.grid
         _contract.bind(
             len(self.tiles), out, self.u, v, weights.contiguous(), self.factor,
             self.operator.affine, self.tiles, *grid.extents, element=self.operator.element,
-            others=0 if other is None else len(other), add=add, **grid.options(),
+            others=len(v), add=add, **grid.options(),
         )()  # fmt: skip
         return out

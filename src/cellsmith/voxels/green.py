@@ -42,11 +42,12 @@ def _symbol(element: Element, matrix: Pointer, waves: list[tuple[Value, Value]])
 @kernel
 def _divide(
     k: Trace, spectrum: Pointer, matrix: Pointer, cosines: Pointer, sines: Pointer, nx: Value, ny: Value,
-    nz: Value, *, element: Element,
+    nz: Value, parts: Value, *, element: Element,
 ) -> None:  # fmt: skip
     """`spectrum` is [slot, component, nx, ny, nz], where nz counts real and imaginary parts."""
-    slot, x, n = k.program // nx, k.program % nx, element.components
-    for y in k.range(0, ny):
+    n = element.components
+    slot, x, part = k.program // (nx * parts), k.program // parts % nx, k.program % parts
+    for y in k.range(ny * part // parts, ny * (part + 1) // parts):
         for z in k.range(0, nz, k.lanes):
             run = Run(k, z, nz)
             waves = [(cosines[i], sines[i]) for i in (x, nx + y)[: element.dimension - 1]]
@@ -85,11 +86,12 @@ class Green:
         parts = grid.device.zeros(*r.shape[:-1], nz // 2 + 1, 2)
         spectrum, axes = torch.view_as_complex(parts), tuple(range(-grid.dimension, 0))
         groups = [slice(None)] if len(r) > 1 else [(0, i) for i in range(r.shape[1])]
+        programs = grid.plane_programs
         return [
             *(partial(torch.fft.rfftn, r[g], dim=axes, out=spectrum[g]) for g in groups),
             _divide.bind(
-                len(r) * nx, parts, self._matrix, *self._waves, nx, ny, 2 * parts.shape[-2],
-                element=self.element, **grid.options(len(r)),
+                len(r) * nx * programs, parts, self._matrix, *self._waves, nx, ny, 2 * parts.shape[-2],
+                programs, element=self.element, **grid.options(len(r)),
             ),
             *(partial(torch.fft.irfftn, spectrum[g], grid.shape, axes, "forward", out=z[g]) for g in groups),
         ]  # fmt: skip

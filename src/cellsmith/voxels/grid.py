@@ -17,12 +17,16 @@ from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
 from cellsmith.core.kernel import blocks
 from cellsmith.core.ranks import Ranks
+from cellsmith.voxels import pointwise
 
 Launch = Callable[[], object]
 ALONE = Ranks()
 GATHERED_NODES = 40_000  # a coarse grid this small costs less to repeat on every rank than to exchange
 THREADED_NODES = 8_000  # below this, waking threads costs more than it saves
 HUGE_ITEMS = 1 << 20  # from here NumPy allocates, which asks for huge pages and so faults far less often
+GPU_LANES = 32  # of a stencil
+GPU_TILE = 16  # the longest edge across the lanes
+GPU_WARPS = 4_096  # tiles shrink until a launch has this many: a program walks its rows in turn
 _stagger = itertools.cycle(range(0, 4096, 448))
 
 
@@ -80,7 +84,13 @@ class Grid:
 
     @property
     def lanes(self) -> int:
-        return self.device.lanes * 4 if self.device.where.type == "cuda" else self.device.lanes
+        """Of a stencil kernel."""
+        return GPU_LANES if self.device.triton else self.device.lanes
+
+    @property
+    def plane_programs(self) -> int:
+        """The programs that share a plane, in a kernel that has no tiles."""
+        return self.extents[1] if self.device.triton else 1
 
     def field(self, *leading: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Zeros. Fields start on different cache sets, or those of a power-of-two grid evict each other."""
@@ -100,8 +110,11 @@ class Grid:
         return field.narrow(-self.dimension, 0, self.owned)
 
     def options(self, slots: int = 1) -> dict:
-        """Launch options for a kernel over `slots` fields."""
+        """Launch options for a stencil kernel over `slots` fields."""
         return {"lanes": self.lanes, "threaded": slots * self.size >= THREADED_NODES}
+
+    def pointwise_options(self, slots: int = 1) -> dict:
+        return self.options(slots) | {"lanes": pointwise.lanes(self.device)}
 
     def tiles(self, first: int, last: int, slots: int = 1) -> torch.Tensor:
         """Boxes [x0, x1, y0, y1, z0, z1] that cover the planes from `first` up to `last`, one for a program.
@@ -109,16 +122,32 @@ class Grid:
         The operator repeats one layer of elements below a box, so boxes are as large as the workers allow.
         """
         _, ny, nz = self.extents
-        if self.device.where.type == "cuda":
-            edges = [8, 8, self.lanes]
-        else:
-            edges = [32, 64, nz]
-            wanted = 1 if torch.get_num_threads() == 1 else 4 * torch.get_num_threads()
-            while slots * blocks(last - first, edges[0]) * blocks(ny, edges[1]) < wanted and edges[0] > 8:
-                edges[int(edges[1] > 2 * edges[0])] //= 2
-        runs = [_runs(first, last, edges[0]), _runs(0, ny, edges[1])]
-        runs.append([(z, min(z + edges[2], nz)) for z in range(0, nz, edges[2])])
-        return self.device.tensor([[*x, *y, *z] for x, y, z in itertools.product(*runs)], torch.int32)
+        edges = (
+            self._gpu_edges(last - first, slots)
+            if self.device.triton
+            else self._cpu_edges(last - first, slots)
+        )
+        cuts = [_even_cuts(first, last, edges[0]), _even_cuts(0, ny, edges[1]), np.r_[0 : nz : edges[2], nz]]
+        places = np.indices([len(along) - 1 for along in cuts]).reshape(3, -1)
+        bounds = [along[place + side] for along, place in zip(cuts, places, strict=True) for side in (0, 1)]
+        return self.device.tensor(np.column_stack(bounds), torch.int32)
+
+    def _cpu_edges(self, planes: int, slots: int) -> list[int]:
+        _, ny, nz = self.extents
+        edges = [32, 64, nz]
+        wanted = 1 if torch.get_num_threads() == 1 else 4 * torch.get_num_threads()
+        while slots * blocks(planes, edges[0]) * blocks(ny, edges[1]) < wanted and edges[0] > 8:
+            edges[1 if edges[1] > 2 * edges[0] else 0] //= 2
+        return edges
+
+    def _gpu_edges(self, planes: int, slots: int) -> list[int]:
+        """A box is one run of lanes deep."""
+        _, ny, nz = self.extents
+        edges = [GPU_TILE, GPU_TILE, self.lanes]
+        warps = slots * blocks(nz, self.lanes) * self.lanes // self.device.lanes  # of a column of boxes
+        while warps * blocks(planes, edges[0]) * blocks(ny, edges[1]) < GPU_WARPS and edges[1] > 1:
+            edges[1 if edges[1] > edges[0] else 0] //= 2
+        return edges
 
     def coarser(self) -> "Grid":
         """The grid with the shortest edges about doubled. It is gathered, whole on every rank, once small."""
@@ -135,9 +164,9 @@ class Grid:
         return Halo(self, field)
 
 
-def _runs(first: int, last: int, longest: int) -> list[tuple[int, int]]:
+def _even_cuts(first: int, last: int, longest: int) -> np.ndarray:
     count = blocks(last - first, longest)
-    return list(itertools.pairwise(first + (last - first) * i // count for i in range(count + 1)))
+    return first + (last - first) * np.arange(count + 1) // count
 
 
 def _cut(planes: int, parts: int) -> tuple[int, ...]:

@@ -11,17 +11,17 @@ cost little, can make up for that with three cycles: the eigenvalues x of its M 
 """
 
 import itertools
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from cellsmith.core.kernel import blocks, kernel
+from cellsmith.core.kernel import kernel
 from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.voxels import pointwise
 from cellsmith.voxels.element import Element
-from cellsmith.voxels.grid import Grid, Launch
+from cellsmith.voxels.grid import Launch
 from cellsmith.voxels.operator import RESIDUAL, SMOOTH, Operator
 from cellsmith.voxels.stencil import Box, butterflies, total
 from cellsmith.voxels.transfer import Transfer
@@ -34,25 +34,6 @@ COARSE_SWEEPS = {True: (4.66, 1.16), False: (3.15, 1.13)}
 # foams, and on a composite of low contrast it only costs 5%.
 REPEATS, REPEATED_GAIN = (15 / 31, 1.55), 5.0
 REPEATED_SHARE, REPEATED_VOXELS = 1 / 12, 500  # the level's most, of the finest grid, and its fewest
-CHUNK = 64  # runs of lanes in a program of a pointwise kernel
-
-
-def chunks(grid: Grid) -> int:
-    return blocks(grid.size, CHUNK * grid.lanes)
-
-
-def pointwise(k: Trace, size: Value, components: int) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """Loop over a program's chunk of the nodes: component, node, index in the slot's field, and mask."""
-    count = blocks(size, CHUNK * k.lanes)
-    first = k.program % count * CHUNK * k.lanes
-    for i in k.range(0, components):
-        for start in k.range(first, k.minimum(first + CHUNK * k.lanes, size), k.lanes):
-            inside = k.lane < k.minimum(size - start, k.lanes).to(torch.int32)
-            yield i, start + k.lane, i * size + start + k.lane, inside
-
-
-def slot_of(k: Trace, size: Value) -> Value:
-    return k.program // blocks(size, CHUNK * k.lanes)
 
 
 @kernel
@@ -60,9 +41,9 @@ def _jacobi(
     k: Trace, out: Pointer, b: Pointer, weight: Pointer, damping: Pointer, cases: Pointer, size: Value, *,
     n: int,
 ) -> None:  # fmt: skip
-    slot = slot_of(k, size)
+    slot = pointwise.slot_of(k, size)
     with k.when(cases[slot] >= 0):
-        for i, node, item, inside in pointwise(k, size, n):
+        for i, node, item, inside in pointwise.walk(k, size, n):
             at = slot * n * size + item
             out.store(at, damping[i] * weight.load(node, inside) * b.load(at, inside), inside)
 
@@ -123,7 +104,8 @@ class Level:
         """out = W b, the first sweep from zero."""
         grid, (slots, n) = self.operator.grid, out.shape[:2]
         arguments = out, b, *self.sweeps[0], cases, grid.size
-        return _jacobi.bind(slots * chunks(grid), *arguments, n=n, **grid.options(slots))
+        programs = slots * pointwise.programs(grid.device, grid.size)
+        return _jacobi.bind(programs, *arguments, n=n, **grid.pointwise_options(slots))
 
 
 class Multigrid:

@@ -26,6 +26,8 @@ SMOOTH = "smooth"  # u + W (b - K u)
 STRAINED = "strained"  # -K (u + affine); its energy
 FORCED = "forced"  # b - K u; u.Ku - 2 u.b
 
+Table = Pointer | list[Value]  # the entries of H for each material, in memory or already loaded
+
 
 def element_pair(run: Run, u: Pointer, starts: list[list[Value]], affine: list[Any]) -> list[list[Any]]:
     """The modes of the elements below and above each node of a row. `starts` is [component][line]."""
@@ -40,7 +42,7 @@ def element_pair(run: Run, u: Pointer, starts: list[list[Value]], affine: list[A
     return pair
 
 
-def _forces(element: Element, pair: list[list[Any]], scales: list[list[Value]], matrix: Pointer) -> list[Any]:
+def _forces(element: Element, pair: list[list[Any]], scales: list[list[Value]], matrix: Table) -> list[Any]:
     """The forces [component][line] on a row's lines of nodes."""
     n, entries = element.components, element.entries("matrix")
     forces: list[list[Any]] = [[0] * (1 << element.dimension - 1) for _ in range(n)]
@@ -53,7 +55,7 @@ def _forces(element: Element, pair: list[list[Any]], scales: list[list[Value]], 
     return [butterflies(modes, back=True) for modes in forces]
 
 
-def _energy(element: Element, modes: list[Any], scales: list[Value], matrix: Pointer) -> Any:
+def _energy(element: Element, modes: list[Any], scales: list[Value], matrix: Table) -> Any:
     entries = element.entries("matrix")
     return total(
         scale
@@ -98,6 +100,8 @@ def _operator(
     with k.when(case >= 0):
         moved = {column for _, column in element.entries("affine")} if job == STRAINED else ()
         offsets = [affine[case * element.unknowns + j] if j in moved else 0 for j in range(element.unknowns)]
+        entries = terms * len(element.entries("matrix"))
+        table: Table = [matrix[i] for i in range(entries)] if k.triton else matrix  # a GPU has the registers
         for row in box.rows(below=1):
             for run in box.runs():
                 here, masks = row.starts[0], line_masks(box, row, run)
@@ -110,7 +114,7 @@ def _operator(
                 pair = element_pair(run, u, [[i + start for start in row.starts] for i in reads], offsets)
                 scales = [[run.load(scale, t * box.size + here, z) for z in (-1, 0)] for t in range(terms)]
                 loads, products = [], []
-                for i, forces in enumerate(_forces(element, pair, scales, matrix)):
+                for i, forces in enumerate(_forces(element, pair, scales, table)):
                     places = [writes[i] + start + run.index for start in row.starts]
                     force, value = _scatter(out, places, forces, masks), run.load(u, reads[i] + here)
                     load = 0 if job == STRAINED else run.load(b, reads[i] + here)
@@ -121,7 +125,7 @@ def _operator(
                     loads.append(load * value)
                     products.append(force * value)
                 if job == STRAINED:
-                    products = [_energy(element, pair[1], [above for _, above in scales], matrix)]
+                    products = [_energy(element, pair[1], [above for _, above in scales], table)]
                 if job not in (RESIDUAL, SMOOTH):
                     first += k.where(masks[0], total(products) - (job == FORCED) * 2 * total(loads), 0)
                 if job == PRODUCT:

@@ -66,7 +66,8 @@ class Box:
                 yield Row(x, y, [(i * self.ny + j) * self.nz for i in xs for j in self._sides(y, self.ny)])
 
     def runs(self) -> Iterator["Run"]:
-        for z in self.k.range(self.z0, self.z1, self.k.lanes):
+        """A GPU's box is a single run, so its masks and offsets are made once for all rows."""
+        for z in [self.z0] if self.k.triton else self.k.range(self.z0, self.z1, self.k.lanes):
             yield Run(self.k, z, self.nz)
 
 
@@ -80,15 +81,22 @@ class Run:
         self.inside = k.lane < self._left
 
     def load(self, field: Pointer, start: Value, shift: int = 0) -> Value:
-        """The row at `start`, moved by -1, 0 or 1 along z. Lanes past its end are zero."""
+        """The row at `start`, moved by -1, 0 or 1 along z. Unmoved, it is zero past its end."""
         k, index = self.k, start + self.index
         if shift == 0:
             return field.load(index, self.inside)
+        if k.triton:  # where a gather costs no more than any load
+            return field.load(start + self._wrapped(shift))
         if shift > 0:
             inner = field.load(index + 1, k.lane < self._left - 1)
             return k.where(k.lane == self._left - 1, field[start], inner)
         wraps = k.lane == (-self.z).to(torch.int32)
         return k.where(wraps, field[start + self.nz - 1], field.load(index - 1, self.inside & ~wraps))
+
+    def _wrapped(self, shift: int) -> Value:
+        """Each lane's neighbour along z. Lanes past the end get the row's first item."""
+        z = self.index + shift
+        return self.k.where(z < 0, self.nz - 1, self.k.where(z < self.nz, z, 0))
 
     def prefetch(self, field: Pointer, starts: Sequence[Value]) -> None:
         """A stencil has more streams than a CPU's prefetcher follows; this halves the time on large grids."""

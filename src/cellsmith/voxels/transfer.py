@@ -152,19 +152,16 @@ class Transfer:
             "halve": coarse.shape[-1] < fine.shape[-1],
         }
 
-    def _parts(self, rows: int) -> int:
-        """Programs in a plane."""
-        return rows if self.fine.device.where.type == "cuda" else 1
-
     def restrict(self, out: torch.Tensor, field: torch.Tensor, cases: torch.Tensor) -> list[Launch]:
         """Each rank scatters its own planes. What lands on another rank's is sent there and added."""
         fine, coarse = self.fine, self.coarse
         planes, my, mz = coarse.extents
         axes = [_transposed(taps, count) for taps, count in zip(self._taps, (planes, my), strict=True)]
         width = max(3, *(len(pairs) for taps in axes for pairs in taps))
+        parts = coarse.plane_programs
         launch = _restrict.bind(
-            len(out) * planes * self._parts(my), out, field, *_tables(fine, axes, width), self._shares, cases,
-            out.shape[1], planes, my, mz, fine.size, *fine.extents[1:], self._parts(my),
+            len(out) * planes * parts, out, field, *_tables(fine, axes, width), self._shares, cases,
+            out.shape[1], planes, my, mz, fine.size, *fine.extents[1:], parts,
             width=width, **self._constants, **fine.options(len(out)),
         )  # fmt: skip
         if fine.ranks.size == 1:
@@ -175,9 +172,10 @@ class Transfer:
         """Add the coarse field to `out`."""
         fine, coarse = self.fine, self.coarse
         _, ny, nz = fine.extents
+        parts = fine.plane_programs
         launch = _interpolate.bind(
-            len(out) * fine.owned * self._parts(ny), out, field, *_tables(fine, self._taps, 2), self._shares,
+            len(out) * fine.owned * parts, out, field, *_tables(fine, self._taps, 2), self._shares,
             cases, out.shape[1], fine.owned, ny, nz, fine.size, coarse.size, *coarse.extents[1:],
-            self._parts(ny), **self._constants, **fine.options(len(out)),
+            parts, **self._constants, **fine.options(len(out)),
         )  # fmt: skip
         return [launch] if coarse.ranks.size == 1 else [coarse.halo(field).fill, launch]
