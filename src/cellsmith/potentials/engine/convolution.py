@@ -12,11 +12,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cellsmith.core.device import Device
 from cellsmith.core.kernel import kernel
-from cellsmith.core.trace import Pointer, Trace, Value
-from cellsmith.potentials.engine import network
+from cellsmith.core.trace import Pointer, Trace, Value, Variable
+from cellsmith.potentials.engine import network, shares
 from cellsmith.potentials.engine.edges import Record
-from cellsmith.potentials.engine.layout import Graph, Layout, Plan, combine, node
+from cellsmith.potentials.engine.layout import Graph, Layout, Plan, combine
+
+GPU_SUMS = 40  # that a warp keeps in registers
+GPU_OVERLAP = 1
 
 
 class Route(NamedTuple):
@@ -41,6 +45,15 @@ def _passes(routes: list[Route], accumulators: int) -> list[list[Route]]:
             passes.append([])
         passes[-1].append(route)
     return passes
+
+
+def _sweeps(
+    sources: list[Source], lanes: int, triton: bool, dtype: torch.dtype
+) -> list[tuple[Source, list[list[Route]]]]:
+    """The kinds of share of the forward kernel: a source, and the passes that each of its blocks makes."""
+    if triton:
+        return [(source, [routes]) for source in sources for routes in _passes(source.routes, GPU_SUMS)]
+    return [(source, _passes(source.routes, 6 * lanes // dtype.itemsize)) for source in sources]
 
 
 def _mix(weights: list[Value], rows: list[Value]) -> Any:
@@ -77,7 +90,7 @@ def _convolve(
 ) -> None:
     def sweep(atom: Value, source: Source, routes: list[Route], block: Value) -> None:
         sums = [[k.variable(0, out.dtype, wide=True) for _ in route.targets] for route in routes]
-        for edge in k.range(atom * width, atom * width + counts[atom]):
+        for edge in k.range(atom * width, atom * width + counts[atom], overlap=GPU_OVERLAP):
             record = Record(k, records, edge, edges)
             x = [features[index[edge] * plan.size_in + block + k.lane + row] for row in source.rows]
             knot = knots[edge] * plan.columns + block * len(source.routes) + k.lane + source.table
@@ -89,20 +102,13 @@ def _convolve(
             for target, total in zip(route.targets, own, strict=True):
                 out[atom * plan.size_out + block + k.lane + target] = total
 
-    accumulators = 40 if k.triton else 6 * k.lanes // out.dtype.itemsize
-    for atom in node(k, nodes):
-        for source in plan.sources:
-            for block in k.range(0, source.width, k.lanes):
-                for routes in _passes(source.routes, accumulators):
-                    sweep(atom, source, routes, block)
-
-
-def _lane_sums(k: Trace, values: list[Any]) -> Value:
-    """Lane i gets the sum over the lanes of values[i]: about three operations a value, not eight."""
-    for _ in range(k.lanes.bit_length() - 1):
-        pairs = zip(values[::2], [*values[1::2], values[-1]], strict=False)
-        values = [k.shuffle(a, b, 0, 2) + k.shuffle(a, b, 1, 2) for a, b in pairs]
-    return values[0]
+    sweeps = _sweeps(plan.sources, k.lanes, k.triton, out.dtype)
+    counts_of_blocks = [source.width // k.lanes for source, _ in sweeps]
+    for atom in shares.own_atom(k, nodes, counts_of_blocks):
+        for kind, number in shares.own_shares(k, counts_of_blocks):
+            source, passes = sweeps[kind]
+            for routes in passes:
+                sweep(atom, source, routes, number * k.lanes)
 
 
 def _pull(route: Route, g: list[Value], y: list[Any], wx: list[Value], dy: list[Any]) -> list[Any]:
@@ -137,10 +143,9 @@ def _convolve_back(
     plan: Plan,
     edges: Plan,
 ) -> None:
-    def pull_block(atom: Value, edge: Value, source: Source, block: Value, sums: list[Any]) -> None:
-        record, own = Record(k, records, edge, edges), atom * plan.size_in + block + k.lane
-        x = [features[own + row] for row in source.rows]
-        back: list[Any] = [dx[own + row] if plan.propagates else 0 for row in source.rows]
+    def pull_block(edge: Value, source: Source, block: Value, x: list[Value], back: list, sums: list) -> list:
+        """Add an edge's dE/dr and dE/dY to `sums`, and return `back` plus its dE/dx."""
+        record = Record(k, records, edge, edges)
         spline, slope, stretch = record.spline(), record.spline(slope=True), 0
         for route in source.routes:
             column = block * len(source.routes) + k.lane + (source.table + route.column)
@@ -151,23 +156,55 @@ def _convolve_back(
             stretch = stretch + _mix(slope, rows) * _mix(pulled, x)
             back = [b + w * p for b, p in zip(back, pulled, strict=True)]
         sums[0] += stretch
-        for row, value in zip(source.rows if plan.propagates else (), back, strict=False):
-            dx[own + row] = value
+        return back
 
-    for atom in node(k, nodes):
+    def places(atom: Value, source: Source, block: Value) -> list[Value]:
+        return [atom * plan.size_in + block + k.lane + row for row in source.rows]
+
+    def new_sums() -> list[Variable]:
+        return [k.variable(0, dx.dtype, wide=True) for _ in range((plan.degree + 1) ** 2)]
+
+    def add_to_adjoint(start: Value, sums: list) -> None:
+        for first in range(0, len(sums), k.lanes):
+            at = start + first + k.lane
+            mask = k.lane < len(sums) - first if k.lanes > edges.adjoint - first else None
+            total = k.lane_sums(sums[first : first + k.lanes])
+            adjoints.store(at, adjoints.load(at, mask) + total, mask)
+
+    counts_of_blocks = [source.width // k.lanes for source in plan.sources]
+    for atom in shares.own_atom(k, nodes, counts_of_blocks):
+        if k.triton:  # a block stays in registers through all edges, and has an adjoint of its own on each
+            for kind, number in shares.own_shares(k, counts_of_blocks):
+                source, block = plan.sources[kind], number * k.lanes
+                x = [features[place] for place in places(atom, source, block)]
+                totals = [k.variable(0, dx.dtype, wide=True) for _ in x]
+                share = sum(counts_of_blocks[:kind]) + number
+                for edge in k.range(atom * width, atom * width + counts[atom], overlap=GPU_OVERLAP):
+                    knot, receiver = knots[edge] * plan.columns, index[edge] * plan.size_out
+                    sums = new_sums()
+                    back = pull_block(edge, source, block, x, totals, sums)
+                    for total, value in zip(totals, back, strict=True) if plan.propagates else ():
+                        total.set(value)
+                    add_to_adjoint(edge * edges.adjoints + share * edges.adjoint, sums)
+                for place, total in (
+                    zip(places(atom, source, block), totals, strict=True) if plan.propagates else ()
+                ):
+                    dx[place] = total
+            continue
         for item in k.range(0, plan.size_in * plan.propagates, k.lanes):
             dx[atom * plan.size_in + item + k.lane] = 0
         for edge in k.range(atom * width, atom * width + counts[atom]):
             knot, receiver = knots[edge] * plan.columns, index[edge] * plan.size_out
-            sums = [k.variable(0, dx.dtype, wide=True) for _ in range((plan.degree + 1) ** 2)]
-            for source in plan.sources:
-                for block in k.range(0, source.width, k.lanes):
-                    pull_block(atom, edge, source, block, sums)
-            for first in range(0, len(sums), k.lanes):
-                at = edge * edges.adjoints + first + k.lane
-                mask = k.lane < len(sums) - first if k.lanes > edges.adjoints - first else None
-                total = _lane_sums(k, sums[first : first + k.lanes])
-                adjoints.store(at, adjoints.load(at, mask) + total, mask)
+            sums = new_sums()
+            for kind, number in shares.own_shares(k, counts_of_blocks):
+                source, block = plan.sources[kind], number * k.lanes
+                own = places(atom, source, block)
+                x = [features[place] for place in own]
+                back = [dx[place] if plan.propagates else 0 for place in own]
+                back = pull_block(edge, source, block, x, back, sums)
+                for place, value in zip(own, back, strict=True) if plan.propagates else ():
+                    dx[place] = value
+            add_to_adjoint(edge * edges.adjoints, sums)
 
 
 def _entries(coupling: torch.Tensor) -> tuple[list[tuple[int, int, int, float]], float]:
@@ -184,7 +221,8 @@ class Convolution:
     table: torch.Tensor
     edges: Plan
 
-    def __init__(self, layer: network.Convolution, takes: Layout, gives: Layout, lanes: int) -> None:
+    def __init__(self, layer: network.Convolution, takes: Layout, gives: Layout, device: Device) -> None:
+        lanes = device.lanes
         weights = layer.last.split([path.channels for path in layer.paths], dim=1)
         sources, columns = [], list[torch.Tensor]()
         for irrep, width in takes.width.items():
@@ -209,14 +247,18 @@ class Convolution:
             degree=max(path.degree for path in layer.paths),
             propagates=bool(layer.input.terms),  # the first layer's input depends on no position
         )
+        sweeps = _sweeps(sources, lanes, device.triton, device.dtype)
+        self._forward_shares = shares.programs([source.width // lanes for source, _ in sweeps], device.triton)
+        self.backward_shares = shares.programs([source.width // lanes for source in sources], device.triton)
 
     def _lists(self, graph: Graph) -> tuple:
         n = graph.neighbours
         return self.table, graph.nodes, n.counts, n.index, graph.knots, graph.records, n.width
 
     def forward(self, graph: Graph, out: torch.Tensor, x: torch.Tensor) -> None:
-        _convolve(graph.atoms, out, x, *self._lists(graph), plan=self.plan, edges=self.edges)
+        programs = graph.atoms * self._forward_shares
+        _convolve(programs, out, x, *self._lists(graph), plan=self.plan, edges=self.edges)
 
     def backward(self, graph: Graph, dx: torch.Tensor, x: torch.Tensor, gradient: torch.Tensor) -> None:
         args = (dx, graph.adjoints, gradient, x, *self._lists(graph))
-        _convolve_back(graph.atoms, *args, plan=self.plan, edges=self.edges)
+        _convolve_back(graph.atoms * self.backward_shares, *args, plan=self.plan, edges=self.edges)

@@ -1,7 +1,8 @@
 """What all layers share on an edge: spline weights and harmonics going in, and dE/d(vector) coming out.
 
 An edge's record is [B_n, dB_n/dr, Y_lm for l > 0]. Its adjoint, to which every layer adds, is
-[dE/dr, dE/dY_lm for l > 0]. Both kernels give a lane to each edge.
+[dE/dr, dE/dY_lm for l > 0], once for each share of the backward convolution.
+Both kernels give a lane to each edge.
 """
 
 from collections.abc import Iterator
@@ -122,7 +123,11 @@ def _close_edges(
         repulsion = k.variable(0, torch.float64, wide=True)
         for edge, exists, r, direction in _edges(k, atom, counts, vectors, width):
             first = k.lane * plan.adjoints + edge.start * plan.adjoints
-            radial, *angular = (adjoints.load(first + i, exists) for i in range((plan.degree + 1) ** 2))
+            slopes_by = [k.variable(0, adjoints.dtype, wide=True) for _ in range((plan.degree + 1) ** 2)]
+            for share in k.range(0, plan.adjoints, plan.adjoint):
+                for i, total in enumerate(slopes_by):
+                    total += adjoints.load(first + share + i, exists)
+            radial, *angular = slopes_by
             if plan.repulsion is not None:
                 pair = elements[atom] * plan.elements + elements[index.load(edge, exists)]
                 energy, slope = _repulsion(k, r, [pairs[3 * pair + i] for i in range(3)], plan.repulsion)
@@ -137,14 +142,16 @@ def _close_edges(
 
 
 class Edges:
-    def __init__(self, device: Device, network: Network, degree: int, tables: Tables) -> None:
+    def __init__(self, device: Device, network: Network, degree: int, tables: Tables, shares: int) -> None:
+        adjoint = blocks((degree + 1) ** 2, 16) * 16
         self.tables, order, count = tables, tables.order, len(network.numbers)
         self.plan = Plan(
             root=network.cutoff**0.5,
             order=order,
             degree=degree,
             fields=2 * order + (degree + 1) ** 2 - 1,
-            adjoints=blocks((degree + 1) ** 2, 16) * 16,
+            adjoint=adjoint,
+            adjoints=shares * adjoint,
             elements=count,
             repulsion=network.repulsion,
         )

@@ -12,8 +12,12 @@ from cellsmith.core.device import Device
 from cellsmith.core.kernel import kernel
 from cellsmith.core.trace import Pointer, Trace, Value, Variable
 from cellsmith.potentials.batch import TILE
+from cellsmith.potentials.engine import shares
 from cellsmith.potentials.engine.layout import Graph, Layout, Plan, upload
 from cellsmith.potentials.engine.network import SCALAR, Matrices
+
+GPU_REGISTERS = 40
+GPU_OVERLAP = 4
 
 
 class Term(NamedTuple):
@@ -31,6 +35,10 @@ class Block(NamedTuple):
     vectors: int  # across a register tile, and a panel of weights
     terms: list[Term]
     bias: tuple[int, int] | None  # start and element stride
+
+    def tiles(self, lanes: int) -> int:
+        """The register tiles of TILE atoms."""
+        return self.width // (self.vectors * lanes) * (TILE // self.atoms)
 
 
 def _tile(components: int, vectors: int, shared: bool, registers: int) -> tuple[int, int]:
@@ -63,7 +71,7 @@ def _linear(
         for term in block.terms:
             matrices = [term.weights + elements[a] * term.element_stride + panel * term.depth for a in atoms]
             inputs = [atom * plan.sizes[term.source] for atom in atoms]
-            for i in k.range(0, term.depth):
+            for i in k.range(0, term.depth, overlap=GPU_OVERLAP):
                 for a in range(block.atoms):
                     if a == 0 or term.element_stride:
                         w = [weights[matrices[a] + i * (block.vectors * k.lanes) + c] for c in columns]
@@ -74,7 +82,17 @@ def _linear(
         for (a, m, v), total in sums.items():
             out[atoms[a] * plan.size + block.rows[m] + panel + columns[v]] = total
 
-    first, stop = k.program * TILE, k.minimum(k.program * TILE + TILE, nodes[0])
+    if k.triton:  # each register tile is a share
+        counts = [block.tiles(k.lanes) for block in plan.blocks]
+        for kind, number in shares.own_shares(k, counts):
+            block = plan.blocks[kind]
+            groups = TILE // block.atoms
+            atom = k.program // sum(counts) * TILE + number % groups * block.atoms
+            with k.when(atom < nodes[0]):
+                tile(block, number // groups * (block.vectors * k.lanes), atom)
+        return
+    first = k.program * TILE
+    stop = k.minimum(first + TILE, nodes[0])
     with k.when(first < stop):
         for block in plan.blocks:
             for panel in k.range(0, block.width, block.vectors * k.lanes):
@@ -86,7 +104,7 @@ class Linear:
     def __init__(
         self, device: Device, out: Layout, sources: list[tuple[Layout, Matrices]], bias: torch.Tensor | None
     ) -> None:
-        registers = 40 if device.triton else 2 * device.lanes * 4 // device.dtype.itemsize
+        registers = GPU_REGISTERS if device.triton else 2 * device.lanes * 4 // device.dtype.itemsize
         parts, blocks = [torch.zeros(device.lanes, dtype=torch.float64)], []
 
         def place(weights: torch.Tensor) -> tuple[int, int]:
@@ -108,6 +126,8 @@ class Linear:
             blocks.append(Block(out.components(irrep), width, atoms, vectors, terms, offset))
         self.weights = upload(device, torch.cat(parts))
         self.plan = Plan(size=out.size, sizes=[layout.size for layout, _ in sources], blocks=blocks)
+        self._programs = shares.programs([block.tiles(device.lanes) for block in blocks], device.triton)
 
     def __call__(self, graph: Graph, out: torch.Tensor, *sources: torch.Tensor) -> None:
-        _linear(graph.atoms // TILE, out, self.weights, graph.nodes, graph.elements, *sources, plan=self.plan)
+        programs = graph.atoms // TILE * self._programs
+        _linear(programs, out, self.weights, graph.nodes, graph.elements, *sources, plan=self.plan)

@@ -38,7 +38,7 @@ class Launch(NamedTuple):
 
 def _stage(layer: Operation, takes: Layout, gives: Layout, device: Device) -> Any:
     if isinstance(layer, described.Convolution):
-        return Convolution(layer, takes, gives, device.lanes)
+        return Convolution(layer, takes, gives, device)
     if isinstance(layer, described.Gate):
         return Gate(layer, takes, gives)
     assert isinstance(layer, described.Contraction)
@@ -116,8 +116,10 @@ class Model(Potential):
         self._stores, self._sizes = _share_memory(self._launches)
         tabulated = [stage for stage in stages if getattr(stage, "radial", None)]
         self._tables = Tables(device, network, [stage.radial for stage in tabulated])
-        degree = max(stage.plan.degree for stage in stages if isinstance(stage, Convolution))
-        self._edges = Edges(device, network, degree, self._tables)
+        convolutions = [stage for stage in stages if isinstance(stage, Convolution)]
+        degree = max(stage.plan.degree for stage in convolutions)
+        shares = max(stage.backward_shares for stage in convolutions)
+        self._edges = Edges(device, network, degree, self._tables, shares)
         for stage, table in zip(tabulated, self._tables.tables, strict=True):
             stage.table = table
         for stage in stages:
