@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from support import command
-from support.processes import Forked
+from support.processes import call
 from support.structures import assert_identical, crystals
 
 import cellsmith
@@ -21,7 +21,8 @@ def run(tmp_path):
 
     def run(name, *args, inputs=("in.extxyz",), output="out.extxyz"):
         paths = [*(tmp_path / file for file in inputs), "-o", tmp_path / output]
-        return Forked(tmp_path / "log", name, *paths, "--device", "cpu", *args).end()
+        ended = call(name, *paths, "--device", "cpu", *args)
+        return ended.status, ended.out + ended.err
 
     return run
 
@@ -89,7 +90,7 @@ def test_nothing_is_overwritten_unasked(run, tmp_path):
 def test_a_wrong_call_exits_with_2_and_leaves_nothing(run, tmp_path, args, changes, message):
     status, text = run("relax", *args, **changes)
     assert status == 2 and message in text
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.extxyz", "log"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.extxyz"]
 
 
 def test_the_trajectory_has_every_step(run, tmp_path):

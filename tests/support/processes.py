@@ -1,5 +1,6 @@
 """Commands in other processes: as ranks on the loopback interface, and forked, for tests that kill many."""
 
+import io
 import multiprocessing
 import os
 import resource
@@ -7,7 +8,11 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
+from typing import NamedTuple
+from unittest import mock
 
+import pytest
 import torch
 
 from cellsmith import cli
@@ -20,7 +25,14 @@ LOOPBACK = {
 }
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
-    ["numba.np.arraymath", "ase.io", "cellsmith.cli", "cellsmith.atoms.relax", "cellsmith.topology.design"]
+    [
+        "filelock",
+        "ase.io",
+        "cellsmith.cli",
+        "cellsmith.atoms.job",
+        "cellsmith.atoms.relax",
+        "cellsmith.topology.design",
+    ]
 )
 
 
@@ -32,11 +44,34 @@ def free_port():
 def torchrun(count, *args):
     """Return the standard output of `torchrun ARGS`, which must succeed."""
     place = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", str(count)]
-    call = [sys.executable, "-m", "torch.distributed.run", *place, *map(str, args)]
-    env = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT / "tests")}
-    done = subprocess.run(call, env=env, capture_output=True, text=True, timeout=600)
+    words = [sys.executable, "-m", "torch.distributed.run", *place, *map(str, args)]
+    env = os.environ | LOOPBACK | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")])}
+    done = subprocess.run(words, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+class Ended(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def call(*args, stdin=b""):
+    """`cellsmith ARGS` in this process."""
+    out = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True)
+    err = io.StringIO()
+    with (
+        mock.patch.multiple(
+            sys, argv=["cellsmith", *map(str, args)], stdin=io.TextIOWrapper(io.BytesIO(stdin))
+        ),
+        mock.patch.object(cli, "gc"),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as ended,
+    ):
+        cli.main()
+    return Ended(ended.value.code, out.buffer.getvalue().decode(), err.getvalue())
 
 
 def _main(args, log, env, largest_file):

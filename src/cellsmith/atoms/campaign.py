@@ -1,152 +1,171 @@
-"""A job from files to a file: shared among ranks, journalled as it goes, and written in input order.
+"""One rank's share of a job: the structures that it claims, and their results on the way to the journal.
 
-A structure's key is its file's number and its frame. Every rank walks the input, and claims the next chunk
-of a file from a shared counter when it has room, so faster ranks take more.
+A structure's key is its file's number and its frame. Ranks claim work from shared counters when they have
+room, so faster ranks take more. They walk a large file together, and each parses only the chunks it claimed.
 """
 
-import hashlib
 import os
 import secrets
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Protocol
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-import numpy as np
 from ase import Atoms
 
 from cellsmith.atoms import files
-from cellsmith.atoms.journal import Journal
-from cellsmith.core.errors import InputError
+from cellsmith.atoms.journal import Appender, Journal
+from cellsmith.atoms.tally import Note, note_of, note_of_unreadable
+from cellsmith.core.inputs import Input
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
 
-CHUNK = 8  # structures claimed at once
-SMALL_FILE = 2**20  # bytes. Where such files are many, each goes whole to one rank, which alone parses it
-NOTED = ("status", "reason", "force_calls", "cell_relaxed")
-MOST_PROBLEMS = 100  # that a summary lists; the output has the status of all
+FRAME_BITS = 36  # of a key
+SMALL_FILE = 2**20  # bytes. Where such files are many, each goes whole to one rank, which alone opens it
+FILES_A_RANK = 4  # from which they count as many
+# A claim takes a round trip, and a chunk is the least that ranks can differ by at the end. So chunks grow
+# with the frames before them, up to a thirtieth of a rank's share of those.
+SMALLEST_CHUNK, LARGEST_CHUNK, CHUNKS_A_RANK = 8, 256, 30
+BLOCK_ATOMS = 500  # read at once, so that timing the reading costs little
 
+Item = Atoms | files.Unreadable
 Work = Callable[[Iterable[tuple[int, Atoms]]], Iterator[tuple[int, Atoms]]]
+Counters = Callable[[str], int]  # gives each number from 0 up to one rank only, for each name
 
 
-class Writer(Protocol):
-    def encode(self, atoms: Atoms) -> bytes: ...
-
-    def write(self, records: Iterable[bytes]) -> None: ...
-
-
-@dataclass
-class Tally:
-    statuses: Counter[str] = field(default_factory=Counter)
-    force_calls: int = 0
-    cells_relaxed: int = 0
-    problems: list[dict[str, Any]] = field(default_factory=list)
-
-    def add(self, note: dict[str, Any]) -> None:
-        self.statuses[note["status"]] += 1
-        self.force_calls += note.get("force_calls", 0)
-        self.cells_relaxed += note.get("cell_relaxed", False)
-        if note["status"] not in ("converged", "evaluated") and len(self.problems) < MOST_PROBLEMS:
-            self.problems.append({key: note[key] for key in ("source", "status", "reason") if key in note})
-
-
-def fingerprint(paths: list[Path]) -> dict[str, str]:
-    """What must be unchanged for a job to resume. Order counts, and so do the names that results carry."""
-    prints = {}
-    for number, path in enumerate(paths, 1):
-        try:
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-        except OSError:
-            digest = "unreadable"  # reported in its turn, while the others run
-        prints[f"input {number}"] = f"{path} (content {digest})"
-    return prints
-
-
-def _counters(ranks: Ranks) -> Callable[[int], int]:
-    """Returns `claim(name)`, which gives each number from 0 up to one rank only."""
+def _counters(ranks: Ranks) -> Counters:
     job = ranks.broadcast(secrets.token_hex(8))
     with ranks.talking() as dist:
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
 
-    def claim(name: int) -> int:
+    def claim(name: str) -> int:
         with ranks.talking():
             return store.add(f"{job}/{name}", 1) - 1
 
     return claim
 
 
-def _share(paths: list[Path], format: str | None, ranks: Ranks) -> Iterator[tuple[int, Any]]:
-    claim = _counters(ranks) if ranks.size > 1 else lambda _: 0
-    for number, path in enumerate(paths):
-        whole = ranks.size == 1 or (len(paths) >= 4 * ranks.size and path.stat().st_size < SMALL_FILE)
-        if (mine := claim(number)) > 0 and whole:
-            continue
-        for frame, item in enumerate(files.read_structures([path], format)):
-            chunk = 0 if whole else frame // CHUNK
-            mine = claim(number) if chunk > mine else mine
-            if chunk == mine:
-                yield number << 36 | frame, item
+class Turns:
+    """Tells which items of a sequence are this rank's. Ask for each item once, in order."""
+
+    def __init__(self, claim: Counters, name: str, chunk_size: Callable[[int], int]) -> None:
+        self._claim = claim
+        self._name = name
+        self._chunk_size = chunk_size
+        self._item = self._chunk_end = 0
+        self._chunk = self._claimed = -1
+
+    def is_mine(self) -> bool:
+        if self._item == self._chunk_end:
+            self._chunk += 1
+            self._chunk_end += self._chunk_size(self._item)
+            if self._chunk > self._claimed:
+                self._claimed = self._claim(self._name)
+        self._item += 1
+        return self._chunk == self._claimed
 
 
-@dataclass
-class Campaign:
-    paths: list[Path]
+@dataclass(frozen=True)
+class Sources:
+    """The input files, and how to read them."""
+
+    inputs: list[Input]
     format: str | None
-    journal: Journal
-    writer: Writer
-    ranks: Ranks
-    timers: Timers
+    types: Sequence[str] | None
 
-    def run(self, work: Work, show: Callable[[int], None]) -> None:
-        """Do this rank's share of what the journal lacks. `show` gets an estimate of the total done."""
-        done = self.journal.keys()
-        self.ranks.gather(None)  # no rank adds a record before all have read the same journal
-        self.ranks.broadcast(None)
-        count = len(done)
+    def frames(self, number: int, wanted: Callable[[int], bool]) -> Iterator[tuple[int, Item]]:
+        item = self.inputs[number]
+        return files.read_frames(item.path, self.format, self.types, wanted, shown_as=item.name)
 
-        def record(key: int, note: dict[str, Any], result: bytes) -> None:
-            nonlocal count
-            append(key, note, result)
-            show(count := count + self.ranks.size)
+    def check_unchanged(self, numbers: Iterable[int] | None = None) -> None:
+        for number in range(len(self.inputs)) if numbers is None else numbers:
+            self.inputs[number].check_unchanged()
 
-        def pending() -> Iterator[tuple[int, Atoms]]:
-            share = _share(self.paths, self.format, self.ranks)
-            while True:
-                with self.timers("reading"):
-                    key, item = next(share, (-1, None))
-                if item is None:
-                    return
-                if (place := np.searchsorted(done, key)) < len(done) and done[place] == key:
-                    continue
-                if isinstance(item, files.Unreadable):
-                    record(key, {"status": "unreadable", "source": item.source, "reason": item.reason}, b"")
-                else:
-                    yield key, item
 
-        with self.journal.appending() as append:
-            for key, atoms in work(pending()):
-                with self.timers("writing"):
-                    note = {name: atoms.info[name] for name in NOTED if name in atoms.info}
-                    record(key, note | {"source": str(atoms.info["source"])}, self.writer.encode(atoms))
-        self.ranks.gather(None)
+class Campaign:
+    """`steps`, in a job with a trajectory, holds a structure's packed steps by the time its result comes."""
 
-    def finish(self) -> Tally:
-        """On rank 0, once all have run: write the output, and count what is in it."""
-        tally = Tally()
+    def __init__(
+        self, sources: Sources, journal: Journal, ranks: Ranks, timers: Timers, steps: dict[int, bytes] | None
+    ) -> None:
+        self.sources = sources
+        self.journal = journal
+        self.ranks = ranks
+        self.timers = timers
+        self.steps = steps
+        self.done = journal.keys()
+        self._sizes = [item.stamp.size for item in sources.inputs]  # as rank 0 found them
+        ranks.gather(None)  # with the counters' broadcast: no rank adds a record until all have read these
+        self._claim = _counters(ranks) if ranks.size > 1 else None
 
-        def results() -> Iterator[bytes]:
-            for note, result in self.journal.records():
-                tally.add(note)
-                if result:
-                    yield result
-            if tally.statuses.total() == tally.statuses["unreadable"]:
-                self.journal.remove()
-                causes = [f"{problem['source']}: {problem['reason']}" for problem in tally.problems[:1]]
-                raise InputError(". ".join(["no structure could be read", *causes]))
+    def run(self, work: Work, encode: Callable[[Atoms], bytes], show: Callable[[int], None]) -> int:
+        """Do this rank's share of what the journal lacks. On rank 0, return how many records it then has.
 
-        with self.timers("writing"):
-            self.writer.write(results())
-            self.journal.remove()
-        return tally
+        `show` gets an estimate of the total done, from the journal's thread.
+        """
+
+        def approve(keys: list[int]) -> None:
+            # A file that is unchanged now was so when it was read. So no record is of other input.
+            self.sources.check_unchanged({key >> FRAME_BITS for key in keys})
+            show(len(self.done) + appender.count * self.ranks.size)
+
+        with self.journal.appending(approve) as appender, self.timers("writing"):
+            for key, atoms in work(self._structures(appender)):
+                self._record(appender, key, note_of(atoms.info), encode(atoms))
+        return len(self.done) + sum(self.ranks.gather(appender.count))
+
+    def _record(self, appender: Appender, key: int, note: Note, body: bytes) -> None:
+        if self.steps is not None:
+            steps = self.steps.pop(key, b"")
+            note["steps"] = len(steps)
+            body += steps
+        appender.append(key, note, body)
+
+    def _structures(self, appender: Appender) -> Iterator[tuple[int, Atoms]]:
+        share = self._share()
+        while True:
+            block = []
+            atoms = 0
+            # Reading ahead claims work, which in a small job would leave other ranks idle.
+            most = 1 + appender.count // CHUNKS_A_RANK
+            with self.timers("reading"):
+                for key, item in share:
+                    if isinstance(item, files.Unreadable):
+                        self._record(appender, key, note_of_unreadable(item), b"")
+                        continue
+                    block.append((key, item))
+                    atoms += len(item)
+                    if atoms >= BLOCK_ATOMS or len(block) == most:
+                        break
+            if not block:
+                return
+            yield from block
+
+    def _chunk_size(self, frame: int) -> int:
+        return min(max(frame // (CHUNKS_A_RANK * self.ranks.size), SMALLEST_CHUNK), LARGEST_CHUNK)
+
+    def _share(self) -> Iterator[tuple[int, Item]]:
+        claim = self._claim
+        if claim is None:
+            for number in range(len(self._sizes)):
+                yield from self._frames(number, None)
+            return
+        small_files = Turns(claim, "files", lambda _: 1)
+        many = len(self._sizes) >= FILES_A_RANK * self.ranks.size
+        for number, size in enumerate(self._sizes):
+            if not (many and size < SMALL_FILE):
+                yield from self._frames(number, Turns(claim, str(number), self._chunk_size))
+            elif small_files.is_mine():
+                yield from self._frames(number, None)
+
+    def _frames(self, number: int, turns: Turns | None) -> Iterator[tuple[int, Item]]:
+        first_key = number << FRAME_BITS
+        done = self.done
+
+        def wanted(frame: int) -> bool:
+            if turns is not None and not turns.is_mine():
+                return False
+            place = bisect_left(done, first_key + frame)
+            return place == len(done) or done[place] != first_key + frame
+
+        for frame, item in self.sources.frames(number, wanted):
+            yield first_key + frame, item

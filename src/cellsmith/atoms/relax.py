@@ -72,7 +72,7 @@ def relax_stream(
     potential = as_potential(model)
 
     def results() -> Iterator[tuple[int, Atoms]]:
-        with recording(path) as record:
+        with recording(path, overwrite) as record:
             yield from run(Runner(potential, settings, record=record), structures)
 
     return results()

@@ -15,6 +15,7 @@ from cellsmith import __version__
 from cellsmith.cli import design, elastic, evaluate, export, models, relax
 from cellsmith.cli.common import note, on_signals
 from cellsmith.cli.homogenize import Numbers, homogenize
+from cellsmith.cli.structures import Elements
 from cellsmith.core.errors import InputError
 
 app = typer.Typer(
@@ -23,9 +24,9 @@ app = typer.Typer(
 app.command(cls=Numbers)(homogenize)
 app.command(cls=Numbers)(design.design)
 app.command(cls=Numbers)(export.export)
-app.command()(relax.relax)
-app.command()(evaluate.evaluate)
-app.command()(elastic.elastic)
+app.command(cls=Elements)(relax.relax)
+app.command(cls=Elements)(evaluate.evaluate)
+app.command(cls=Elements)(elastic.elastic)
 app.add_typer(models.app, name="models")
 
 
@@ -57,7 +58,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with on_signals(lambda number: sys.exit(128 + number)), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: note(f"warning: {message}")  # type: ignore[misc]
+            warnings.showwarning = lambda message, *_: note(f"warning: {message}")
             app(prog_name="cellsmith")
     except InputError as error:
         note(f"error: {error}")

@@ -1,5 +1,4 @@
 import json
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -10,12 +9,12 @@ from cellsmith.cli import common, structures
 SHOWN = 20  # results printed, from a file small enough to hold no more than a few hundred
 
 
-def _table(path: Path) -> str:
+def _table(path: Path) -> list[str]:
     if path.stat().st_size > 2**20:
-        return ""
+        return []
     stored = json.loads(path.read_text())
     results = [result for result in stored["results"] if result["status"] == "converged"][:SHOWN]
-    lines = [""]
+    lines = []
     for result in results:
         bulk, shear = (result[f"{name}_modulus_gpa"]["hill"] for name in ("bulk", "shear"))
         moduli = (
@@ -25,7 +24,7 @@ def _table(path: Path) -> str:
     if len(results) == 1:
         lines.append(f"Stiffness ({stored['convention']})")
         lines += ["".join(f"{value:z9.1f}" for value in row) for row in results[0]["stiffness_gpa"]]
-    return "\n".join(lines)
+    return lines
 
 
 def elastic(
@@ -39,6 +38,7 @@ def elastic(
     cell: Annotated[str, typer.Option(help="auto takes bulk crystals only; free takes any cell.")] = "auto",
     keep_symmetry: structures.SymmetryOption = False,
     format: structures.FormatOption = None,
+    types: structures.TypesOption = None,
     device: common.DeviceOption = "auto",
     precision: common.PrecisionOption = "single",
     resume: structures.ResumeOption = False,
@@ -46,17 +46,20 @@ def elastic(
     as_json: common.JsonOption = False,
 ) -> None:
     """Relax crystals, then compute their relaxed-ion stiffness in GPa."""
-    from cellsmith.atoms.elastic import Elastic, JsonWriter
+    from cellsmith.atoms.job import Request
+    from cellsmith.atoms.outputs import Outputs
     from cellsmith.atoms.settings import Settings
+    from cellsmith.atoms.tasks import Straining
 
     settings = Settings(fmax=fmax, steps=steps, cell=cell, keep_symmetry=keep_symmetry)
-    job = structures.Job(
-        "elastic", inputs, output, format, model, head, device, precision, resume, overwrite, as_json
+    request = Request(
+        inputs=inputs,
+        outputs=Outputs(output),
+        format=format,
+        types=structures.symbols(types),
+        model=model,
+        head=head,
+        resume=resume,
+        overwrite=overwrite,
     )
-    stored = {name: getattr(settings, name) for name in ("fmax", "steps", "cell", "keep_symmetry")}
-    job.run(
-        stored | {"strain": strain},
-        lambda replace, record: JsonWriter(output, replace, record),
-        lambda potential, timers, _: nullcontext(Elastic(potential, settings, strain, timers)),
-        report=lambda: _table(output),
-    )
+    structures.run(Straining(settings, strain), request, device, precision, as_json, _table)

@@ -1,4 +1,3 @@
-from contextlib import nullcontext
 from pathlib import Path
 
 from cellsmith.cli import common, structures
@@ -10,6 +9,7 @@ def evaluate(
     model: structures.ModelOption = "sevennet-0",
     head: structures.HeadOption = None,
     format: structures.FormatOption = None,
+    types: structures.TypesOption = None,
     output_format: structures.OutputFormat = None,
     summary: structures.SummaryOption = None,
     device: common.DeviceOption = "auto",
@@ -19,16 +19,19 @@ def evaluate(
     as_json: common.JsonOption = False,
 ) -> None:
     """Compute energy, forces and stress. Nothing moves."""
-    from cellsmith.atoms.files import Writer
-    from cellsmith.atoms.runner import Runner
-    from cellsmith.atoms.settings import SINGLE_POINT
+    from cellsmith.atoms.job import Request
+    from cellsmith.atoms.outputs import Outputs
+    from cellsmith.atoms.tasks import Evaluating
 
-    job = structures.Job(
-        "evaluate", inputs, output, format, model, head, device, precision, resume, overwrite, as_json
+    request = Request(
+        inputs=inputs,
+        outputs=Outputs(output, summary),
+        format=format,
+        types=structures.symbols(types),
+        output_format=output_format,
+        model=model,
+        head=head,
+        resume=resume,
+        overwrite=overwrite,
     )
-    job.run(
-        {},
-        lambda replace, _: Writer(output, output_format, replace, summary),
-        lambda potential, timers, _: nullcontext(Runner(potential, SINGLE_POINT, timers)),
-        {"output format": output_format, "summary": summary is not None},
-    )
+    structures.run(Evaluating(), request, device, precision, as_json)

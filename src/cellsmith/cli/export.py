@@ -1,5 +1,6 @@
 """`cellsmith export`."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -26,22 +27,16 @@ def export(
 ) -> None:
     """Write a designed cell for a printer, ParaView or NumPy, or draw a report of it."""
     counts = numbers("--tile", tile, int)
-    from cellsmith.core.timers import Timers
     from cellsmith.topology import export as library
 
-    with (timers := Timers())("export"):
-        facts = library.export(
-            design,
-            output,
-            tile=counts,
-            size=size,
-            thickness=thickness,
-            one_piece=one_piece,
-            overwrite=overwrite,
-        )
+    began = time.perf_counter()
+    facts = library.export(
+        design, output, tile=counts, size=size, thickness=thickness, one_piece=one_piece, overwrite=overwrite
+    )
+    stages = {"export": time.perf_counter() - began}
     cells, extent = (" x ".join(f"{n:g}" for n in facts[key]) for key in ("tile", "extent"))
     triangles = f", {facts['triangles']:,} triangles" if "triangles" in facts else ""
     text = "\n".join(
         [f"Wrote {printable(output)}: {cells} cells, {extent} in all{triangles}", *facts["notes"]]
     )
-    finish(facts, text, timers.seconds(), as_json, ok=True)
+    finish(facts, text, stages, as_json, ok=True)

@@ -92,6 +92,8 @@ def homogenize(
     outputs = _outputs({".json": output, ".vti": fields, ".png .pdf .svg": plot})
     if load is not None and fields is None:
         raise InputError("--load is the load of the local fields; give --fields FILE.vti too")
+    if overwrite and not outputs:
+        raise InputError("--overwrite has nothing to replace; give -o, --fields or --plot")
     from cellsmith.core.claim import claiming
     from cellsmith.core.ranks import join
     from cellsmith.core.timers import Timers
@@ -115,13 +117,10 @@ def homogenize(
             )
         if found.material:
             phases = parse_phases({0: "void", 1: found.material}) | phases
-        flat = found.labels.ndim == 2
-        if plane is not None and phases and not (flat and are_elastic(phases)):
-            raise InputError("--plane is for the stiffness of a 2D image")
         if fields and load is None:
             load = "xx" if are_elastic(phases) else "x"
-        if plane is None:
-            plane = found.plane if flat and found.plane else "strain"
+        if plane is None and found.labels.ndim == 2 and are_elastic(phases):
+            plane = found.plane
         with (
             progress("load cases") as show,
             warnings.catch_warnings(action="ignore", category=library.NotConverged),

@@ -1,8 +1,5 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -33,6 +30,7 @@ def relax(
     ] = False,
     trajectory: Annotated[Path | None, typer.Option(help="Record every step in this .traj file.")] = None,
     format: structures.FormatOption = None,
+    types: structures.TypesOption = None,
     output_format: structures.OutputFormat = None,
     summary: structures.SummaryOption = None,
     device: common.DeviceOption = "auto",
@@ -42,26 +40,32 @@ def relax(
     as_json: common.JsonOption = False,
 ) -> None:
     """Relax atomic structures with a machine-learned potential."""
-    from cellsmith.atoms.files import Writer
-    from cellsmith.atoms.runner import Runner
+    from cellsmith.atoms.job import Request
+    from cellsmith.atoms.outputs import Outputs
     from cellsmith.atoms.settings import Settings
-    from cellsmith.atoms.trajectory import check_trajectory, recording
+    from cellsmith.atoms.tasks import Relaxing
 
-    limits = (keep_symmetry, strain_mask, hydrostatic_strain, constant_volume)
-    settings = Settings(optimizer, fmax, steps, pressure_gpa, cell, cell_filter, *limits)
-
-    @contextmanager
-    def work(potential: Any, timers: Any, ranks: Any) -> Iterator[Runner]:
-        path = trajectory and (
-            trajectory.with_stem(f"{trajectory.stem}-{ranks.rank}") if ranks.rank else trajectory
-        )
-        if path:
-            check_trajectory(path, overwrite or resume)
-        with recording(path, append=resume) as record:
-            yield Runner(potential, settings, timers, record)
-
-    job = structures.Job(
-        "relax", inputs, output, format, model, head, device, precision, resume, overwrite, as_json
+    settings = Settings(
+        optimizer=optimizer,
+        fmax=fmax,
+        steps=steps,
+        pressure_gpa=pressure_gpa,
+        cell=cell,
+        cell_filter=cell_filter,
+        keep_symmetry=keep_symmetry,
+        strain_mask=strain_mask,
+        hydrostatic_strain=hydrostatic_strain,
+        constant_volume=constant_volume,
     )
-    also = {"output format": output_format, "summary": summary is not None}
-    job.run(asdict(settings), lambda replace, _: Writer(output, output_format, replace, summary), work, also)
+    request = Request(
+        inputs=inputs,
+        outputs=Outputs(output, summary, trajectory),
+        format=format,
+        types=structures.symbols(types),
+        output_format=output_format,
+        model=model,
+        head=head,
+        resume=resume,
+        overwrite=overwrite,
+    )
+    structures.run(Relaxing(settings), request, device, precision, as_json)

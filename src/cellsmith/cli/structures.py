@@ -1,141 +1,194 @@
 """What `relax`, `evaluate` and `elastic` share: their options, and a job with progress and a summary."""
 
-import signal
-import time
+import re
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from cellsmith.cli.common import STARTED, finish, note, progress
+from cellsmith.cli.common import STARTED, finish, note, printable, progress
+from cellsmith.core.errors import InputError
+from cellsmith.core.output import STANDARD_STREAM, identity
+
+if TYPE_CHECKING:
+    from cellsmith.atoms.job import Job, Outcome, Request
+    from cellsmith.atoms.tally import Group, Note, Tally
+    from cellsmith.atoms.tasks import Task
 
 Inputs = Annotated[
-    list[Path], typer.Argument(help="Structure files, or folders of them.", metavar="INPUT...")
+    list[Path],
+    typer.Argument(
+        help="Structure files, folders of them, pipes, or - for standard input.", metavar="INPUT..."
+    ),
 ]
-Output = Annotated[Path, typer.Option("--output", "-o", help="Where the results go.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="Where the results go; - is standard output.")]
 ModelOption = Annotated[str, typer.Option(help="A name from `cellsmith models`, or a checkpoint file.")]
 HeadOption = Annotated[str | None, typer.Option(help="The head of a model that has several.")]
 FormatOption = Annotated[str | None, typer.Option(help="The input's format, where its name does not tell.")]
+TypesOption = Annotated[
+    str | None, typer.Option(metavar="EL...", help="The elements of LAMMPS types 1, 2, ..., as in Bi Te.")
+]
 OutputFormat = Annotated[
     str | None, typer.Option(help="extxyz or db; or cif or poscar, for a folder of files.")
 ]
 SummaryOption = Annotated[
     Path | None, typer.Option(help="Also write a CSV table with a row for each structure.")
 ]
-ResumeOption = Annotated[bool, typer.Option("--resume", help="Go on with a job that was stopped.")]
+ResumeOption = Annotated[
+    bool, typer.Option("--resume", help="Go on with a job that was stopped, or report a finished one.")
+]
 FmaxOption = Annotated[float, typer.Option(help="Converged below this force, in eV/A.")]
 StepsOption = Annotated[int, typer.Option(help="The most steps for one structure.")]
 CellOption = Annotated[str, typer.Option(help="free, fixed, or auto: free for bulk crystals only.")]
 SymmetryOption = Annotated[
     bool, typer.Option("--keep-symmetry", help="Keep the space group found within 0.01 A.")
 ]
-SHOWN_PROBLEMS = 10
+SHOWN = 10  # structures that the closing text names, of each kind
+SYMBOLS = re.compile(r"[A-Za-z]{0,2}(,[A-Za-z]{0,2})*")
 
 
-@contextmanager
-def _stoppable(folder: Path) -> Iterator[None]:
-    """Results are saved as they finish, so a signal or a full disk only needs a word on how to go on."""
+class Elements(TyperCommand):
+    """Lets --types be followed by several symbols, which reach it as one text. An input ends the list."""
 
-    def stop(number: int, _: Any) -> None:
-        raise SystemExit(128 + number)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-    try:
-        yield
-    except (SystemExit, OSError):
-        note(f"Stopped. Finished structures are kept in {folder}; add --resume to the command to go on.")
-        raise
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        joined: list[str] = []
+        for word in args:
+            listing = joined[-2:-1] == ["--types"] or (joined and joined[-1].startswith("--types="))
+            if listing and SYMBOLS.fullmatch(word) and not Path(word).exists():
+                joined[-1] += f" {word}"
+            else:
+                joined.append(word)
+        return super().parse_args(ctx, joined)
 
 
-@dataclass
-class Job:
-    command: str
-    inputs: list[Path]
-    output: Path
-    format: str | None
-    model: str
-    head: str | None
-    device: str
-    precision: str
-    resume: bool
-    overwrite: bool
-    as_json: bool
+def symbols(types: str | None) -> list[str] | None:
+    return None if types is None else types.replace(",", " ").split()
 
-    def run(
-        self,
-        settings: dict[str, Any],
-        writer: Callable[[bool, dict[str, Any]], Any],
-        work: Callable[[Any, Any, Any], AbstractContextManager],
-        also: dict[str, Any] | None = None,
-        report: Callable[[], str] = str,
-    ) -> None:
-        """`writer(overwrite, record)` checks the output, and `work(model, timers, ranks)` yields a runner.
 
-        `settings` are stored with the results. They and `also` must be unchanged for the job to resume.
-        """
-        from cellsmith.atoms import files
-        from cellsmith.atoms.campaign import Campaign, fingerprint
-        from cellsmith.atoms.journal import Journal
-        from cellsmith.core.ranks import join
-        from cellsmith.core.timers import Timers
-        from cellsmith.potentials.loading import load_model
+def run(
+    task: "Task",
+    request: "Request",
+    device: str,
+    precision: str,
+    as_json: bool,
+    details: Callable[[Path], list[str]] = lambda _: [],
+) -> None:
+    """Run the job, print its summary and exit. `details` gives more lines, from the file of results."""
+    from cellsmith.atoms.job import Job
+    from cellsmith.core.ranks import join
 
-        files.read_structures(self.inputs, self.format)  # refuses a wrong path or format at once
-        journal = Journal(self.output.absolute())
-        paths = [p for p in files.input_files(self.inputs) if journal.folder not in p.absolute().parents]
-        record: dict[str, Any] = {}  # filled below: the output is checked before a model is downloaded
-        output = writer(self.overwrite or (self.resume and journal.complete), record)
-        device, ranks = join(self.device, self.precision)
-        timers = Timers(device.where)
-        with timers("loading the model"):
-            model = load_model(self.model, device.where, self.precision, self.head)
-        record |= model.describe() | {"settings": settings | {"precision": device.precision}}
-        campaign = Campaign(paths, self.format, journal, output, ranks, timers)
-        summary = record | {"device": str(device), "ranks": ranks.size}
+    @contextmanager
+    def bar(total: int | None) -> Iterator[Callable[[int], None]]:
+        with progress(task.name, total) as show:
+            yield lambda done: show(min(done, total or done), "")
 
-        def stream(structures: Any) -> Iterator:
-            for key, atoms in runner.stream(structures):
-                summary.setdefault("first_result_seconds", time.perf_counter() - STARTED)
-                atoms.info |= record
-                yield key, atoms
+    with Job(task, request, *join(device, precision)) as job:
+        try:
+            outcome = job.run(bar)
+        except (SystemExit, OSError, InputError):
+            if job.resumable and job.journal.exists():
+                kept = f"Finished structures are kept in {job.journal.folder}"
+                note(f"Stopped. {kept}; add --resume to the command to go on.")
+            raise
+        if outcome is None:
+            return
+        lines = _lines(job, outcome) + details(job.outputs.results)
+    _note_problems(outcome)
+    file = sys.stderr if _is_standard_output(request.outputs.results) else None
+    text = "\n".join(map(printable, lines))
+    finish(_summary(job, outcome), text, outcome.stages, as_json, not outcome.tally.problems.count, file)
 
-        with work(model, timers, ranks) as runner:
-            if ranks.rank == 0:
-                call = {"command": self.command, "format": self.format, **(also or {})}
-                journal.begin(record | call | fingerprint(paths), self.resume, self.overwrite)
-            ranks.broadcast(None)
-            with _stoppable(journal.folder):
-                if ranks.rank:
-                    return campaign.run(stream, lambda _: None)
-                total = files.count_structures(paths, self.format)
-                with progress(self.command, total) as show:
-                    campaign.run(stream, lambda done: show(min(done, total or done), ""))
-        with _stoppable(journal.folder):
-            tally = campaign.finish()
-        self._conclude(tally, summary, report(), timers.seconds())
 
-    def _conclude(self, tally: Any, summary: dict[str, Any], report: str, stages: dict[str, float]) -> None:
-        good = "evaluated" if self.command == "evaluate" else "converged"
-        counts = {status: tally.statuses[status] for status in (good, "step_limit", "failed", "unreadable")}
-        total = sum(counts.values())
-        for problem in tally.problems[:SHOWN_PROBLEMS]:
-            status, reason = problem["status"].replace("_", " "), problem.get("reason", "not converged")
-            note(f"{problem['source']}: {status}: {reason}")
-        if (unshown := total - counts[good] - SHOWN_PROBLEMS) > 0:
-            note(f"... and {unshown} more")
-        written, origin = total - counts["unreadable"], f"{summary['model']}; {summary['device']}"
-        lines = [
-            f"Wrote {written} structure{'s' * (written != 1)} to {self.output} ({origin})",
-            ", ".join(f"{count} {status.replace('_', ' ')}" for status, count in counts.items() if count),
-        ]
-        if self.command == "relax":
-            fixed = written - counts["failed"] - tally.cells_relaxed
-            lines.append(f"cell free in {tally.cells_relaxed} and fixed in {fixed}")
-            lines.append(f"{tally.force_calls / written:.1f} force calls a structure")
-        summary |= {"output": str(self.output), "structures": total, **counts, "problems": tally.problems}
-        summary |= {"force_calls": tally.force_calls, "cells_relaxed": tally.cells_relaxed}
-        finish(summary, "\n  ".join(lines) + report, stages, self.as_json, ok=counts[good] == total)
+def _is_standard_output(path: Path) -> bool:
+    return path == STANDARD_STREAM or identity(path) == identity(Path("/dev/stdout"))
+
+
+def _counts(task: "Task", tally: "Tally") -> dict[str, int]:
+    return {status: tally.statuses[status] for status in (task.success, "step_limit", "failed", "unreadable")}
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _note_problems(outcome: "Outcome") -> None:
+    for folder, count in outcome.skipped.items():
+        note(f"{folder}: skipped {_plural(count, 'file')} not taken for structures")
+    problems = outcome.tally.problems
+    for problem in problems.first[:SHOWN]:
+        status = problem["status"].replace("_", " ")
+        note(f"{problem['source']}: {status}: {problem.get('reason', 'not converged')}")
+    if problems.count > SHOWN:
+        note(f"... and {problems.count - SHOWN} more")
+    for remark in outcome.remarks:
+        note(remark)
+
+
+def _name(structure: "Note") -> str:
+    name = structure.get("id", structure["source"])
+    return f"{name} ({structure['volume_change']:+.0%})" if "volume_change" in structure else name
+
+
+def _names(group: "Group") -> str:
+    names = ", ".join(map(_name, group.first[:SHOWN]))
+    return f"{names} and {group.count - SHOWN} more" if group.count > SHOWN else names
+
+
+def _fewer_cells(tally: "Tally") -> tuple[str, "Group"] | None:
+    """In a job with both free and fixed cells, the kind that it has fewer of."""
+    if not (tally.free_cells.count and tally.fixed_cells.count):
+        return None
+    if tally.free_cells.count <= tally.fixed_cells.count:
+        return "free", tally.free_cells
+    return "fixed", tally.fixed_cells
+
+
+def _lines(job: "Job", outcome: "Outcome") -> list[str]:
+    tally = outcome.tally
+    structures = _plural(tally.written, "structure")
+    output = job.request.outputs.results
+    model = outcome.provenance["model"]
+    if outcome.finished_before:
+        title = f"Already finished: {structures} in {output} ({model})"
+    else:
+        title = f"Wrote {structures} to {output} ({model}; {job.device})"
+    counts = _counts(job.task, tally)
+    lines = [", ".join(f"{count} {status.replace('_', ' ')}" for status, count in counts.items() if count)]
+    if job.task.name == "relax":
+        lines.append(f"cell free in {tally.free_cells.count} and fixed in {tally.fixed_cells.count}")
+        if fewer := _fewer_cells(tally):
+            lines.append(f"{fewer[0]}: {_names(fewer[1])}")
+        lines.append(f"{tally.force_calls / tally.written:.1f} force calls a structure")
+    if tally.changed_cells.count:
+        lines.append(
+            f"volume changed by over half in {tally.changed_cells.count}: {_names(tally.changed_cells)}"
+        )
+    return [title, *(f"  {line}" for line in lines)]
+
+
+def _summary(job: "Job", outcome: "Outcome") -> dict[str, Any]:
+    tally = outcome.tally
+    summary = outcome.provenance | {
+        "device": str(job.device),
+        "ranks": job.ranks.size,
+        "output": str(job.request.outputs.results),
+        "finished_before": outcome.finished_before,
+        "structures": tally.statuses.total(),
+        **_counts(job.task, tally),
+        "problems": tally.problems.first,
+        "force_calls": tally.force_calls,
+        "cells_relaxed": tally.free_cells.count,
+        "large_volume_changes": {"count": tally.changed_cells.count, "structures": tally.changed_cells.first},
+        "skipped_files": {str(folder): count for folder, count in outcome.skipped.items()},
+        "remarks": outcome.remarks,
+    }
+    if fewer := _fewer_cells(tally):
+        kind, group = fewer
+        summary["fewer_cells"] = {"cell": kind, "count": group.count, "structures": group.first}
+    if outcome.first_result is not None:
+        summary["first_result_seconds"] = outcome.first_result - STARTED
+    return summary

@@ -1,0 +1,104 @@
+"""What a job does with each structure, and how it stores the results."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from ase import Atoms
+
+from cellsmith.atoms import files
+from cellsmith.atoms.elastic import Elastic, JsonWriter
+from cellsmith.atoms.entries import Entry
+from cellsmith.atoms.outputs import Outputs
+from cellsmith.atoms.runner import Runner
+from cellsmith.atoms.settings import SINGLE_POINT, Settings
+from cellsmith.core.timers import Timers
+from cellsmith.potentials.batch import Potential
+
+Recorder = Callable[[Entry], None]
+
+
+class Streamer(Protocol):
+    def stream(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]: ...
+
+
+class Writer(Protocol):
+    def encode(self, atoms: Atoms) -> bytes: ...
+
+    def write(self, records: Iterable[bytes]) -> None: ...
+
+
+class Task(ABC):
+    name: ClassVar[str]
+    success: ClassVar[str] = "converged"
+    suffix: ClassVar[str] = ".extxyz"  # of an output that has no name to tell its format
+
+    @abstractmethod
+    def stored_settings(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer: ...
+
+    def writer(
+        self, outputs: Outputs, format: str | None, overwrite: bool, provenance: dict[str, Any]
+    ) -> Writer:
+        """Making one checks the outputs."""
+        return files.Writer(outputs.results, format, overwrite, outputs.summary)
+
+    def stored_results(self, path: Path, format: str | None) -> Iterator[Mapping[str, Any]]:
+        """The `info` of each result in an output. Anything else in it is passed over."""
+        items = files.read_structures([path], files.Writer(path, format, overwrite=True).format)
+        return (item.info for item in items if isinstance(item, Atoms))
+
+
+@dataclass(frozen=True)
+class Relaxing(Task):
+    name = "relax"
+    settings: Settings
+
+    def stored_settings(self) -> dict[str, Any]:
+        return asdict(self.settings)
+
+    def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
+        return Runner(potential, self.settings, timers, record)
+
+
+class Evaluating(Task):
+    name = "evaluate"
+    success = "evaluated"
+
+    def stored_settings(self) -> dict[str, Any]:
+        return {}
+
+    def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
+        return Runner(potential, SINGLE_POINT, timers, record)
+
+
+@dataclass(frozen=True)
+class Straining(Task):
+    name = "elastic"
+    suffix = ".json"
+    settings: Settings
+    strain: float
+
+    def stored_settings(self) -> dict[str, Any]:
+        stored = {name: getattr(self.settings, name) for name in ("fmax", "steps", "cell", "keep_symmetry")}
+        return stored | {"strain": self.strain}
+
+    def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
+        return Elastic(potential, self.settings, self.strain, timers)
+
+    def writer(
+        self, outputs: Outputs, format: str | None, overwrite: bool, provenance: dict[str, Any]
+    ) -> Writer:
+        return JsonWriter(outputs.results, overwrite, provenance)
+
+    def stored_results(self, path: Path, format: str | None) -> Iterator[Mapping[str, Any]]:
+        try:
+            head = json.loads(path.read_bytes())
+            return iter([head | result for result in head.pop("results")])
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return iter([])
