@@ -207,7 +207,7 @@ REFUSED = [
     ("a.cif", cif("Q 7", "Fe 0 0 0"), "unknown space group"),
     ("a.cif", cif("P 1", "Fe 0 0"), "bad CIF syntax"),
     ("a.cif", cif("P 1", "Fe 0 0 0").encode("utf-16"), "UTF-16"),
-    ("a.cif.gz", gzip.compress(cif("P 1", "Fe 0 0 0").encode())[:-20], "ended before"),
+    ("a.cif.gz", gzip.compress(cif("P 1", "Fe 0 0 0").encode())[:-20], "cut short"),
     ("a.xyz", FRAME.replace("n={}", r'occupancy="_JSON {\"0\": {\"Cs\": 0.5}}"'), "partial occupancies"),
     ("a.lmp", LAMMPS.format("", "", ROWS), "type 1 has no mass"),
     ("a.lmp", LAMMPS.format("Masses\n\n1 14.027\n2 1.008", "", ROWS), "mass 14.027"),
@@ -353,15 +353,15 @@ def test_wrong_calls_raise_at_once(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_frames(tmp_path):
-    (tmp_path / "a.xyz").write_text(FRAME * 3000)
+    (tmp_path / "a.xyz").write_text(FRAME * 12_000)
     frames = read_structures([tmp_path / "a.xyz"])
     next(frames)
     tracemalloc.start()
     count = sum(1 for _ in frames)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert count == 2999
-    assert peak < 200_000  # the file has 260,000 bytes
+    assert count == 11_999
+    assert peak < 600_000  # the file has 1,040,000 bytes
 
 
 @pytest.mark.parametrize("name", ["a.cif.gz", "POSCAR.gz", "a.json.gz", "a.traj.gz"])

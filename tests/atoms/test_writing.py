@@ -1,6 +1,7 @@
 import csv
 import datetime
 import json
+from unittest.mock import ANY
 
 import ase.db
 import ase.io
@@ -31,6 +32,7 @@ RUN = {
     "model_sha256": "1" * 64,
     "settings": {"optimizer": "precon", "fmax": 0.05, "strain_mask": None},
 }
+STAMP = {"cellsmith_format_version": 2, "cellsmith_checksums": ANY}
 TEXTS = [
     "007",
     "1e5",
@@ -97,7 +99,7 @@ def free(atoms):
 def test_results_read_back(tmp_path, name, format, status):
     atoms = result(status=status, reason="why")
     (ours,), (theirs,) = write(tmp_path / name, format, [atoms])
-    assert ours.info == atoms.info | {"cellsmith_format_version": 1}
+    assert ours.info == atoms.info | STAMP
     np.testing.assert_equal(ours.get_potential_energy(), atoms.get_potential_energy())
     for found in ours, theirs:
         assert list(found.symbols) == list(atoms.symbols)
@@ -136,7 +138,7 @@ def test_random_text_reads_back_through_both_readers(tmp_path):
     ]
     ours, theirs = write(tmp_path / "out.xyz", None, structures)
     for atoms, our, their in zip(structures, ours, theirs, strict=True):
-        assert our.info == atoms.info | {"cellsmith_format_version": 1}
+        assert our.info == atoms.info | STAMP
         assert (their.info["note"], their.info["nested"]) == (atoms.info["note"], atoms.info["nested"])
 
 
@@ -253,7 +255,7 @@ def test_a_second_run_replaces_the_first_runs_results(tmp_path):
     (atoms,), _ = write(tmp_path / "a.xyz", None, [result(status="failed", reason="why", energy=-5.0)])
     atoms.info["status"] = "converged"
     (again,), _ = write(tmp_path / "b.xyz", None, [atoms])
-    assert set(again.info) == {"id", "source", "input_energy", "cellsmith_format_version", *RUN}
+    assert set(again.info) == {"id", "source", "input_energy", *STAMP, *RUN}
 
 
 @pytest.mark.parametrize(("name", "format"), OUTPUTS)

@@ -1,10 +1,11 @@
 """Structure files in and out. Nothing here imports torch, and ase.io (0.4 s) loads only where needed."""
 
-from cellsmith.atoms.files.formats import Listing, input_files, list_inputs
+from cellsmith.atoms.files.counting import count_structures
+from cellsmith.atoms.files.listing import Listing, input_files, list_inputs
 from cellsmith.atoms.files.objects import convert
-from cellsmith.atoms.files.reading import Unreadable, count_structures, read_frames, read_structures
-from cellsmith.atoms.files.streams import is_stream
+from cellsmith.atoms.files.reading import Unreadable, read_frames, read_structures
 from cellsmith.atoms.files.writing import Writer, is_result
+from cellsmith.core.output import is_stream
 
 __all__ = [
     "Listing",

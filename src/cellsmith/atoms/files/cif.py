@@ -1,10 +1,10 @@
 """CIF. gemmi parses the file and knows the space groups; what is not one ordered compound is refused."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 import gemmi
@@ -13,22 +13,25 @@ from ase import Atoms
 from ase.cell import Cell
 from ase.data import atomic_numbers, chemical_symbols
 
-from cellsmith.atoms.files.fields import check_occupancies, element_number, unpack_note
+from cellsmith.atoms.files.elements import element_number
+from cellsmith.atoms.files.fields import check_occupancies, unpack_note
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import MAX_ATOMS, check_atom_count, read_text
+from cellsmith.atoms.files.streams import Source, check_atom_count
+from cellsmith.atoms.files.symmetry import cell_of, expand, operation_of
 from cellsmith.core.errors import InputError
 
 _NOTE = "_cellsmith_result"
+_MULTIPLICITY = "_atom_site_symmetry_multiplicity"
 _CELL_TAGS = [f"_cell_length_{axis}" for axis in "abc"] + [
     f"_cell_angle_{a}" for a in ("alpha", "beta", "gamma")
 ]
-_SAME_SITE = 0.2  # A. Images this near are one atom whose coordinates were rounded.
-_TOO_NEAR = 0.5  # A. No bond is this short.
+_TOLERANCE = 0.02  # of the amounts in a formula, which are rounded
+_HALL_SETTINGS = 530
 Tags = dict[str, list[str]]
 
 
-def frames(path: Path) -> Iterator[Frame]:
-    text = read_text(path)
+def frames(source: Source) -> Iterator[Frame]:
+    text = source.read_text()
     starts = [
         match.start() for match in re.finditer(r"(?im)^;(?s:.*?)^;|^[ \t]*data_", text) if match[0][0] != ";"
     ]
@@ -59,10 +62,10 @@ def cif_text(atoms: Atoms, note: str, name: str) -> bytes:
 
 def _read_block(text: str) -> Atoms:
     tags = _tags(text)
-    parameters = [_numbers(tags, tag)[0] for tag in _CELL_TAGS if tag in tags or _CELL_TAGS[0] in tags]
-    if parameters and not (min(parameters) > 0 and gemmi.UnitCell(*parameters).volume > 0):
-        raise InputError(f"the cell's lengths and angles, {parameters}, enclose no volume")
-    cell = Cell.fromcellpar(parameters) if parameters else Cell.new()
+    parameters = []
+    if not tags.keys().isdisjoint(_CELL_TAGS):  # by the CIF dictionary, an angle that is left out is 90
+        parameters = [float(_numbers(tags, tag, 90 if "angle" in tag else None)[0]) for tag in _CELL_TAGS]
+    cell = cell_of(parameters) if parameters else Cell.new()
     formula = _formula(tags)
     numbers, positions, kept = _sites(tags, cell, formula)
     symmetries = _symmetries(tags, parameters) if parameters else []
@@ -73,14 +76,15 @@ def _read_block(text: str) -> Atoms:
     fits, errors = [], []
     for operations in symmetries:
         try:
-            atoms, origins = _expand(numbers, cell.scaled_positions(positions), cell, operations)
+            atoms, origins = expand(numbers, cell.scaled_positions(positions), cell, operations)
             _check_compound(atoms, tags, kept[origins], formula)
+            _check_count(atoms, tags, formula, len(operations))
             fits.append((atoms, kept[origins]))
         except InputError as error:
             errors.append(error)
     if not fits:
         raise errors[0]
-    return fits[0][0] if len(fits) == 1 else _choose_origin(fits, tags, formula)
+    return fits[0][0] if len(fits) == 1 else _choose_origin(fits, tags)
 
 
 def _tags(text: str) -> Tags:
@@ -90,9 +94,15 @@ def _tags(text: str) -> Tags:
     try:
         block = gemmi.cif.read_string(b"data_block" + body, check_level=0)[0]
     except (ValueError, RuntimeError) as error:
-        raise InputError(
-            re.sub(r"^\w+:(\d+)\S*", r"bad CIF syntax in line \1 of the block:", str(error))
-        ) from None
+        line = re.match(r"\w+:(\d+)", str(error))
+        place = f" in line {line[1]} of the block" if line else ""
+        is_loop = "number of values in" in str(error)
+        cause = (
+            "a loop's values do not fill its last row"
+            if is_loop
+            else "check the quotes, tags and values there"
+        )
+        raise InputError(f"bad CIF syntax{place}: {cause}") from None
     tags = {}
     for item in block:
         for tag in item.loop.tags if item.loop else [cast(list[str], item.pair)[0]] if item.pair else []:
@@ -158,13 +168,21 @@ def _element(name: str, typed: bool, formula: Counter[int]) -> int:
     """A label may run on, as in Ow1, or be in capitals, so that CA1 is calcium or carbon."""
     if re.match("(?i)wat|O-?H(?![a-z])" if typed else "(?i)wat|O-H", name) and 1 not in formula:
         raise InputError(f"site {name} stands for water or hydroxide, whose hydrogens are implicit")
-    if typed or not name[1:2].isalpha():
-        return element_number(name)
+    if not (typed or formula) and re.match(r"OH(?![a-z])|CH\d|NH\d|[SP]O\d", name):
+        raise InputError(
+            f"site {name} could be an atom or a group; add _atom_site_type_symbol or the formula"
+        )
+    if typed:  # with a formula that has hydrogen, OH and OH2 mark the oxygen
+        return element_number(re.sub(r"^O-?H\d?$", "O", name))
+    if not name[1:2].isalpha():
+        return element_number(name[:1] if formula else name)
     name = re.sub("(?i)^wat", "O", name)
     readings = list(
         dict.fromkeys(n for s in (name[:2], name[:1]) if (n := atomic_numbers.get(s.capitalize())))
     )
     readings = [number for number in readings if number in formula] or readings
+    if not formula and name[0].upper() not in "HCNO":  # Ph1 is no phosphorus
+        readings = [number for number in readings if len(chemical_symbols[number]) == 2 or name[1].isupper()]
     if len(readings) > 1 and name[1].isupper():
         options = " or ".join(chemical_symbols[number] for number in readings)
         raise InputError(f"site {name} could be {options}; add _atom_site_type_symbol")
@@ -174,15 +192,23 @@ def _element(name: str, typed: bool, formula: Counter[int]) -> int:
 def _symmetries(tags: Tags, parameters: list[float]) -> list[list[gemmi.Op]]:
     """The file's operations, or those of its space group: two sets where the origin choice is not given."""
     if triplets := _first(tags, "_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz"):
-        return [[gemmi.Op(triplet.lower()) for triplet in triplets]]
+        return [[operation_of(triplet) for triplet in triplets]]
     if any(tag.startswith(("_space_group_symop_magn", "_space_group_symop_ssg")) for tag in tags):
         raise InputError("magnetic and modulated space groups are not supported; export the cell in P 1")
     if hall := _first(tags, "_space_group_name_hall", "_symmetry_space_group_name_hall"):
-        return [list(gemmi.symops_from_hall(hall[0]))]
+        try:
+            return [list(gemmi.symops_from_hall(hall[0]))]
+        except (RuntimeError, ValueError):
+            raise InputError(
+                f"unknown Hall symbol {hall[0]!r}, and no symmetry operations are listed"
+            ) from None
     symbol = _first(tags, "_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m")
+    symbol = symbol or _first(tags, *(tag for tag in tags if "name_h-m" in tag))
     name = (symbol or _first(tags, "_space_group_it_number", "_symmetry_int_tables_number") or ["P 1"])[0]
     name = re.sub(r" Z$", ":2", re.sub(r" S$", ":1", name.replace("_", "")))  # ICSD's marks of the origin
     group = gemmi.find_spacegroup_by_name(name, parameters[3], parameters[5])
+    if group is None:
+        group = gemmi.find_spacegroup_by_name(_short_symbol(name), parameters[3], parameters[5])
     if group is None:
         raise InputError(f"unknown space group {name!r}, and no symmetry operations are listed")
     if not symbol and 3 <= group.number <= 74:
@@ -194,38 +220,17 @@ def _symmetries(tags: Tags, parameters: list[float]) -> list[list[gemmi.Op]]:
     return [list(group.operations())]
 
 
-def _expand(
-    numbers: np.ndarray, scaled: np.ndarray, cell: Cell, operations: list[gemmi.Op]
-) -> tuple[Atoms, np.ndarray]:
-    """Every image once, and the site that each came from."""
-    from scipy.spatial import KDTree
+def _short_symbol(name: str) -> str:
+    """F m -3 m for F 4/m -3 2/m. gemmi knows few full symbols, and spglib all."""
+    import spglib
 
-    seitz = np.array([operation.float_seitz() for operation in operations])
-    if len(numbers) * len(operations) > MAX_ATOMS:  # count the images before making them
-        moves = (scaled @ matrix[:3, :3].T + matrix[:3, 3] - scaled for matrix in seitz)
-        stabilizers = sum((np.abs(move - np.rint(move)) < 1e-3).all(axis=1) for move in moves)
-        check_atom_count(round((len(operations) / np.maximum(stabilizers, 1)).sum()))
-    images = (np.einsum("oij,sj->soi", seitz[:, :3, :3], scaled) + seitz[:, :3, 3]).reshape(-1, 3) % 1 % 1
-    origins = np.repeat(np.arange(len(numbers)), len(operations))
-    rounded = np.column_stack([np.rint(images * 1e5) % 1e5, numbers[origins]])
-    distinct = np.sort(np.unique(rounded, axis=0, return_index=True)[1])
-    images, origins = images[distinct], origins[distinct]
-    check_atom_count(len(images))
-    if cell.volume < 0.05 * len(images):
-        raise InputError(f"{len(images)} atoms do not fit in a cell of {cell.volume:.3g} A^3")
-    heights = 1 / cell.reciprocal().lengths()
-    tree = KDTree(images * heights % heights, boxsize=heights)
-    first, second = tree.query_pairs(_TOO_NEAR, p=np.inf, output_type="ndarray").T
-    gaps = images[second] - images[first]
-    distances = np.linalg.norm((gaps - np.rint(gaps)) @ cell.array, axis=1)
-    same = (distances < _SAME_SITE) & (numbers[origins[first]] == numbers[origins[second]])
-    for pair in np.flatnonzero(~same & (distances < _TOO_NEAR))[:1]:
-        a, b = (chemical_symbols[numbers[origins[end[pair]]]] for end in (first, second))
-        raise InputError(
-            f"{a} and {b} lie {distances[pair]:.2f} A apart: a disordered site, or wrong symmetry"
-        )
-    images, origins = np.delete(images, second[same], axis=0), np.delete(origins, second[same])
-    return Atoms(numbers=numbers[origins], scaled_positions=images, cell=cell, pbc=True), origins
+    full, colon, origin = name.replace(" ", "").partition(":")
+    with warnings.catch_warnings(action="ignore"):  # about how spglib reports errors
+        for setting in map(spglib.get_spacegroup_type, range(1, _HALL_SETTINGS + 1)):
+            if setting is not None and re.sub("[ _]", "", setting.international_full) == full:
+                group = gemmi.find_spacegroup_by_ops(gemmi.symops_from_hall(setting.hall_symbol))
+                return f"{group.hm}{colon}{origin}" if group else name
+    return name
 
 
 def _check_compound(atoms: Atoms, tags: Tags, rows: np.ndarray, formula: Counter[int]) -> None:
@@ -233,7 +238,9 @@ def _check_compound(atoms: Atoms, tags: Tags, rows: np.ndarray, formula: Counter
     found = Counter(atoms.numbers.tolist())
     heavy = sum(formula.values()) - formula[1]
     units = (len(atoms) - found[1]) / heavy if heavy else found[1] / (formula[1] or 1)
-    wrong = {z for z in found | formula if abs(found[z] - units * formula[z]) > 0.02 * units * formula[z]}
+    wrong = {
+        z for z in found | formula if abs(found[z] - units * formula[z]) > _TOLERANCE * units * formula[z]
+    }
     implicit = round(units * formula[1] - found[1]) if wrong == {1} else 0
     if "_atom_site_attached_hydrogens" in tags and (wrong or not formula[1]):
         implicit = round(_numbers(tags, "_atom_site_attached_hydrogens", 0)[rows].sum()) or implicit
@@ -246,14 +253,32 @@ def _check_compound(atoms: Atoms, tags: Tags, rows: np.ndarray, formula: Counter
         )
 
 
-def _choose_origin(fits: list[tuple[Atoms, np.ndarray]], tags: Tags, formula: Counter[int]) -> Atoms:
-    """The origin choice that gives the stated number of atoms."""
-    if "_atom_site_symmetry_multiplicity" in tags:
-        stated = _numbers(tags, "_atom_site_symmetry_multiplicity", 0)
+def _check_count(atoms: Atoms, tags: Tags, formula: Counter[int], operations: int) -> None:
+    """Too few atoms mean that the symmetry is missing, and too many that it is the wrong one."""
+    stated = _numbers(tags, "_cell_formula_units_z", 0)[0]
+    if formula and stated > 0:
+        units = len(atoms) / sum(formula.values())
+        fits = abs(units - stated) <= _TOLERANCE * stated
+        # pymatgen and others write the whole cell as the formula, and still count the reduced one in Z.
+        is_whole_cell = units == 1 and all(amount % stated == 0 for amount in formula.values())
+        is_supercell = operations == 1 and units % stated == 0
+        if not (fits or is_whole_cell or is_supercell):
+            raise InputError(
+                f"the sites and symmetry make {len(atoms)} atoms, but the formula times Z is "
+                f"{stated * sum(formula.values()):g}: correct the space group, or _cell_formula_units_Z"
+            )
+    names_symmetry = any(tag.startswith(("_symmetry", "_space_group")) for tag in tags)
+    if not names_symmetry and (_numbers(tags, _MULTIPLICITY, 1) > 1).any():
+        raise InputError(
+            "the sites have multiplicities above 1, but the file gives no space group or operations"
+        )
+
+
+def _choose_origin(fits: list[tuple[Atoms, np.ndarray]], tags: Tags) -> Atoms:
+    """The origin choice that gives the stated multiplicities, where Z has not decided."""
+    if _MULTIPLICITY in tags:
+        stated = _numbers(tags, _MULTIPLICITY, 0)
         fits = [(atoms, rows) for atoms, rows in fits if (np.bincount(rows)[rows] == stated[rows]).all()]
-    elif formula and "_cell_formula_units_z" in tags:
-        count = _numbers(tags, "_cell_formula_units_z")[0] * sum(formula.values())
-        fits = [fit for fit in fits if len(fit[0]) == round(count)]
     if len(fits) != 1:
         raise InputError(
             "the space group has two origin choices and the file names neither: "

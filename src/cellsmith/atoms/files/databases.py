@@ -1,9 +1,10 @@
-"""ASE's own containers: trajectories, and databases in SQLite or JSON."""
+"""ASE's own containers: trajectories, and databases in SQLite, LMDB or JSON."""
 
 import json
 import math
 import re
 import sqlite3
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -18,9 +19,16 @@ from ase.db.row import AtomsRow
 from ase.io import jsonio
 from ase.io.trajectory import TrajectoryReader
 
-from cellsmith.atoms.files.fields import VERSION_KEY, input_name, numbers_as_array, per_atom_array, to_json
+from cellsmith.atoms.files.fields import (
+    VERSION_KEY,
+    input_name,
+    numbers_as_array,
+    per_atom_array,
+    to_json,
+    vouch_for_version_1,
+)
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import uncompressed
+from cellsmith.atoms.files.streams import MAX_BYTES, Source
 from cellsmith.core.errors import InputError
 
 _ROW_ARRAYS = {"numbers", "positions", "initial_magmoms", "initial_charges", "masses", "tags", "momenta"}
@@ -28,8 +36,8 @@ _FORMULA = re.compile(r"([A-Z][a-z]?\d*)+")
 _PAGE = 256  # ASE fetches all the rows of a query at once
 
 
-def trajectory_frames(path: Path) -> Iterator[Frame]:
-    with uncompressed(path) as plain, TrajectoryReader(str(plain)) as trajectory:
+def trajectory_frames(source: Source) -> Iterator[Frame]:
+    with source.on_disk() as plain, TrajectoryReader(str(plain)) as trajectory:
         for index in range(len(trajectory)):
             yield partial(trajectory.__getitem__, index)
 
@@ -39,8 +47,8 @@ def trajectory_length(path: Path) -> int:
         return len(trajectory)
 
 
-def sqlite_frames(path: Path) -> Iterator[Frame]:
-    with uncompressed(path) as plain:
+def sqlite_frames(source: Source) -> Iterator[Frame]:
+    with source.on_disk() as plain:
         database = _open(plain)
         last = 0
         while rows := list(database.select(f"id>{last}", limit=_PAGE, sort="id")):
@@ -50,6 +58,30 @@ def sqlite_frames(path: Path) -> Iterator[Frame]:
 
 def sqlite_length(path: Path) -> int:
     return _open(path).count()
+
+
+def lmdb_frames(source: Source) -> Iterator[Frame]:
+    """Each row is compressed JSON under its id. ASE's plugin would bring two SQL servers' drivers."""
+    import lmdb
+
+    with (
+        source.on_disk() as plain,
+        lmdb.open(str(plain), subdir=False, readonly=True, lock=False) as database,
+    ):
+        if (database.info()["last_pgno"] + 1) * database.stat()["psize"] > plain.stat().st_size:
+            raise InputError("the database is cut short")  # LMDB would crash the process
+        with database.begin() as rows:
+            ids = sorted(int(key) for key in rows.cursor().iternext(values=False) if key.isdigit())
+            for index in ids:
+                yield partial(_from_lmdb, rows.get(str(index).encode(), b""))
+
+
+def _from_lmdb(packed: bytes) -> Atoms:
+    if not packed.startswith(b"x"):  # as zlib's streams do
+        raise InputError(
+            "not a row of an ASE database; older LMDB sets hold pickles, which could run any code"
+        )
+    return _from_row(AtomsRow(jsonio.decode(zlib.decompressobj().decompress(packed, MAX_BYTES).decode())))
 
 
 def json_frames(text: str) -> Iterator[Frame]:
@@ -104,6 +136,7 @@ def _from_row(row: AtomsRow) -> Atoms:
         atoms.arrays.update({name: per_atom_array(values) for name, values in stored["arrays"].items()})
         if atoms.calc is not None:
             atoms.calc.results.setdefault("energy", np.nan)  # SQLite stores NaN as NULL
+        vouch_for_version_1(atoms)
     for key, value in data.items():
         atoms.info[input_name(key, atoms.info) if key in atoms.info else key] = value
     return atoms

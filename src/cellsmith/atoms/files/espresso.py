@@ -1,19 +1,22 @@
 """Input files of Quantum ESPRESSO's pw.x. The lattice is settled here, and ASE parses the cards."""
 
+import ast
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
-from math import sqrt
-from pathlib import Path
+from math import pow, sqrt
 
 import numpy as np
 from ase import Atoms
 from ase.cell import Cell
-from ase.io.espresso import get_atomic_positions, get_cell_parameters, label_to_symbol, units
+from ase.data import atomic_masses, atomic_numbers, chemical_symbols
+from ase.io.espresso import get_atomic_positions, get_cell_parameters, units
 
-from cellsmith.atoms.files.fields import element_number, fix_atoms
+from cellsmith.atoms.files.fields import fix_atoms
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import check_atom_count, read_text
+from cellsmith.atoms.files.streams import Source, check_atom_count
 from cellsmith.core.errors import InputError
 
 # Twice the primitive vectors, in units of the conventional cell's edges, by ibrav.
@@ -32,14 +35,23 @@ _CENTRED = {
     13: ((1, 0, -1), (0, 2, 0), (1, 0, 1)),
 }
 _CARD = re.compile(r"(?i)^(ATOMIC_POSITIONS|CELL_PARAMETERS)")
+_OPERATORS: dict[type, Callable[..., float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
 
 
-def frames(path: Path) -> Iterator[Frame]:
-    yield partial(_read, path)
+def frames(source: Source) -> Iterator[Frame]:
+    yield partial(_read, source.read_text())
 
 
-def _read(path: Path) -> Atoms:
-    text = re.sub(r"""'[^'\n]*'|"[^"\n]*"|[!#].*""", "", read_text(path))
+def _read(content: str) -> Atoms:
+    text = re.sub(r"""'[^'\n]*'|"[^"\n]*"|[!#].*""", "", content)
     text = re.sub(r"(?<=[\d.])[dD](?=[-+]?\d)", "e", text)  # Fortran's exponents
     if not (namelist := re.search(r"(?is)&system\b(.*?)(?:/|&end)", text)):
         raise InputError("not a pw.x input: there is no &SYSTEM namelist")
@@ -55,25 +67,73 @@ def _read(path: Path) -> Atoms:
         _CARD.sub(lambda card: card[0].upper(), line.strip()) for line in text.replace(",", " ").split("\n")
     ]
     lines = [line for line in lines if line]
-    _check_positions(lines, count)
+    _settle_positions(lines, count)
     cell, alat = _lattice(system, lines)
     labels, positions, moves = zip(*get_atomic_positions(lines, count, cell, alat), strict=True)
-    numbers = [element_number(label_to_symbol(label)) for label in labels]
+    elements = {label: _element(label, lines) for label in set(labels)}
+    numbers = [elements[label] for label in labels]
     atoms = Atoms(numbers=numbers, positions=positions, cell=cell, pbc=True)
     fix_atoms(atoms, np.array([flags or (1, 1, 1) for flags in moves]) == 0)
     return atoms
 
 
-def _check_positions(lines: list[str], count: int) -> None:
-    start = next((index for index, line in enumerate(lines) if line.startswith("ATOMIC_POSITIONS")), None)
-    if start is None:
+def _settle_positions(lines: list[str], count: int) -> None:
+    """Check the card, and work out its expressions, of which ASE gets some wrong."""
+    starts = [index for index, line in enumerate(lines) if line.startswith("ATOMIC_POSITIONS")]
+    if not starts:
         raise InputError("there is no ATOMIC_POSITIONS card")
+    if len(starts) > 1:
+        raise InputError(
+            f"there are {len(starts)} ATOMIC_POSITIONS cards; give each structure a file of its own"
+        )
+    start = starts[0]
     rows = [*lines[start + 1 :], ""]
     found = next(
         index for index, row in enumerate(rows) if not re.match(r"[A-Za-z]\S*(\s+[-+.\d(]\S*){3}", row)
     )
     if found != count:
         raise InputError(f"nat is {count} and ATOMIC_POSITIONS has {found} atoms")
+    for index in range(start + 1, start + 1 + count):
+        label, *words = lines[index].split()
+        lines[index] = " ".join([label, *(repr(_coordinate(word)) for word in words[:3]), *words[3:]])
+
+
+def _coordinate(word: str) -> float:
+    with suppress(ValueError):
+        return float(word)
+    try:
+        return _evaluate(ast.parse(word.replace("^", "**"), mode="eval").body)
+    except (ArithmeticError, KeyError, RecursionError, SyntaxError, TypeError, ValueError):
+        raise InputError(
+            f"the coordinate {word[:40]!r} is neither a number nor arithmetic on numbers"
+        ) from None
+
+
+def _evaluate(node: ast.expr) -> float:
+    if isinstance(node, ast.BinOp):
+        return _OPERATORS[type(node.op)](_evaluate(node.left), _evaluate(node.right))
+    if isinstance(node, ast.UnaryOp):
+        return _OPERATORS[type(node.op)](_evaluate(node.operand))
+    return float(ast.literal_eval(node))
+
+
+def _element(label: str, lines: list[str]) -> int:
+    """A label starts with its element. Os may be osmium or a surface oxygen, which ATOMIC_SPECIES tells."""
+    symbols = dict.fromkeys([label[:2].capitalize(), label[:1].upper()])
+    readings = [atomic_numbers[symbol] for symbol in symbols if atomic_numbers.get(symbol)]
+    if not readings:
+        raise InputError(f"{label[:40]!r} is not an element")
+    species = (words for line in lines if len(words := line.split()) == 3 and words[0] == label)
+    _, mass, file = next(species, ("", "0", ""))
+    named = atomic_numbers.get(re.split("[^A-Za-z]", file)[0].capitalize())
+    if named in readings:
+        return named
+    weighed = [number for number in readings if abs(atomic_masses[number] - float(mass)) < 1]
+    if len(readings) > 1 and label[:2].isupper() and not weighed:
+        options = " or ".join(chemical_symbols[number] for number in readings)
+        raise InputError(f"the species {label} could be {options}; give its mass in ATOMIC_SPECIES")
+    is_placeholder = float(mass) == 1 and not label[:2].isupper()
+    return readings[0] if is_placeholder or not weighed else weighed[0]
 
 
 def _lattice(system: dict[str, str], lines: list[str]) -> tuple[np.ndarray, float]:

@@ -1,18 +1,15 @@
-"""What every format shares: element names, fixed atoms, and which names are ours and which the user's."""
+"""What every format shares: making Atoms, fixed atoms, and which names are ours and which the user's."""
 
 import json
 import math
-import re
 import zlib
 from collections.abc import Container, Iterable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.cell import Cell
-from ase.data import atomic_numbers
 
 from cellsmith.core.errors import InputError
 
@@ -33,6 +30,7 @@ RUN_KEYS = frozenset(
         *("model", "model_sha256", "head", "settings", "cellsmith_job", "unsaved_constraints"),
     ]
 )
+UNSAVED_KEY = "unsaved_constraints"
 _NEW_IN_VERSION_2 = ("enthalpy", "volume_change")
 _ROUNDING = 1e-8  # ASE writes forces with eight decimals
 _NO_RESULTS: dict[str, Any] = {}
@@ -70,16 +68,6 @@ def results_of(atoms: Atoms) -> dict[str, Any]:
     return getattr(atoms.calc, "results", _NO_RESULTS)
 
 
-@lru_cache(maxsize=4096)
-def element_number(name: str) -> int:
-    """The element of Fe, FE, Fe1, Fe3+, Fe_pv, Fe/3a0f or D."""
-    letters = re.split("[^A-Za-z]", name)[0].capitalize()
-    number = 1 if letters in ("D", "T") else atomic_numbers.get(letters, 0)
-    if not number:
-        raise InputError(f"{name[:40]!r} is not an element")
-    return number
-
-
 def check_occupancies(occupancies: Iterable[float]) -> None:
     partial = [share for share in occupancies if abs(share - 1) > 1e-3]
     if partial:
@@ -107,17 +95,22 @@ def input_name(name: str, taken: Container[str]) -> str:
     return input_name(name, taken) if name in taken else name
 
 
-def checksums(atoms: Atoms) -> list[float]:
+def checksums(atoms: Atoms) -> str:
+    """As text, which every format keeps as it is."""
+    return "{:.15g}/{:.12g}/{:.12g}/{}".format(*_checksums(atoms))
+
+
+def _checksums(atoms: Atoms) -> list[float]:
     results = results_of(atoms)
     head = zlib.crc32(ascii(atoms.info["head"]).encode()) if "head" in atoms.info else 0
     energy = float(results.get("energy", math.nan))
-    return [energy, _norm(results.get("forces")), _norm(results.get("stress")), float(head)]
+    return [energy, _norm(results.get("forces")), _norm(results.get("stress")), head]
 
 
 def mark_results(atoms: Atoms) -> None:
     """Record that the calculator's results, and the run's keys in `info`, are cellsmith's own."""
     atoms.info[VERSION_KEY] = VERSION
-    atoms.info[CHECKSUMS_KEY] = np.array(checksums(atoms))
+    atoms.info[CHECKSUMS_KEY] = checksums(atoms)
 
 
 def keep_input_results(atoms: Atoms) -> None:
@@ -144,12 +137,15 @@ def _own_names(atoms: Atoms) -> set[str]:
     own = set(RUN_KEYS) - {"head"}
     if atoms.info[VERSION_KEY] == 1:
         own.difference_update(_NEW_IN_VERSION_2)
-    stated = atoms.info.get(CHECKSUMS_KEY)
-    if not isinstance(stated, np.ndarray | list) or len(stated) != 4:
+    try:
+        stated = list(map(float, str(atoms.info.get(CHECKSUMS_KEY)).split("/")))
+    except ValueError:
         return own
-    tolerance = _ROUNDING * math.sqrt(3 * len(atoms) + 6)
-    for name, then, now in zip(("energy", "forces", "stress", "head"), stated, checksums(atoms), strict=True):
-        if abs(then - now) <= tolerance or then == now or math.isnan(now):
+    rounding = _ROUNDING * math.sqrt(3 * len(atoms) + 6)
+    for name, then, now in zip(
+        ("energy", "forces", "stress", "head"), stated, _checksums(atoms), strict=False
+    ):
+        if math.isclose(then, now, rel_tol=1e-11, abs_tol=rounding) or math.isnan(now):
             own.add(name)
     return own
 
@@ -217,7 +213,7 @@ def unpack_note(atoms: Atoms, text: str) -> None:
 def vouch_for_version_1(atoms: Atoms) -> None:
     """Version 1 had no checksums. This adds them, for a reader that sees the file to be as we wrote it."""
     if atoms.info.get(VERSION_KEY) == 1:
-        atoms.info[CHECKSUMS_KEY] = np.array([*checksums(atoms)[:3], 0.0])  # its head may be the user's
+        atoms.info[CHECKSUMS_KEY] = checksums(atoms).rpartition("/")[0]  # its head may be the user's
 
 
 def _plain(value: Any) -> Any:

@@ -1,66 +1,104 @@
-"""Which files hold structures, and in which format."""
+"""The formats, under ASE's names, and how each is known by a file's name and start.
 
-import os
+The table holds what a folder is searched for, without importing `ase.io`. It asks for more than ASE does,
+which takes README.md for a CASTEP run. A file given by name may be of any other format that ASE knows.
+"""
+
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import is_stream, open_bytes, plain_name
+from cellsmith.atoms.files.streams import Source, plain_name
 from cellsmith.core.errors import InputError
 
 
 @dataclass(frozen=True)
 class Format:
-    """Its reader, and patterns for the names it owns, the names it shares with other files, and its start."""
-
-    reader: str
-    owned_names: str | None
-    shared_names: str | None
-    start: bytes
-
-    def frames(self, path: Path) -> Iterator[Frame]:
-        module, _, function = self.reader.partition(".")
-        read: Callable[[Path], Iterator[Frame]] = getattr(import_module(f"{__package__}.{module}"), function)
-        return read(path)
+    start: bytes  # a pattern found in the first block
+    owned_names: str | None = None  # that no other kind of file has
+    shared_names: str | None = None  # that count only together with `start`
+    reader: str | None = None  # "module.function"; None where ASE reads it as it stands
+    output_of: str | None = None  # the format of the input, if this is what a calculation prints
 
 
-_NUMBER = rb"[ \t]*[-+]?[\d.][\d.eEdD+-]*"
+_NUMBER = rb"[ \t]*[-+]?[\d.][\d.eEdD+-]*+"
+_VASP_START = rb"\A.*\n" + _NUMBER + rb".*(\n\s*+" + _NUMBER + rb"([ \t,]+" + _NUMBER + rb"){2}.*){3}\n"
+_COMMENTS = rb"\A\s*+(#.*\s++)*+"
+_LOG = r"(?!geometry\.out$).*\.(out|log)"  # GEOMETRY.OUT is Elk's
 FORMATS = {
-    "extxyz": Format(
-        "xyz.frames", r".*\.(ext)?xyz", None, rb"\A\W*\d+[ \t]*\r?\n.*\n\s*\w+(" + _NUMBER + rb"){3}"
+    "vasp-out": Format(rb"\A\s*vasp\.\d", None, r".*outcar.*", output_of="vasp"),
+    "vasp-xml": Format(rb"\A[^<]*(<\?xml.*>\s*)?<modeling>", None, r".*\.xml", output_of="vasp"),
+    "espresso-out": Format(rb"Program PWSCF", None, _LOG + r"|.*\.pwo", output_of="espresso-in"),
+    "aims-output": Format(rb"Invoking FHI-aims|FHI-aims version +:", None, _LOG, output_of="aims"),
+    "gaussian-out": Format(rb"Entering Gaussian System", None, _LOG, output_of="gaussian-in"),
+    "orca-output": Format(rb"\* O   R   C   A \*", None, _LOG, output_of="extxyz"),
+    "castep-castep": Format(rb"CCC +AA +SSS", None, r".*\.castep", output_of="castep-cell"),
+    "castep-geom": Format(rb"<-- R", None, r".*\.geom", output_of="castep-cell"),
+    "lammps-dump-text": Format(
+        rb"\A\W*ITEM: (TIME|UNITS)", r".*\.lammpstrj", r".*dump.*", "lammps_dump.frames", "lammps-data"
     ),
-    "cif": Format("cif.frames", r".*\.cif", None, rb"(?im)^[ \t]*(data_|_cell[_.]length_a)"),
-    "traj": Format("databases.trajectory_frames", r".*\.traj", None, rb"\A.{8}ASE-Trajectory"),
-    "db": Format("databases.sqlite_frames", None, r".*\.db", rb"(?s)\ASQLite format 3.*CREATE TABLE systems"),
-    "json": Format("objects.frames", None, r".*\.jsonl?", rb'"(sites|abc|positions)"\s*:\s*[\[{]'),
-    "espresso-in": Format("espresso.frames", r".*\.pwi", r".*\.(in|inp|pw)", rb"(?im)^\W*&system\b"),
+    "extxyz": Format(
+        rb"\A\W*+\d+[ \t]*\r?\n.*\n\s*+\w+(" + _NUMBER + rb"){3}", r".*\.(ext)?xyz", None, "xyz.frames"
+    ),
+    "cif": Format(rb"(?im)^[ \t]*+(data_|_cell[_.]length_a)", r".*\.cif", None, "cif.frames"),
+    "traj": Format(rb"\A.{8}ASE-Trajectory", r".*\.traj", None, "databases.trajectory_frames"),
+    "db": Format(rb"(?s)\ASQLite format 3.*CREATE TABLE systems", None, r".*\.db", "databases.sqlite_frames"),
+    "aselmdb": Format(rb"(?s)\A.{16}\xde\xc0\xef\xbe", r".*\.aselmdb", None, "databases.lmdb_frames"),
+    "json": Format(rb'"(sites|abc|positions)"\s*:\s*[\[{]', None, r".*\.jsonl?", "objects.frames"),
+    "espresso-in": Format(rb"(?im)^[^\w\n]*&system\b", r".*\.pwi", r".*\.(in|inp|pw)", "espresso.frames"),
+    "aims": Format(
+        _COMMENTS + rb"(atom|atom_frac|lattice_vector)[ \t]+[-+.\d]", None, r".*\.in|geometry\.in.*"
+    ),
     "lammps-data": Format(
-        "lammps.frames",
+        rb"(?m)^[ \t]*+\d+[ \t]+atom types",
         r".*\.(lammps-data|lmpdat)",
         r"data\..*|.*\.(data|lmp|lammps)",
-        rb"(?m)^\s*\d+\s+atom types",
+        "lammps.frames",
     ),
     "vasp": Format(
-        "vasp.frames",
-        r".*\.(vasp|poscar|contcar)|poscar|contcar",
-        r".*(poscar|contcar).*",
-        rb"\A.*\n" + _NUMBER + rb".*(\n\s*" + _NUMBER + rb"([ \t]" + _NUMBER + rb"){2}.*){3}\n",
+        _VASP_START, r".*\.(vasp|poscar|contcar)|poscar|contcar", r".*(poscar|contcar).*", "vasp.frames"
     ),
+    "vasp-xdatcar": Format(_VASP_START, None, r".*xdatcar.*", "vasp.frames", "vasp"),
+    "proteindatabank": Format(rb"(?m)^(ATOM  |HETATM)[ \d]{5}|^CRYST1", None, r".*\.(pdb|ent)", "pdb.frames"),
+    "res": Format(rb"(?m)^SFAC\b", None, r".*\.(res|shelx)", "shelx.frames"),
+    "castep-cell": Format(rb"(?i)%block[ \t]+(lattice|positions)_", None, r".*\.cell"),
+    "castep-md": Format(rb"<-- R", None, r".*\.md", output_of="castep-cell"),
+    "xsf": Format(rb"(?m)^[ \t]*+(PRIMVEC|ATOMS\s*?$)", None, r".*\.a?xsf"),
+    "gen": Format(_COMMENTS + rb"\d+[ \t]+[CSFcsf]\s", None, r".*\.gen"),
+    "cfg": Format(rb"(?m)^Number of particles", None, r".*\.cfg"),
+    "magres": Format(rb"#\$magres-abinitio", None, r".*\.magres"),
+    "sdf": Format(rb"(?m) V[23]000\s*?$", None, r".*\.(sdf|mol)"),
+    "gromacs": Format(rb"\A.*\n *\d+ *\r?\n[ \d]{5}.{10}[ \d]{5}" + _NUMBER, None, r".*\.gro"),
+    "gaussian-in": Format(rb"\A\s*+[%#](?s:.*?)\n *-?\d +\d+[ \r]*\n *[A-Z]", None, r".*\.(gjf|com)"),
+    "turbomole": Format(rb"\A\$coord", None, r"coord|.*\.(coord|tmol)"),
 }
 _ALIASES = {
     "xyz": "extxyz",
     "poscar": "vasp",
     "contcar": "vasp",
+    "outcar": "vasp-out",
+    "vasprun": "vasp-xml",
+    "xdatcar": "vasp-xdatcar",
     "lammps": "lammps-data",
+    "lammps-dump": "lammps-dump-text",
     "espresso": "espresso-in",
     "qe": "espresso-in",
     "pymatgen": "json",
+    "pdb": "proteindatabank",
+    "cell": "castep-cell",
+    "gro": "gromacs",
+    "mol": "sdf",
+    "struct-out": "struct_out",
 }
-_BACKUP = re.compile(r".*(~|\.(bak|orig|old|swp))|#.*#", re.IGNORECASE)
-_SKIPPED_FOLDERS = ("__MACOSX", "__pycache__")
+_UNPICKLES = "it is a Python pickle, which could run any code; convert it to extxyz if you trust it"
+_CONNECTS = "cellsmith opens no connection to a server; copy the rows to a .db file with `ase db`"
+_REFUSED = {"mysql": _CONNECTS, "postgresql": _CONNECTS, "pickle": _UNPICKLES, "pickletrajectory": _UNPICKLES}
+_PICKLE = re.compile(rb"PickleTrajectory|\x80[\x02-\x05]")
+_COMMON = (".md", ".dat", ".config")  # suffixes that ASE takes for one program's
+_DISTINCTIVE = [key for key, format in FORMATS.items() if format.start != _VASP_START]
 
 
 def format_named(name: str) -> str:
@@ -69,91 +107,89 @@ def format_named(name: str) -> str:
 
 
 def checked_format(name: str | None) -> str | None:
-    if name is not None and format_named(name) not in FORMATS:
-        raise InputError(f"unknown format {name!r}; choose from {', '.join(FORMATS)}")
-    return None if name is None else format_named(name)
-
-
-def detect(path: Path, any_name: bool = True) -> str | None:
-    """The format by a name that only it uses, else by how the file starts. Raises if that cannot be read."""
-    name = plain_name(path)
-    for key, format in FORMATS.items():
-        if _matches(format.owned_names, name):
-            return key
-    hinted = [key for key, format in FORMATS.items() if _matches(format.shared_names, name)]
-    if not (hinted or any_name) or (path.exists() and not path.is_file()):
+    if name is None:
         return None
-    with open_bytes(path) as stream:
-        start = stream.read(1 << 16)
-    found = (key for key in [*hinted, *(FORMATS if any_name else ())] if re.search(FORMATS[key].start, start))
-    return next(found, hinted[0] if hinted and any_name else None)
+    format = format_named(str(name))
+    if format in _REFUSED:
+        raise InputError(f"the format {format} is not read: {_REFUSED[format]}")
+    if format not in FORMATS and not _ase_reads(format):
+        raise InputError(
+            f"unknown format {name!r}; choose from {', '.join(FORMATS)}, "
+            "or another that `ase info --formats` lists"
+        )
+    return format
 
 
-@dataclass(frozen=True)
-class Listing:
-    files: list[Path]
-    skipped: dict[Path, int]  # for each folder that has any, its visible files that were not taken
+def frames_of(source: Source, format: str) -> Iterator[Frame]:
+    if _PICKLE.match(source.start):
+        raise InputError(_UNPICKLES)
+    reader = FORMATS[format].reader if format in FORMATS else None
+    if reader is None:
+        from cellsmith.atoms.files import general
+
+        return general.frames(source, format)
+    module, _, function = reader.partition(".")
+    return getattr(import_module(f"{__package__}.{module}"), function)(source)
 
 
-def input_files(paths: Sequence[str | Path], format: str | None = None) -> list[Path]:
-    return list_inputs(paths, format).files
+def owner_of(path: Path) -> str | None:
+    """The format that alone uses such a name."""
+    name = plain_name(path)
+    return next((key for key, format in FORMATS.items() if _matches(format.owned_names, name)), None)
 
 
-def list_inputs(
-    paths: Sequence[str | Path], format: str | None = None, ignored: Callable[[Path], bool] = lambda _: False
-) -> Listing:
-    """The files named, and the structure files in and below the folders named, sorted within each."""
-    format = checked_format(format)
-    files = []
-    skipped = {}
-    for path in map(Path, paths):
-        if not (os.path.lexists(path) or is_stream(path)):
-            raise InputError(f"{path} does not exist")
-        if not path.is_dir():
-            files.append(path)
-            continue
-        visible = [file for file in _walk(path, {path.resolve()}) if not ignored(file)]
-        chosen = [file for file in visible if _holds_structures(file, format)]
-        if not chosen and format is not None:
-            chosen = visible
-        if not chosen:
-            raise InputError(f"the folder {path} holds no structure files; if it does, give their --format")
-        files += chosen
-        if len(chosen) < len(visible):
-            skipped[path] = len(visible) - len(chosen)
-    return Listing(files, skipped)
+def hinted_by(path: Path) -> list[str]:
+    """The formats that use such a name, as other files do."""
+    name = plain_name(path)
+    return [key for key, format in FORMATS.items() if _matches(format.shared_names, name)]
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def first_fitting(formats: list[str], start: bytes) -> str | None:
+    start = start.removeprefix(b"\xef\xbb\xbf")
+    return next((key for key in formats if re.search(FORMATS[key].start, start)), None)
+
+
+def detect(path: Path, start: bytes) -> str:
+    """The format of a file that the user named."""
+    hinted = hinted_by(path)
+    format = (
+        owner_of(path)
+        or first_fitting([*hinted, *_DISTINCTIVE], start)
+        or (None if hinted else _ase_by_name(plain_name(path)))
+        or first_fitting(["vasp"], start)
+        or _ase_by_start(start)
+        or next((key for key in hinted if FORMATS[key].output_of is None), None)  # to say what is wrong
+    )
+    if format is not None:
+        return format
+    if _PICKLE.match(start):
+        raise InputError(_UNPICKLES)
+    raise InputError("the format is not recognized; give --format, such as extxyz, cif, vasp or lammps-data")
+
+
+def _ase_by_name(name: str) -> str | None:
+    from ase.io.formats import UnknownFileTypeError, filetype
+
     try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError:
-        yield folder  # to be reported as unreadable
-        return
-    for entry in entries:
-        path = Path(entry.path)
-        if (
-            entry.name.startswith(".")
-            or entry.name in _SKIPPED_FOLDERS
-            or _BACKUP.fullmatch(plain_name(path))
-        ):
-            continue
-        if not entry.is_dir():
-            if entry.is_file() or not os.path.exists(path):  # a broken link, but no pipe
-                yield path
-        elif path.resolve() not in seen:
-            seen.add(path.resolve())
-            yield from _walk(path, seen)
+        format = format_named(filetype(f"/{name}", read=False))  # a bare name could pass for a server's
+    except UnknownFileTypeError:
+        return None
+    return format if format not in _REFUSED and _ase_reads(format) and not name.endswith(_COMMON) else None
 
 
-def _holds_structures(path: Path, format: str | None) -> bool:
+def _ase_by_start(start: bytes) -> str | None:
+    from ase.io.formats import UnknownFileTypeError, match_magic
+
     try:
-        if path.name == "CONTCAR" and path.stat().st_size == 0:  # VASP leaves it so until a step ends
-            return False
-        found = detect(path, any_name=False)
-        return (found is not None and format in (None, found)) or (found is None and path.is_dir())
-    except Exception:  # named like a structure and unreadable: reading it will say why
-        return True
+        return format_named(match_magic(start).name)
+    except UnknownFileTypeError:
+        return None
+
+
+def _ase_reads(format: str) -> bool:
+    from ase.io.formats import ioformats
+
+    return format in ioformats and ioformats[format].can_read
 
 
 def _matches(pattern: str | None, name: str) -> bool:

@@ -7,13 +7,17 @@ Text that a reader could take for something else is written as `_JSON "007"`, wh
 import json
 import math
 import re
+from collections.abc import Callable
 from functools import lru_cache
+from operator import countOf
 from typing import Any
 
 import numpy as np
+import orjson
 
 from cellsmith.atoms.files.fields import numbers_as_array, to_json
 
+LAYOUT_KEYS = frozenset(["lattice", "properties", "pbc"])
 _QUOTED = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _BRACKETED = r"\[(?:[^][]++|\[[^][]*+\])*+\]|\{[^{}]*+\}"
 _PAIR = re.compile(rf"""({_QUOTED}|[^\s=]++)(?:\s*+=\s*+({_QUOTED}|(?:'[^']*+'|{_BRACKETED})(?!\S)|\S++))?""")
@@ -21,27 +25,42 @@ _NUMBER = re.compile(r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?|nan|NaN|
 _PADDED = re.compile(r"0\d+")
 _NAMING_KEY = re.compile(r"(?:^|[_-])(?:id|name|label|source|hash|sha256)$", re.IGNORECASE)
 _BARE = re.compile(r"[\w./@+-]+", re.ASCII)
+_WORD = re.compile(r"[^\W\d_TtFfnNi][^\\]*+")  # that starts like no number and no flag
+_BARE_WORD = re.compile(r"[^\W\d_TtFfNnIi][\w./@+-]*+", re.ASCII)
 _BOOLEANS = {word: word[0] in "Tt" for word in ("T", "True", "true", "TRUE", "F", "False", "false", "FALSE")}
 
 
-def parse_line(line: str) -> dict[str, Any]:
-    """A line that is not made of key=value pairs, as in plain xyz, is kept as "comment"."""
-    pairs = _PAIR.findall(line)
-    if all(text for _, text in pairs) or any(k.lower() in ("lattice", "properties") and v for k, v in pairs):
-        return {_unquote(key): _parse_value(key, text) if text else True for key, text in pairs}
-    return {"comment": line.strip()}
+def parse_line(line: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values by key, and apart from them "lattice", "properties" and "pbc" as they are written.
+
+    A line that is not made of key=value pairs, as in plain xyz, is kept as "comment".
+    """
+    info: dict[str, Any] = {}
+    layout: dict[str, str] = {}
+    is_prose = False
+    for key, text in _PAIR.findall(line):
+        if not text:
+            is_prose = True
+            info[_unquote(key)] = True
+        elif key.lower() in LAYOUT_KEYS and key.lower() not in layout:
+            layout[key.lower()] = text
+        else:
+            info[_unquote(key)] = _parse_value(key, text)
+    if is_prose and "lattice" not in layout and "properties" not in layout:
+        return {"comment": line.strip()}, {}
+    return info, layout
 
 
 def format_value(key: str, value: Any) -> str | None:
     """The value as it stands after `key=`, or None where ASE could not read it back."""
     if isinstance(value, str):
-        return _format_text(value)
+        return _format_text(str(value))
     if isinstance(value, bool | np.bool_):
-        return "T" if value else "F"
+        return _format_flag(bool(value))
     if isinstance(value, float | np.floating):
         return repr(float(value))
-    if isinstance(value, int | np.integer) and abs(int(value)) < 2**63:
-        return str(int(value))
+    if isinstance(value, int | np.integer):
+        return _format_integer(int(value))
     vector = isinstance(value, np.ndarray) and value.dtype.kind in "if" and value.ndim == 1
     if vector and len(value) > 1 and not _NAMING_KEY.search(key):
         return format_numbers(value)
@@ -55,15 +74,50 @@ def format_value(key: str, value: Any) -> str | None:
 
 
 def format_numbers(values: np.ndarray) -> str:
-    return '"' + " ".join(map(repr, values.ravel().tolist())) + '"'
+    return f'"{number_rows(values.reshape(1, -1))[0]}"'
+
+
+def number_rows(table: np.ndarray) -> list[str]:
+    """Each row's numbers, with the fewest digits that give them back. orjson is ten times as fast as repr."""
+    if table.dtype.kind == "f":
+        text = orjson.dumps(np.ascontiguousarray(table, float), option=orjson.OPT_SERIALIZE_NUMPY).decode()
+        if "n" not in text:  # null stands for what is not finite
+            return text[2:-2].replace(",", " ").split("] [")
+    return [" ".join(map(repr, row)) for row in table.tolist()]
 
 
 def quote(text: str) -> str:
     return text if _BARE.fullmatch(text) else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
+def _format_flag(flag: bool) -> str:
+    return "T" if flag else "F"
+
+
+def _format_integer(number: int) -> str:
+    return str(number) if abs(number) < 2**63 else quote(f"_JSON {to_json(number)}")
+
+
+def _format_mapping(mapping: dict[Any, Any]) -> str:
+    """Every result has the same settings, whose text is made once."""
+    try:
+        compact = orjson.dumps(mapping, option=orjson.OPT_PASSTHROUGH_DATETIME)
+    except TypeError:
+        compact = None
+    if compact is None or compact.count(b"null") != countOf(mapping.values(), None):  # NaN became null
+        return quote(f"_JSON {to_json(mapping)}")
+    return _format_json(compact)
+
+
+@lru_cache(maxsize=64)
+def _format_json(compact: bytes) -> str:
+    return quote(f"_JSON {to_json(json.loads(compact))}")
+
+
 @lru_cache(maxsize=64)
 def _format_text(text: str) -> str:
+    if _BARE_WORD.fullmatch(text):
+        return text
     first = (text.replace(",", " ").split(maxsplit=1) or ["0"])[0]
     try:
         float(first)
@@ -71,6 +125,16 @@ def _format_text(text: str) -> str:
         if text.isprintable() and first not in _BOOLEANS and first != "_JSON":
             return quote(text)
     return quote(f"_JSON {json.dumps(text)}")
+
+
+# The common types, without the search that `format_value` makes.
+FORMATTERS: dict[type, Callable[[Any], str]] = {
+    str: _format_text,
+    bool: _format_flag,
+    int: _format_integer,
+    float: repr,
+    dict: _format_mapping,
+}
 
 
 def _unquote(text: str) -> str:
@@ -82,6 +146,8 @@ def _unquote(text: str) -> str:
 
 
 def _parse_value(key: str, written: str) -> Any:
+    if _WORD.fullmatch(written):
+        return written
     text = _unquote(written)
     if text.startswith("_JSON "):
         try:

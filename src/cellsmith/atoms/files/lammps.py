@@ -4,29 +4,34 @@ import io
 import re
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from ase import Atoms
 from ase.data import atomic_masses, atomic_numbers
 from ase.io.lammpsdata import read_lammps_data
 
+from cellsmith.atoms.files.elements import HOW_TO_NAME_TYPES, number_of_mass, numbers_of_types
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import check_atom_count, read_text
+from cellsmith.atoms.files.streams import Source, check_atom_count
 from cellsmith.core.errors import InputError
 
 _TYPE_COLUMN = {"atomic": 1, "charge": 1, "full": 2, "molecular": 2, "bond": 2, "angle": 2}
 Section = list[tuple[str, str]]  # each line's text and comment, the heading first
 
 
-def frames(path: Path) -> Iterator[Frame]:
-    yield partial(_read, path)
+def frames(source: Source) -> Iterator[Frame]:
+    yield partial(_read, source.read_text(), source.types)
 
 
-def _read(path: Path) -> Atoms:
-    title, _, text = read_text(path).partition("\n")
-    if (units := re.search(r"units = (\w+)", title)) and units[1] not in ("metal", "real"):
-        raise InputError(f"the file is in LAMMPS's {units[1]} units; only metal and real (angstrom) are read")
+def check_units(units: str) -> None:
+    if units not in ("metal", "real"):
+        raise InputError(f"the file is in LAMMPS's {units} units; only metal and real (angstrom) are read")
+
+
+def _read(content: str, given: tuple[int, ...]) -> Atoms:
+    title, _, text = content.partition("\n")
+    if units := re.search(r"units = (\w+)", title):
+        check_units(units[1])
     if not (announced := re.search(r"(?m)^[ \t]*(\d+)\s+atoms\b", text)):
         raise InputError("not a LAMMPS data file: no line below the title gives the number of atoms")
     check_atom_count(count := int(announced[1]))
@@ -43,15 +48,14 @@ def _read(path: Path) -> Atoms:
     types = {label: number for number, label in labels.items()}
     for row in rows:
         row[_TYPE_COLUMN[style]] = types.get(row[_TYPE_COLUMN[style]], row[_TYPE_COLUMN[style]])
-    masses = {
-        types.get(m.split()[0], m.split()[0]): (float(m.split()[1]), c) for m, c in sections["Masses"][1:]
-    }
-    if {mass for mass, _ in masses.values()} == {1.0}:  # placeholders, not hydrogen
-        masses = {kind: (np.nan, comment) for kind, (_, comment) in masses.items()}
     used = sorted({row[_TYPE_COLUMN[style]] for row in rows})
-    elements = {
-        int(kind): _element(kind, labels.get(kind, ""), *masses.get(kind, (np.nan, ""))) for kind in used
-    }
+    if not all(kind.isdigit() for kind in used):
+        raise InputError("an atom's type is neither a number nor one of the Atom Type Labels")
+    kinds = list(map(int, used))
+    numbers = (
+        numbers_of_types(kinds, given).tolist() if given else _elements(used, labels, sections["Masses"])
+    )
+    elements = dict(zip(kinds, numbers, strict=True))
     clean = "\n".join(["", header, "Atoms", "", *map(" ".join, rows)])
     atoms = read_lammps_data(io.StringIO(clean), Z_of_type=elements, atom_style=style)
     atoms.info = {"comment": title.strip()} if title.strip() else {}
@@ -65,6 +69,8 @@ def _sections(text: str) -> dict[str, Section]:
         content, _, comment = line.partition("#")
         content = " ".join(content.split())
         if re.fullmatch(r"[A-Z][A-Za-z]+(13)?( [A-Z][a-z]+)*", content):
+            if content == "Atoms" and content in sections:
+                raise InputError("the file has several Atoms sections, and a data file holds one structure")
             section = sections[content] = []
         if content:
             section.append((content, comment.strip()))
@@ -92,18 +98,24 @@ def _style(comment: str, rows: list[list[str]], header: str) -> str:
     return styles[0]
 
 
+def _elements(used: list[str], labels: dict[str, str], section: Section) -> list[int]:
+    types = {label: number for number, label in labels.items()}
+    masses = {}
+    for line, comment in section[1:]:
+        kind, mass = line.split()[:2]
+        masses[types.get(kind, kind)] = float(mass), comment
+    if {mass for mass, _ in masses.values()} == {1.0}:  # placeholders, not hydrogen
+        masses = {kind: (np.nan, comment) for kind, (_, comment) in masses.items()}
+    return [_element(kind, labels.get(kind, ""), *masses.get(kind, (np.nan, ""))) for kind in used]
+
+
 def _element(kind: str, label: str, mass: float, comment: str) -> int:
-    """From a label or comment that is an element, else from the mass, closely enough to tell CH2 from N."""
+    """From a label or comment that is an element, else from the mass."""
     for name in (label, *comment.split()[:1]):
         number = atomic_numbers.get(name, 0)
         if number and not abs(atomic_masses[number] - mass) > max(2.1, 0.05 * mass):
             return number
-    if abs(mass - 2.014) < 0.005:
-        return 1
-    misses = np.abs(atomic_masses[1:97] - mass)
-    rounding = 0.5 if mass == np.round(mass) else 0.05 if mass == np.round(mass, 1) else 0
-    near = np.flatnonzero(misses <= max(1e-3 * mass, 0.012, rounding))
-    if len(near) == 1:
-        return int(near[0]) + 1
+    if weighed := number_of_mass(mass):
+        return weighed
     cause = "has no mass" if np.isnan(mass) else f"has the mass {mass:g}, which marks no one element"
-    raise InputError(f"atom type {kind} {cause}; name it in the Masses section, as in '1 28.085 # Si'")
+    raise InputError(f"atom type {kind} {cause}; {HOW_TO_NAME_TYPES}")

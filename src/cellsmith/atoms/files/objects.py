@@ -4,15 +4,15 @@ import json
 import re
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 
-from cellsmith.atoms.files.fields import check_occupancies, element_number, fix_atoms, per_atom_array
+from cellsmith.atoms.files.elements import element_number
+from cellsmith.atoms.files.fields import check_occupancies, fix_atoms, per_atom_array
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import check_atom_count, read_text
+from cellsmith.atoms.files.streams import Source, check_atom_count
 from cellsmith.core.errors import InputError
 
 _ARRAY_NAMES = {"magmom": "initial_magmoms", "charge": "initial_charges"}
@@ -42,13 +42,16 @@ def convert(item: Any) -> Atoms:
     )
 
 
-def frames(path: Path) -> Iterator[Frame]:
+def frames(source: Source) -> Iterator[Frame]:
     """Every pymatgen structure in a JSON or JSON Lines file, however deep, or every row of ASE's JSON."""
-    text = read_text(path)
+    text = source.read_text()
     decoder = json.JSONDecoder()
     position = 0
     while start := _VISIBLE.search(text, position):
-        document, position = decoder.raw_decode(text, start.start())
+        try:
+            document, position = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise InputError(f"bad JSON syntax in line {error.lineno}, column {error.colno}") from None
         if isinstance(document, dict) and "nextid" in document and "ids" in document:
             from cellsmith.atoms.files.databases import json_frames
 

@@ -1,21 +1,39 @@
-"""Structures from files and folders, one at a time. Whatever cannot be read is reported in its place."""
+"""Structures from files, folders and archives, one at a time. What fails is reported in its place."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from ase import Atoms
 
+from cellsmith.atoms.files.archives import is_archive, open_archive
+from cellsmith.atoms.files.elements import checked_types
 from cellsmith.atoms.files.fields import VERSION_KEY, check_occupancies, keep_input_results
-from cellsmith.atoms.files.formats import FORMATS, checked_format, detect, input_files
-from cellsmith.atoms.files.streams import check_atom_count, is_compressed, plain_name
+from cellsmith.atoms.files.formats import checked_format, detect, frames_of
+from cellsmith.atoms.files.frames import Frame, failing
+from cellsmith.atoms.files.listing import input_files, is_bundle
+from cellsmith.atoms.files.streams import Source, check_atom_count, open_source, plain_name
 from cellsmith.core.errors import InputError
+from cellsmith.core.output import is_stream
 
-_SUFFIX = re.compile(r"(?i)(?<=.)\.((ext)?xyz|cif|vasp|poscar|contcar|traj|db|jsonl?|pwi|in|data|lmp)$")
-_COUNTING_BUDGET = 256 << 20  # bytes; about 0.2 s
+_SUFFIX = re.compile(
+    r"(?i)(?<=.)\.((ext)?xyz|cif|vasp|poscar|contcar|traj|db|jsonl?|pwi|in|data|lmp"
+    r"|aselmdb|pdb|res|cell|xml|pwo|out|dump|lammpstrj|xsf|gen|cfg|gro|sdf|mol)$"
+)
+_RUN_FILES = (
+    "POSCAR",
+    "CONTCAR",
+    "OUTCAR",
+    "XDATCAR",
+    "vasprun.xml",
+    "geometry.in",
+)  # every run has these names
+_NUMBERED_XYZ = re.compile(rb"(?m)^[ \t]*\d+[ \t]+[-+.\d]|[=:]type:")
 
 
 @dataclass(frozen=True)
@@ -26,13 +44,30 @@ class Unreadable:
     reason: str
 
 
+@dataclass
+class _Origin:
+    """A file, or a member of an archive."""
+
+    source: str
+    name: str
+    format: str | None = None
+
+
+_Found = tuple[_Origin, int, Frame]  # with the frame's number in that origin
+
+
 def read_structures(
     paths: Sequence[str | Path], format: str | None = None, types: Sequence[str] | None = None
 ) -> Iterator[Atoms | Unreadable]:
-    """Every structure, lazily and in order, with info["source"] and info["id"] unless it has its own."""
+    """Every structure, lazily and in order, with info["source"] and info["id"] unless it has its own.
+
+    `types` has the elements of LAMMPS's atom types 1, 2 and so on.
+    """
     format = checked_format(format)
     files = input_files(paths, format)
-    return (item for path in files for item in _read_file(path, format))
+    if checked_types(types) and not any(_may_have_types(path, format) for path in files):
+        raise InputError("--types names LAMMPS's numbered atom types, and no input has any; leave it out")
+    return (item for path in files for _, item in read_frames(path, format, types))
 
 
 def read_frames(
@@ -42,65 +77,92 @@ def read_frames(
     wanted: Callable[[int], bool] = lambda _: True,
     shown_as: Path | None = None,
 ) -> Iterator[tuple[int, Atoms | Unreadable]]:
-    """One file's structures with their frame numbers. `wanted` is asked once for each frame, in order."""
-    return (pair for pair in enumerate(_read_file(path, checked_format(format))) if wanted(pair[0]))
+    """One file's structures with their frame numbers. Frames that are not `wanted` are not parsed.
+
+    `wanted` is asked once for each frame, in order. Ids and sources are made from `shown_as`, if given.
+    """
+    found = _find(path, shown_as or path, checked_format(format), checked_types(types))
+    held: tuple[int, Atoms | str, _Origin] | None = None  # a first frame is numbered only if others follow
+    for number, (origin, index, frame) in enumerate(found):
+        if held is not None:
+            yield held[0], _labelled(held[1], held[2], 0 if origin is held[2] else None)
+            held = None
+        if not wanted(number):
+            continue
+        if index:
+            yield number, _labelled(_built(frame, origin), origin, index)
+        else:
+            held = number, _built(frame, origin), origin
+    if held is not None:
+        yield held[0], _labelled(held[1], held[2], None)
 
 
-def count_structures(paths: Sequence[str | Path], format: str | None = None) -> int | None:
-    """The total for a progress bar, or None where it would take parsing. Damaged files can put it off."""
-    format = checked_format(format)
-    total, budget = 0, _COUNTING_BUDGET
-    for path in input_files(paths, format):
-        try:
-            kind = format or detect(path)
-            budget -= path.stat().st_size if kind in ("extxyz", "cif", "json") else 0
-            count = _count(path, kind) if budget > 0 else None
-        except Exception:
-            count = 1
-        if count is None:
-            return None
-        total += count
-    return total
+def _find(path: Path, shown: Path, format: str | None, types: tuple[int, ...]) -> Iterator[_Found]:
+    if not is_stream(path) and os.path.isdir(path):
+        return _numbered(_Origin(str(shown), _default_id(shown), "bundletrajectory"), _folder_frames(path))
+    return _find_in(open_source(path, types), shown, format)
 
 
-def _read_file(path: Path, format: str | None) -> Iterator[Atoms | Unreadable]:
-    """One item is read ahead, as only a file with several numbers them."""
-    name, items = _default_id(path), _items(path, format)
-    item, following = next(items, "the file holds no structure"), next(items, None)
-    if following is None:
-        yield _labelled(item, str(path), name)
-        return
-    yield _labelled(item, f"{path}@0", f"{name}-0")
-    yield _labelled(following, f"{path}@1", f"{name}-1")
-    for index, item in enumerate(items, 2):
-        yield _labelled(item, f"{path}@{index}", f"{name}-{index}")
+def _folder_frames(path: Path) -> Iterator[Frame]:
+    if not is_bundle(path):
+        raise InputError("the folder cannot be listed")
+    from cellsmith.atoms.files.general import bundle_frames
+
+    yield from bundle_frames(path)
 
 
-def _items(path: Path, format: str | None) -> Iterator[Atoms | str]:
-    """Structures, or the reasons why not. Parsers raise errors of every type on bad input."""
+def _find_in(opening: AbstractContextManager[Source], shown: Path, format: str | None) -> Iterator[_Found]:
+    origin = _Origin(str(shown), _default_id(shown))
     try:
-        if path.is_dir():
-            raise InputError("the folder cannot be listed")
-        format = format or detect(path)
-        if format is None:
-            raise InputError(f"the format is not recognized; give --format, one of {', '.join(FORMATS)}")
-        for frame in FORMATS[format].frames(path):
-            try:
-                yield _checked(frame())
-            except Exception as error:
-                yield _reason(error, format)
+        with opening as source:
+            if not source.start:
+                raise InputError("the file is empty")
+            if not is_archive(source):
+                origin.format = format or detect(source.path, source.start)
+                yield from _numbered(origin, frames_of(source, origin.format))
+                return
+            origin.format = "zip or tar"
+            with open_archive(source, format) as archive:
+                for member in archive.paths:
+                    archive.check_size()
+                    yield from _find_in(archive.open(member), shown / member, format)
     except Exception as error:
-        yield _reason(error, format)
+        yield origin, 0, failing(_reason(error, origin.format))
+
+
+def _numbered(origin: _Origin, frames: Iterator[Frame]) -> Iterator[_Found]:
+    """At least one frame. Parsers raise errors of every type on bad input, and one becomes the last frame."""
+    count = 0
+    try:
+        for frame in frames:
+            yield origin, count, frame
+            count += 1
+        if not count:
+            raise InputError("the file holds no structure")
+    except Exception as error:
+        yield origin, count, failing(_reason(error, origin.format))
+
+
+def _built(frame: Frame, origin: _Origin) -> Atoms | str:
+    """The structure, or the reason why there is none."""
+    try:
+        return _checked(frame())
+    except Exception as error:
+        return _reason(error, origin.format)
 
 
 def _checked(atoms: Atoms) -> Atoms:
-    check_atom_count(len(atoms))
+    numbers = atoms.numbers.tolist()
+    check_atom_count(len(numbers))
     if VERSION_KEY not in atoms.info:  # a failed result of ours may hold anything
-        if not 0 < min(numbers := atoms.numbers.tolist()) <= max(numbers) <= 118:
+        if not 0 < min(numbers) <= max(numbers) <= 118:
             raise InputError("an atom is no element: its atomic number is outside 1 to 118")
-        if not (np.isfinite(atoms.positions).all() and np.isfinite(atoms.cell.array).all()):
+        positions = atoms.positions
+        cell = atoms.cell.array
+        if not math.isfinite(np.vdot(positions, positions) + np.vdot(cell, cell)):
             raise InputError("a position or a cell vector is not finite")
-    if isinstance(sites := atoms.info.get("occupancy"), dict):  # left by ASE's CIF reader
+    sites = atoms.info.get("occupancy")  # left by ASE's CIF reader
+    if isinstance(sites, dict):
         check_occupancies(
             share for site in sites.values() if isinstance(site, dict) for share in site.values()
         )
@@ -115,14 +177,15 @@ def _reason(error: Exception, format: str | None) -> str:
         return "not enough memory to read it"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    detail = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
-    return f"not a valid {format or 'structure'} file: {' '.join(detail.split())[:300]}"
+    return f"not a valid {format or 'structure'} file: it is damaged, cut short or of another format"
 
 
-def _labelled(item: Atoms | str, source: str, name: str) -> Atoms | Unreadable:
+def _labelled(item: Atoms | str, origin: _Origin, index: int | None) -> Atoms | Unreadable:
+    source = origin.source if index is None else f"{origin.source}@{index}"
     if isinstance(item, str):
         return Unreadable(source, item)
-    item.info.setdefault("id", name)
+    if "id" not in item.info:
+        item.info["id"] = origin.name if index is None else f"{origin.name}-{index}"
     item.info.setdefault("source", source)
     return item
 
@@ -130,31 +193,19 @@ def _labelled(item: Atoms | str, source: str, name: str) -> Atoms | Unreadable:
 def _default_id(path: Path) -> str:
     """The file's name without suffixes. A bare POSCAR takes its folder's name too."""
     name = _SUFFIX.sub("", plain_name(path))
-    return f"{Path(os.path.abspath(path)).parent.name}/{name}" if name in ("POSCAR", "CONTCAR") else name
+    if name in _RUN_FILES or plain_name(path) in _RUN_FILES:
+        return f"{Path(os.path.abspath(path)).parent.name}/{name}"
+    return "stdin" if name == "-" else name
 
 
-def _count(path: Path, format: str | None) -> int | None:
-    if format in ("vasp", "lammps-data", "espresso-in", None):
-        return 1
-    if is_compressed(path) or not path.is_file():
-        return None
-    if format in ("traj", "db"):
-        from cellsmith.atoms.files import databases
-
-        return databases.trajectory_length(path) if format == "traj" else databases.sqlite_length(path)
-    marks = {
-        "extxyz": (b"Properties=",),
-        "cif": (b"_atom_site_fract_x",),
-        "json": (b'"sites"', b'"positions"'),
-    }
-    count = lines = 0
-    with path.open("rb") as file:
-        first = file.readline(64)
-        while chunk := file.read(1 << 22):
-            chunk = (b"" if lines else first) + chunk + file.readline(1 << 22)
-            count += sum(map(chunk.count, marks[str(format)]))
-            lines += 1 if count else chunk.count(b"\n") + 1
-    if format == "extxyz" and not count:  # plain xyz, if its frames are of one size
-        count, left = divmod(lines, int(first) + 2)
-        return count if count and left < 3 else None
-    return count or 1
+def _may_have_types(path: Path, format: str | None) -> bool:
+    if is_stream(path):
+        return format is None or format == "extxyz" or format.startswith("lammps")
+    try:
+        with open_source(path) as source:
+            if is_archive(source):
+                return True
+            format = format or detect(path, source.start)
+    except (InputError, OSError):
+        return False
+    return format.startswith("lammps") or (format == "extxyz" and bool(_NUMBERED_XYZ.search(source.start)))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,30 +13,43 @@ from cellsmith.atoms.files.fields import (
     ATOM_RESULTS,
     CELL_RESULTS,
     CHECKSUMS_KEY,
+    UNSAVED_KEY,
     VERSION,
     VERSION_KEY,
     checksums,
     input_name,
+    results_of,
     to_json,
 )
-from cellsmith.atoms.files.keyvalues import format_numbers, format_value, quote
+from cellsmith.atoms.files.keyvalues import (
+    FORMATTERS,
+    LAYOUT_KEYS,
+    format_numbers,
+    format_value,
+    number_rows,
+    quote,
+)
 from cellsmith.atoms.files.xyz import EXTRA_KEY, parse_frame
 
 _RESULTS = CELL_RESULTS | ATOM_RESULTS
 _RESERVED_COLUMNS = {"species", "symbols", "pos", "Z", "charge", "move_mask"}
-_RESERVED_KEYS = {"lattice", "properties", "pbc", ""}
+_COLUMN_TYPES = {"f": "R", "i": "I", "u": "I", "b": "L", "U": "S", "O": "S"}
+_NO_LATTICE = format_numbers(np.zeros(9))
 _COLUMN_NAME = re.compile(r"[\w.-]+", re.ASCII)
 _FULL_STRESS = np.array([0, 5, 4, 5, 1, 3, 4, 3, 2])
 Extra = dict[str, Any]
 
 
 def encode(atoms: Atoms) -> bytes:
-    results = getattr(atoms.calc, "results", {})
+    results = results_of(atoms)
     extra: Extra = {}
     columns = _columns(atoms, results, extra)
-    properties = "species:S:1" + "".join(f":{n}:{t}:{len(texts)}" for n, (t, texts) in columns.items())
-    pairs = [f"Lattice={format_numbers(atoms.cell.array)}"] if atoms.cell.array.any() else []
-    pairs += [f"Properties={properties}", *_info_pairs(atoms.info, extra)]
+    pairs = []
+    lattice = format_numbers(atoms.cell.array)
+    if lattice != _NO_LATTICE:
+        pairs.append(f"Lattice={lattice}")
+    pairs.append("Properties=species:S:1" + "".join([_property(*column) for column in columns.items()]))
+    pairs += _info_pairs(atoms.info, extra)
     if "energy" in results:
         pairs.append(f"energy={float(results['energy'])!r}")
     if "stress" in results:
@@ -43,16 +57,21 @@ def encode(atoms: Atoms) -> bytes:
         pairs.append(f"stress={format_numbers(stress[_FULL_STRESS] if stress.size == 6 else stress)}")
     if extra:
         pairs.append(f"{EXTRA_KEY}={format_value(EXTRA_KEY, extra)}")
-    pbc = " ".join(["FT"[flag] for flag in atoms.pbc.tolist()])
-    pairs.append(f"{CHECKSUMS_KEY}={format_numbers(np.array(checksums(atoms)))}")
-    pairs.append(f'{VERSION_KEY}={VERSION} pbc="{pbc}"')
-    symbols = [chemical_symbols[number] for number in atoms.numbers.tolist()]
-    rows = zip(symbols, *(column for _, texts in columns.values() for column in texts), strict=True)
-    return "\n".join([str(len(atoms)), " ".join(pairs), *map(" ".join, rows), ""]).encode()
+    pairs.append(f"{CHECKSUMS_KEY}={checksums(atoms)}")
+    pairs.append(_ending(*atoms.pbc.tolist()))
+    symbols = map(chemical_symbols.__getitem__, atoms.numbers.tolist())
+    rows = list(map(" ".join, zip(symbols, *map(_row_texts, columns.values()), strict=True)))
+    return "\n".join([str(len(rows)), " ".join(pairs), *rows, ""]).encode()
 
 
 def decode(record: bytes) -> Atoms:
-    return parse_frame(record.decode().split("\n")[:-1])
+    return parse_frame(record.decode())
+
+
+@cache
+def _ending(*pbc: bool) -> str:
+    flags = " ".join("T" if flag else "F" for flag in pbc)
+    return f'{VERSION_KEY}={VERSION} pbc="{flags}"'
 
 
 def _info_pairs(info: dict[Any, Any], extra: Extra) -> list[str]:
@@ -63,8 +82,11 @@ def _info_pairs(info: dict[Any, Any], extra: Extra) -> list[str]:
     for name, value in info.items():
         if name in stale:
             continue
+        if _is_ordinary(name) and type(value) in FORMATTERS:
+            pairs.append(f"{name}={FORMATTERS[type(value)](value)}")
+            continue
         key = str(name)
-        if key in CELL_RESULTS or key == EXTRA_KEY or key.lower() in _RESERVED_KEYS:
+        if _is_reserved(key):
             key = input_name(key, info)
         text = _info_text(key, value) if key.isprintable() else None
         if text is None:
@@ -72,6 +94,17 @@ def _info_pairs(info: dict[Any, Any], extra: Extra) -> list[str]:
         else:
             pairs.append(f"{quote(key)}={text}")
     return pairs
+
+
+def _is_reserved(key: str) -> bool:
+    return key in CELL_RESULTS or key in (EXTRA_KEY, "") or key.lower() in LAYOUT_KEYS
+
+
+@lru_cache(maxsize=1024)
+def _is_ordinary(name: Any) -> bool:
+    """Whether a key is written as it stands, and ASE treats its value as any other."""
+    is_bare = isinstance(name, str) and quote(name) == name
+    return is_bare and not _is_reserved(name) and name.lower() not in ("virial", "uid")
 
 
 def _info_text(key: str, value: Any) -> str | None:
@@ -83,8 +116,7 @@ def _info_text(key: str, value: Any) -> str | None:
     return format_value(key, value)
 
 
-def _columns(atoms: Atoms, results: dict[str, Any], extra: Extra) -> dict[str, tuple[str, list[Any]]]:
-    """For each name, its extxyz type and the text of each of its columns."""
+def _columns(atoms: Atoms, results: dict[str, Any], extra: Extra) -> dict[str, np.ndarray]:
     arrays = {"pos": atoms.positions}
     if atoms.constraints and (moves := _move_mask(atoms, extra)) is not None:
         arrays["move_mask"] = moves
@@ -98,7 +130,7 @@ def _columns(atoms: Atoms, results: dict[str, Any], extra: Extra) -> dict[str, t
                 extra.setdefault("arrays", {})[name] = values
     if "forces" in results:
         arrays["forces"] = np.asarray(results["forces"], float)
-    return {name: _column_texts(array) for name, array in arrays.items()}
+    return arrays
 
 
 def _fits_columns(name: str, array: np.ndarray, others: dict[str, np.ndarray]) -> bool:
@@ -117,13 +149,18 @@ def _fits_columns(name: str, array: np.ndarray, others: dict[str, np.ndarray]) -
     return array.dtype.kind in "fb" and array.itemsize <= 8
 
 
-def _column_texts(array: np.ndarray) -> tuple[str, list[Any]]:
-    columns = array.T.tolist() if array.ndim == 2 else [array.tolist()]
-    if array.dtype.kind == "b":
-        return "L", [["FT"[flag] for flag in column] for column in columns]
-    if array.dtype.kind in "UO":
-        return "S", columns
-    return "R" if array.dtype.kind == "f" else "I", [map(repr, column) for column in columns]
+def _property(name: str, array: np.ndarray) -> str:
+    return f":{name}:{_COLUMN_TYPES[array.dtype.kind]}:{array.shape[1] if array.ndim == 2 else 1}"
+
+
+def _row_texts(array: np.ndarray) -> list[str]:
+    """Each atom's part of its line."""
+    if not len(array):
+        return []
+    table = array if array.ndim == 2 else array[:, None]
+    if array.dtype.kind in "fiu":
+        return number_rows(table)
+    return list(map(" ".join, (np.where(table, "T", "F") if array.dtype.kind == "b" else table).tolist()))
 
 
 def _move_mask(atoms: Atoms, extra: Extra) -> np.ndarray | None:
@@ -139,9 +176,7 @@ def _move_mask(atoms: Atoms, extra: Extra) -> np.ndarray | None:
             stored = json.loads(to_json(constraint.todict()))
             dict2constraint(stored).adjust_forces(atoms, np.ones((len(atoms), 3)))  # as a database will
         except Exception:  # a user's own class, or one that holds a whole structure
-            extra.setdefault("info", {}).setdefault("unsaved_constraints", []).append(
-                type(constraint).__name__
-            )
+            extra.setdefault("info", {}).setdefault(UNSAVED_KEY, []).append(type(constraint).__name__)
         else:
             extra.setdefault("constraints", []).append(stored)
     if moves.all():

@@ -1,22 +1,30 @@
-"""Files as bytes and text, compressed or not, and the limits on their size."""
+"""Files and pipes as bytes and text, compressed or not, and the limits on their size.
+
+An input is opened once and read forwards, so that a pipe is as good as a file.
+"""
 
 import bz2
 import gzip
 import io
 import lzma
-import shutil
+import re
+import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from cellsmith.core.errors import InputError
+from cellsmith.core.output import is_stream
 
 MAX_ATOMS = 1_000_000
 MAX_BYTES = 512 << 20  # of whatever is held at once: an xyz frame, or a file that cannot be streamed
 MAX_LINE = 32 << 20
+BLOCK = 1 << 16  # bytes read at once; the first block tells the format
+_MOST_EMPTY_LINES = 2_000_000  # beyond these, a file must average two visible characters a line
 
 # Level 9 takes twice as long as level 6 and saves under 1% of an extxyz file.
 COMPRESSIONS: dict[str, Callable[..., Any]] = {
@@ -24,15 +32,11 @@ COMPRESSIONS: dict[str, Callable[..., Any]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
+_SIGNATURES = {b"\x1f\x8b\x08": ".gz", b"BZh": ".bz2", b"\xfd7z": ".xz"}
 
 
 def is_compressed(path: Path) -> bool:
     return path.suffix.lower() in COMPRESSIONS
-
-
-def is_stream(path: Path) -> bool:
-    """Whether it can be read only once: `-` for standard input, a pipe or a device."""
-    return str(path) == "-" or path.is_fifo() or path.is_char_device() or path.is_socket()
 
 
 def plain_name(path: Path) -> str:
@@ -44,38 +48,6 @@ def open_bytes(path: Path, mode: str = "rb") -> Any:
     return COMPRESSIONS.get(path.suffix.lower(), open)(path, mode)
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    with open_bytes(path) as stream:
-        start = stream.peek(1)
-        if not start:
-            raise InputError("the file is empty")
-        if b"\0" in start[:256]:
-            raise InputError("not UTF-8 text: the file is binary, compressed or saved as UTF-16")
-        with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace") as text:
-            yield text
-
-
-def read_text(path: Path) -> str:
-    with open_text(path) as text:
-        _check_size(path)
-        return text.read()
-
-
-@contextmanager
-def uncompressed(path: Path) -> Iterator[Path]:
-    """The file itself, or a temporary copy that a reader can seek in."""
-    if not is_compressed(path):
-        yield path
-        return
-    _check_size(path)
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "copy")
-        with open_bytes(path) as source, copy.open("wb") as target:
-            shutil.copyfileobj(source, target)
-        yield copy
-
-
 def check_atom_count(count: int) -> None:
     if count < 1:
         raise InputError("the structure has no atoms")
@@ -83,13 +55,117 @@ def check_atom_count(count: int) -> None:
         raise InputError(f"{count:,} atoms; the limit is {MAX_ATOMS:,} in one structure")
 
 
-def _check_size(path: Path) -> None:
-    if not path.is_file():  # a pipe can be read only once
-        return
-    with open_bytes(path) as stream:
-        stream.seek(MAX_BYTES)  # decompresses without keeping anything
-        if stream.read(1):
+class _Metered(io.RawIOBase):
+    """Counts the bytes that pass, and stops a stream that holds next to nothing but line ends."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._lines = 0
+        self._visible = 0
+        self.size = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            block = self._stream.read(len(buffer))
+        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise InputError("the compressed data are damaged, or cut short") from None
+        self.size += len(block)
+        self._lines += block.count(b"\n") or block.count(b"\r")
+        if self._visible < 2 * self._lines + _MOST_EMPTY_LINES:  # a lower bound is enough, and quicker
+            self._visible += len(block.translate(None, b" \t\r\n"))
+        if self._lines > _MOST_EMPTY_LINES and self._visible < 2 * self._lines:
+            raise InputError(f"the file has over {_MOST_EMPTY_LINES:,} lines with next to nothing in them")
+        buffer[: len(block)] = block
+        return len(block)
+
+
+class Source:
+    """An open input, decompressed. `start` is its first block. Call one of its methods, once.
+
+    `file` is the file that holds it, and None for a pipe or a member of an archive.
+    `types` has the atomic numbers that the user gave for types 1, 2 and so on.
+    """
+
+    def __init__(self, path: Path, raw: Any, file: Path | None, types: tuple[int, ...] = ()) -> None:
+        self.path = path
+        self.file = file
+        self.types = types
+        compression = _SIGNATURES.get(raw.peek(3)[:3])
+        self._is_plain_file = file is not None and compression is None
+        self._meter = _Metered(COMPRESSIONS[compression](raw) if compression else raw)
+        self._stream = io.BufferedReader(self._meter, BLOCK)
+        self.start = self._stream.peek(BLOCK)
+
+    @property
+    def bytes_read(self) -> int:
+        return self._meter.size
+
+    def check_text(self) -> None:
+        if b"\0" in self.start[:256]:
+            raise InputError("not UTF-8 text: the file is binary, or saved as UTF-16")
+
+    def open_text(self) -> IO[str]:
+        self.check_text()
+        return as_text(self._stream)
+
+    def read_text(self) -> str:
+        self.check_text()
+        content = io.BytesIO()
+        self._copy(content)
+        content.seek(0)
+        return as_text(content).read()
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """The file itself, or a temporary copy that a reader can seek in."""
+        if self._is_plain_file:
+            yield self.path.absolute()
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, "copy")
+            with copy.open("wb") as target:
+                self._copy(target)
+            yield copy
+
+    def _copy(self, target: IO[bytes]) -> None:
+        while block := self._stream.read(16 * BLOCK):
+            if self.bytes_read > MAX_BYTES:
+                raise InputError(
+                    f"the file holds over {MAX_BYTES >> 20} MiB, the limit for reading one whole; "
+                    "split it, or use extxyz or an uncompressed .db or .traj"
+                )
+            target.write(block)
+
+
+def as_text(stream: Any) -> IO[str]:
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
+
+
+@contextmanager
+def open_source(path: Path, types: tuple[int, ...] = ()) -> Iterator[Source]:
+    if path.is_symlink() and not path.exists():
+        raise InputError(f"it is a link to {path.readlink()}, which does not exist")
+    with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as raw:
+        yield Source(path, raw, None if is_stream(path) else path, types)
+
+
+def pieces_of(text: IO[str], piece: re.Pattern[str]) -> Iterator[str]:
+    """Cut a text of any length into matches of `piece`, which takes whole lines wherever it starts."""
+    pending = ""
+    while block := text.read(max(BLOCK, len(pending))):  # doubling keeps the work on a long piece linear
+        lines, end, rest = (pending + block).rpartition("\n")
+        *pieces, last = piece.findall(lines + end) or [""]
+        yield from pieces
+        pending = last + rest
+        if len(rest) > MAX_LINE or len(pending) > MAX_BYTES or pending.count("\n") > 2 * MAX_ATOMS:
             raise InputError(
-                f"the file holds over {MAX_BYTES >> 20} MiB, the limit for reading one whole; "
-                "split it, or use extxyz or an uncompressed .db or .traj"
+                f"past the limit of {MAX_LINE >> 20} MiB a line, "
+                f"or {MAX_ATOMS:,} atoms or {MAX_BYTES >> 20} MiB a frame"
             )
+    if pending:
+        yield from piece.findall(pending if pending.endswith("\n") else pending + "\n")

@@ -1,44 +1,88 @@
-"""POSCAR and CONTCAR of VASP 4 to 6. The elements are settled here, and ASE parses the rest."""
+"""POSCAR, CONTCAR and XDATCAR of VASP 4 to 6. The frames and elements are settled here, and ASE parses each.
+
+Given the file as it is, ASE fails on wrapped lines of species, frees an atom marked `f`, takes elements
+from any title, and stops silently at a frame that it cannot parse.
+"""
 
 import io
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import numpy as np
 from ase import Atoms
-from ase.constraints import FixAtoms, FixCartesian, FixScaled
+from ase.constraints import FixAtoms, FixCartesian, FixConstraint, FixedLine, FixedPlane, FixScaled
 from ase.data import atomic_numbers, chemical_symbols
 from ase.io.vasp import read_vasp, write_vasp
 
-from cellsmith.atoms.files.fields import element_number, fix_atoms, unpack_note
+from cellsmith.atoms.files.elements import element_number
+from cellsmith.atoms.files.fields import fix_atoms, unpack_note
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import check_atom_count, read_text
+from cellsmith.atoms.files.streams import Source, check_atom_count, open_source
 from cellsmith.core.errors import InputError
 
 _NOTE = " cellsmith: "
 _TERM = r"([A-Z][a-z]?)(\d*)"
+_FLOAT = r"[ \t]*+[-+]?[\d.][\d.eEdD+-]*+"
+_HEADER = re.compile(
+    rf"(?m)^.*+\n{_FLOAT}[ \t]*+\n(?:(?:{_FLOAT}){{3}}[ \t]*+\n){{3}}"
+    r"(?:[ \t]*+[A-Za-z].*+\n)*+(?:[ \t]*+\d[\d \t]*+\n)++(?=[ \t]*+[SsDdCcKk])"
+)
+_CONFIGURATION = re.compile(r"(?im)^[ \t]*+(?:direct|cartesian)[ \t]+configuration")
+_MODE = re.compile(r"(?im)^[ \t]*+(?:direct|cartesian)\b")
+_ALIGNED = 1e-6  # radians
+_ENGLISH = ("Am", "As", "At", "Be", "He", "I", "In", "No")
 Rows = list[list[str]]
 
 
-def frames(path: Path) -> Iterator[Frame]:
-    yield partial(_read, path)
+def frames(source: Source) -> Iterator[Frame]:
+    """A header may come again before each frame, as where the cell changes or files were joined."""
+    text = source.read_text()
+    folder = source.file and source.file.parent
+    mark = _MODE if "xdatcar" in source.path.name.lower() else _CONFIGURATION
+    second_line = len(text) - len(text.lstrip()) + 1
+    starts = [0, *(match.start() for match in _HEADER.finditer(text) if match.start() >= second_line)]
+    for start, end in pairwise([*starts, len(text)]):
+        cuts = [match.start() for match in mark.finditer(text, text.find("\n", start), end)] or [end]
+        header = text[start : cuts[0]]
+        for first, last in pairwise([*cuts, end]):
+            yield partial(_read, header + text[first:last], folder)
 
 
-def poscar_text(atoms: Atoms, note: str) -> bytes:
-    """Selective dynamics act along the cell's vectors, so a FixCartesian stays only where they line up."""
+def selective_dynamics(atoms: Atoms) -> tuple[np.ndarray, list[str]]:
+    """Flags [atoms, 3] that fix motion along the cell's vectors, and the constraints they cannot express."""
     fixed = np.zeros((len(atoms), 3), bool)
+    lost = []
     for constraint in atoms.constraints:
-        if isinstance(constraint, FixAtoms):
-            fixed[constraint.index] = True
-        elif isinstance(constraint, FixScaled):
-            fixed[constraint.index] |= constraint.mask
-        elif isinstance(constraint, FixCartesian):
-            barred = np.abs(atoms.cell.array[:, constraint.mask]).max(axis=1, initial=0) > 1e-8
-            if barred.sum() == constraint.mask.sum():
-                fixed[constraint.index] |= barred
+        flags = _flags_for(constraint, atoms.cell.array)
+        if flags is None:
+            lost.append(type(constraint).__name__)
+        else:
+            fixed[constraint.index] |= flags
+    return fixed, lost
+
+
+def _flags_for(constraint: FixConstraint, cell: np.ndarray) -> np.ndarray | None:
+    if isinstance(constraint, FixAtoms):
+        return np.ones(3, bool)
+    if isinstance(constraint, FixScaled):
+        return constraint.mask
+    if isinstance(constraint, FixCartesian):
+        barred = np.diag(constraint.mask.astype(float))  # the projector on the directions that are fixed
+    elif isinstance(constraint, FixedPlane):
+        barred = np.outer(constraint.dir, constraint.dir)
+    elif isinstance(constraint, FixedLine):
+        barred = np.eye(3) - np.outer(constraint.dir, constraint.dir)
+    else:
+        return None
+    flags = np.linalg.norm(cell @ barred, axis=1) > _ALIGNED * np.linalg.norm(cell, axis=1)
+    return flags if flags.sum() == round(barred.trace()) else None
+
+
+def poscar_text(atoms: Atoms, note: str, fixed: np.ndarray) -> bytes:
+    """`fixed` [atoms, 3] is along the cell's vectors."""
     bare = Atoms(numbers=atoms.numbers, positions=atoms.positions, cell=atoms.cell)
     fix_atoms(bare, fixed, along_cell=True)
     text = io.StringIO()
@@ -47,8 +91,8 @@ def poscar_text(atoms: Atoms, note: str) -> bytes:
     return f"{atoms.symbols.formula.format('metal')}{_NOTE}{note}\n{body}".encode()
 
 
-def _read(path: Path) -> Atoms:
-    title, _, text = read_text(path).partition("\n")
+def _read(content: str, folder: Path | None) -> Atoms:
+    title, _, text = content.partition("\n")
     lines = io.StringIO(text)
     rows = (words for line in lines if (words := _words(line)))
     try:
@@ -62,7 +106,7 @@ def _read(path: Path) -> Atoms:
     if len(scale) not in (1, 3) or not all(len(v) == 3 and all(map(_is_number, v)) for v in vectors):
         raise InputError("not a POSCAR file: a title, a scale and three lattice vectors must come first")
     sites = _sites(rows, sum(counts), lines)
-    numbers = [element_number(name) for name in names] or _unnamed_species(path, title, counts, sites)
+    numbers = [element_number(name) for name in names] or _unnamed_species(folder, title, counts, sites)
     header = [scale, *vectors, [chemical_symbols[number] for number in numbers], list(map(str, counts))]
     clean = [[_fortran(word) if _is_number(word) else word for word in row] for row in header]
     clean += [[mode], *([_fortran(word) for word in site[:3]] for site in sites)]
@@ -111,30 +155,48 @@ def _fixed(site: list[str]) -> list[bool]:
     return [flag == "F" for flag in flags]
 
 
-def _unnamed_species(path: Path, title: str, counts: list[int], sites: Rows) -> list[int]:
+def _unnamed_species(folder: Path | None, title: str, counts: list[int], sites: Rows) -> list[int]:
     """VASP 4 names no elements. Ask the atoms' labels, then the POTCAR, then the title."""
     if all(counts):
         labels = [sites[first][-1] for first in np.cumsum([0, *counts[:-1]])]
         if all(label not in "TF" and re.split("[^A-Za-z]", label)[0] in atomic_numbers for label in labels):
             return [element_number(label) for label in labels]
-    for potcar in sorted(path.parent.glob("POTCAR*")):
-        if potcar.name in ("POTCAR", "POTCAR.gz", "POTCAR.bz2", "POTCAR.xz"):
-            names = re.findall(r"VRHFIN\s*=\s*(\w+)", read_text(potcar))
+    for potcar in sorted(folder.glob("POTCAR*")) if folder else ():
+        if potcar.name in ("POTCAR", "POTCAR.gz", "POTCAR.bz2", "POTCAR.xz") and potcar.is_file():
+            with open_source(potcar) as source:
+                names = re.findall(r"VRHFIN\s*=\s*(\w+)", source.read_text())
             if len(names) == len(counts):
                 return [element_number(name) for name in names]
-    words = [word for word in re.split(r"[\W_]+", title) if word not in ("BCC", "FCC", "HCP", "SC")]
-    formulas = [re.findall(_TERM, word) for word in words if re.fullmatch(f"(?:{_TERM})+", word)]
-    terms = [
-        term for terms in formulas if all(atomic_numbers.get(name) for name, _ in terms) for term in terms
-    ]
-    if len(terms) == len(counts):
-        shares = {count / max(int(digits or 1), 1) for (_, digits), count in zip(terms, counts, strict=True)}
-        if len(shares) == 1 or not any(digits for _, digits in terms):
-            return [atomic_numbers[name] for name, _ in terms]
+    if numbers := _species_in_title(title, counts):
+        return numbers
     raise InputError(
         "the elements are unknown: no line names them, no POTCAR lies beside the file, and the title "
-        "does not match the counts; add a line of element names above the counts"
+        "is no formula that matches the counts; add a line of element names above the counts"
     )
+
+
+def _species_in_title(title: str, counts: list[int]) -> list[int]:
+    """Only from a formula that stands in one piece: "CO on Pt" does not say which comes first."""
+    words = [word for word in re.split(r"[\W_]+", title) if word not in ("", "BCC", "FCC", "HCP", "SC")]
+    places = [index for index, word in enumerate(words) if _is_formula(word)]
+    formulas = [re.findall(_TERM, words[index]) for index in places]
+    terms = [term for formula in formulas for term in formula]
+    if len(terms) != len(counts) or places[-1] - places[0] >= len(places):
+        return []
+    if len(places) < len(words) and any(words[index] in _ENGLISH for index in places):
+        return []
+    shares = [count / max(int(digits or 1), 1) for (_, digits), count in zip(terms, counts, strict=True)]
+    if any(digits for _, digits in terms):
+        agrees = len(set(shares)) == 1
+    else:  # "Pt CO" says that C and O are as many, but a lone "LiFePO" only lists elements
+        ends = np.cumsum([0, *map(len, formulas)])
+        agrees = len(words) == 1 or all(len(set(shares[a:b])) == 1 for a, b in pairwise(ends))
+    return [atomic_numbers[name] for name, _ in terms] if agrees else []
+
+
+def _is_formula(word: str) -> bool:
+    names = [name for name, _ in re.findall(_TERM, word)]
+    return re.fullmatch(f"(?:{_TERM})+", word) is not None and all(map(atomic_numbers.get, names))
 
 
 def _words(line: str) -> list[str]:

@@ -1,31 +1,28 @@
 """Records as output files. Each output appears whole or not at all."""
 
-import csv
 import os
 import re
-import secrets
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 from ase import Atoms
 
 from cellsmith.atoms.files import records as record_format
-from cellsmith.atoms.files.fields import VERSION, VERSION_KEY, pack_note, to_json
+from cellsmith.atoms.files.fields import UNSAVED_KEY, VERSION_KEY, pack_note
 from cellsmith.atoms.files.formats import format_named
 from cellsmith.atoms.files.streams import is_compressed, open_bytes, plain_name
+from cellsmith.atoms.files.summary import Summary
+from cellsmith.atoms.files.xyz import EXTRA_KEY
 from cellsmith.core.errors import InputError
-from cellsmith.core.output import check_output, replacing
+from cellsmith.core.output import check_output, replacing, scratch_path
 
 _FORMATS = ("extxyz", "db", "cif", "vasp")
-_SUMMARY = (
-    *("index", "id", "source", "formula", "atoms", "status", "reason", "energy_eV", "energy_per_atom_eV"),
-    *("max_force_eV_A", "volume_A3", "force_calls", "cell_relaxed", "model", "model_sha256", "settings"),
-    VERSION_KEY,
-)
+_HELD_BY_EXTXYZ = ("FixAtoms", "FixCartesian")  # as move_mask, which other programs read too
+_EXTRA = EXTRA_KEY.encode()
 # What some system or ASE (@) does not take in a file's name, and the % that escapes them.
 _UNSAFE = re.compile(
     r'[\x00-\x1f\x7f\ud800-\udfff<>:"/\\|?*@%]|^[.\s-]|(?i:^(?=(con|prn|aux|nul|com\d|lpt\d)$).)'
@@ -38,6 +35,8 @@ class Writer:
     def __init__(self, path: Path, format: str | None, overwrite: bool, summary: Path | None = None) -> None:
         self.path, self.summary = Path(path), summary and Path(summary)
         self.remarks: list[str] = []  # for the user, once the output is written
+        self._lost: Counter[str] = Counter()  # structures, by the class of the constraint
+        self._hidden: Counter[str] = Counter()
         suffix = format_named(Path(plain_name(self.path)).suffix)
         self.format = suffix if format is None else format_named(format)
         if format is not None and self.format not in _FORMATS:
@@ -64,18 +63,12 @@ class Writer:
         return record_format.encode(atoms)
 
     def write(self, records: Iterable[bytes]) -> None:
+        self._lost.clear()
+        self._hidden.clear()
         with ExitStack() as stack:
             target = stack.enter_context(_filling(self.path) if self.is_folder else replacing(self.path))
-            if self.summary is not None:
-                inside = self.is_folder and self.summary.parent == self.path
-                partial = (
-                    target / self.summary.name if inside else stack.enter_context(replacing(self.summary))
-                )
-                table = stack.enter_context(
-                    partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
-                )
-                records = _summarized(records, table)
-            structures = map(record_format.decode, records)
+            results = self._decoded(records, self._open_summary(target, stack))
+            structures = (atoms for _, atoms in results if atoms is not None)
             if self.is_folder:
                 self._write_folder(target, structures)
             elif self.format == "db":
@@ -83,23 +76,70 @@ class Writer:
 
                 write_sqlite(target, structures)
             else:
-                if self.format == "cif":
-                    records = (self._text(atoms, index) for index, atoms in enumerate(structures))
                 with open_bytes(target, "wb") as file:
-                    file.writelines(records)
+                    if self.format == "cif":
+                        file.writelines(self._text(atoms, index) for index, atoms in enumerate(structures))
+                    else:
+                        file.writelines(record for record, _ in results)
+        self.remarks = self._constraint_remarks()
+
+    def _open_summary(self, target: Path, stack: ExitStack) -> Summary | None:
+        if self.summary is None:
+            return None
+        inside = self.is_folder and self.summary.parent == self.path
+        partial = target / self.summary.name if inside else stack.enter_context(replacing(self.summary))
+        file = partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
+        return Summary(stack.enter_context(file))
+
+    def _decoded(
+        self, records: Iterable[bytes], summary: Summary | None
+    ) -> Iterator[tuple[bytes, Atoms | None]]:
+        """Each record, with its structure if anything needs that. An extxyz file needs only the record."""
+        for index, record in enumerate(records):
+            if self.format == "extxyz" and summary is None and _EXTRA not in record:
+                yield record, None
+                continue
+            atoms = record_format.decode(record)
+            self._lost.update(set(atoms.info.get(UNSAVED_KEY, ())) if _EXTRA in record else ())
+            if self.format == "extxyz":
+                self._hidden.update(_constraint_names(atoms).difference(_HELD_BY_EXTXYZ))
+            if summary is not None:
+                summary.add(index, atoms)
+            yield record, atoms
+
+    def _constraint_remarks(self) -> list[str]:
+        remarks = []
+        if self._lost:
+            remarks.append(
+                f"{self.path} cannot hold these constraints, and only names them under {UNSAVED_KEY}: "
+                f"{_counted(self._lost)}."
+            )
+        if self._hidden:
+            remarks.append(
+                f"{self.path} holds these constraints in a form that only cellsmith reads: "
+                f"{_counted(self._hidden)}. ASE finds them in a .db output."
+            )
+        return remarks
 
     def _text(self, atoms: Atoms, index: int) -> bytes:
         """A structure as CIF or POSCAR."""
-        note = pack_note(atoms, indent=0 if self.format == "cif" else None)
         _enclose(atoms)
         if self.format == "cif":
             from cellsmith.atoms.files.cif import cif_text
 
+            self._lose(atoms, _constraint_names(atoms))
             name = re.sub(r"[^\w.-]", "_", str(atoms.info.get("id", "")), flags=re.ASCII)
-            return cif_text(atoms, note, f"{index}_{name[:60]}")
-        from cellsmith.atoms.files.vasp import poscar_text
+            return cif_text(atoms, pack_note(atoms, indent=0), f"{index}_{name[:60]}")
+        from cellsmith.atoms.files.vasp import poscar_text, selective_dynamics
 
-        return poscar_text(atoms, note)
+        fixed, lost = selective_dynamics(atoms)
+        self._lose(atoms, set(lost))
+        return poscar_text(atoms, pack_note(atoms), fixed)
+
+    def _lose(self, atoms: Atoms, constraints: set[str]) -> None:
+        if constraints:
+            self._lost.update(constraints)
+            atoms.info[UNSAVED_KEY] = sorted(constraints.union(atoms.info.get(UNSAVED_KEY, ())))
 
     def _write_folder(self, folder: Path, structures: Iterable[Atoms]) -> None:
         suffix = f".{self.format}"
@@ -119,6 +159,17 @@ class Writer:
                 file.write(self._text(atoms, index))
 
 
+def _constraint_names(atoms: Atoms) -> set[str]:
+    return {type(constraint).__name__ for constraint in atoms.constraints}
+
+
+def _counted(structures: Counter[str]) -> str:
+    return ", ".join(
+        f"{name} in {count} structure{'' if count == 1 else 's'}"
+        for name, count in sorted(structures.items())
+    )
+
+
 def _check_folder(path: Path, overwrite: bool) -> None:
     if not path.is_dir():
         if os.path.lexists(path):
@@ -134,7 +185,8 @@ def _check_folder(path: Path, overwrite: bool) -> None:
 def _filling(path: Path) -> Iterator[Path]:
     """Yield a scratch folder. It becomes `path`, or its files move there, if the block succeeds."""
     exists = path.is_dir()
-    scratch = (path if exists else path.parent) / f".{secrets.token_hex(4)}.partial"
+    scratch = path / ".cellsmith.partial" if exists else scratch_path(path)  # on the same file system
+    shutil.rmtree(scratch, ignore_errors=True)  # left by a job that was killed
     scratch.mkdir()
     try:
         yield scratch
@@ -173,44 +225,3 @@ def _enclose(atoms: Atoms) -> None:
         atoms.cell = None
     if missing := [axis for axis in range(3) if not atoms.cell.array[axis].any()]:
         atoms.center(vacuum=10, axis=missing)
-
-
-def _summarized(records: Iterable[bytes], file: IO[str]) -> Iterator[bytes]:
-    """Pass the records on, and write a row for each."""
-    csv.writer(file).writerow(_SUMMARY)
-    table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    for index, record in enumerate(records):
-        atoms = record_format.decode(record)
-        results = getattr(atoms.calc, "results", {})
-        energy = results.get("energy", np.nan)
-        periodic = atoms.pbc.all() and np.isfinite(atoms.cell.array).all()
-        row = atoms.info | {
-            "index": index,
-            "formula": atoms.symbols.formula.format("metal"),
-            "atoms": len(atoms),
-            "energy_eV": energy,
-            "energy_per_atom_eV": energy / len(atoms),
-            "max_force_eV_A": _max_force(atoms, results["forces"]) if "forces" in results else None,
-            "volume_A3": float(atoms.cell.volume) if periodic else None,
-            VERSION_KEY: VERSION,
-        }
-        table.writerow([_cell(row.get(column)) for column in _SUMMARY])
-        yield record
-
-
-def _max_force(atoms: Atoms, forces: np.ndarray) -> float:
-    """The largest force that the constraints leave."""
-    if np.isfinite(forces).all():
-        for constraint in atoms.constraints:
-            constraint.adjust_forces(atoms, forces)
-    return float(np.linalg.norm(forces, axis=1).max())
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    if value is None or (isinstance(value, float) and np.isnan(value)):
-        return ""
-    if isinstance(value, int | float):
-        return value
-    text = value if isinstance(value, str) else to_json(value)
-    return f"'{text}" if re.match(r"\s*[=+@-]|['\t\r]", text) else text

@@ -1,172 +1,247 @@
 """Read xyz and extended xyz, a frame at a time.
 
 ASE's reader indexes the whole file first, stops at the first blank line or bad frame, and takes longer
-to import than most jobs take to read. Here NumPy parses the columns, and the tests compare with ASE.
+to import than most jobs take to read. On a GPU this reader sets the pace. The tests compare it with ASE's.
 """
 
 import re
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.singlepoint import SinglePointCalculator
+from ase.data import chemical_symbols
 
+from cellsmith.atoms.files.elements import numbers_of_names, numbers_of_types
 from cellsmith.atoms.files.fields import (
     ATOM_RESULTS,
     CELL_RESULTS,
-    element_number,
+    VERSION_KEY,
+    attach_results,
     fix_atoms,
+    new_atoms,
     numbers_as_array,
     per_atom_array,
+    vouch_for_version_1,
 )
 from cellsmith.atoms.files.frames import Frame, failing
 from cellsmith.atoms.files.keyvalues import parse_line
-from cellsmith.atoms.files.streams import MAX_ATOMS, MAX_BYTES, MAX_LINE, check_atom_count, open_text
+from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of
 from cellsmith.core.errors import InputError
 
 EXTRA_KEY = "cellsmith_extra"  # the info, arrays and constraints that extxyz has no place for
-COUNT_LINE = re.compile(r"\s*\d{1,18}\s*")
+_COUNT = r"[ \t]*+\d{1,18}+[ \t]*+\n"
+# From one count line to the next, so that a bad frame spoils no other. The comment may hold anything.
+_PIECE = re.compile(rf"(?:{_COUNT}(?:.*+\n)?+|.*+\n)(?:(?!{_COUNT}).*+\n)*+")
+_COUNT_LINE = re.compile(_COUNT)
+_CONTENT = re.compile(r"(?m)^[^\S\n]*+[^#\s].*+\n")  # neither blank nor a comment
 _ATOM_LINE = re.compile(r"\s*\S+(\s+[-+]?[\d.]\S*){3}")
-_COLUMN_TYPES = {"R": "f8", "I": "i8", "S": "O", "L": "U5"}
+_PLAIN = "species:S:1:pos:R:3"
+_MOST_COLUMNS = 100_000
+_FLAGS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
+_BRACKETS = str.maketrans("\"'[]{},", "       ")
+_AS_VERSION_1_WROTE_IT = f' {VERSION_KEY}=1 pbc="'  # ASE puts the energy between the two
 
 
-def frames(path: Path) -> Iterator[Frame]:
-    with open_text(path) as text:
-        for number, lines in _split(text):
-            if lines and COUNT_LINE.fullmatch(lines[0]):
-                yield partial(parse_frame, lines)
-            else:
-                yield failing(f"line {number}: expected a number of atoms, got {lines[0].strip()[:40]!r}")
+class _Column(NamedTuple):
+    name: str
+    kind: str  # R, I, S or L
+    start: int
+    width: int
 
 
-def parse_frame(lines: list[str]) -> Atoms:
-    """From a frame's lines, its count first."""
-    count = int(lines[0])
+def frames(source: Source) -> Iterator[Frame]:
+    line = 1
+    for piece in pieces_of(source.open_text(), _PIECE):
+        lines = piece.count("\n")
+        count = _COUNT_LINE.match(piece)
+        if count and lines == int(count[0]) + 2:
+            yield partial(parse_frame, piece, source.types)
+        else:
+            yield from _untidy_frames(piece, line, source.types)
+        line += lines
+
+
+def _untidy_frames(piece: str, line: int, types: tuple[int, ...]) -> Iterator[Frame]:
+    """A frame with blank lines, comments or a wrong count, and whatever follows it that is no frame."""
+    count = _COUNT_LINE.match(piece)
+    start = (piece.find("\n", count.end()) + 1 or len(piece)) if count else 0
+    rows: list[str] = []
+    stray = None
+    for row in _CONTENT.finditer(piece, start):
+        if not count or (len(rows) >= int(count[0]) and not _ATOM_LINE.match(row[0])):
+            stray = row
+            break
+        rows.append(row[0])
+    if count:
+        yield partial(parse_frame, "".join([piece[:start], *rows, "\n"]), types)
+    if stray:
+        number = line + piece.count("\n", 0, stray.start())
+        yield failing(f"line {number}: expected a number of atoms, got {stray[0].strip()[:40]!r}")
+
+
+def parse_frame(text: str, types: tuple[int, ...] = ()) -> Atoms:
+    first, comment, body = text.split("\n", 2)
+    count = int(first)
     check_atom_count(count)
-    rows = lines[2:]
+    info, layout = parse_line(comment)
     vectors: list[list[str]] = []
-    while rows and rows[-1].lstrip().startswith("VEC"):
-        vectors.insert(0, rows.pop().split()[1:4])
-    if len(rows) != count:
-        raise InputError(f"the frame announces {count} atoms and has {len(rows)}")
-    info = parse_line(lines[1])
-    spelled = {key.lower(): key for key in info}
-    properties, lattice, pbc = (
-        info.pop(name if name in info else spelled.get(name.lower(), name), None)
-        for name in ("Properties", "Lattice", "pbc")
-    )
-    columns = _columns(rows, properties)
-    atoms = Atoms(numbers=_numbers(columns), positions=columns.pop("pos"))
-    _set_cell(atoms, lattice, pbc, vectors)
+    if "VEC" in body:
+        body, vectors = _split_vectors(body)
+    columns = _columns(body, count, layout.get("properties"))
+    positions = columns.pop("pos")
+    numbers = _numbers(columns, positions, comment, types)
+    cell, pbc = _cell(layout.get("lattice"), layout.get("pbc"), vectors)
+    atoms = new_atoms(numbers, positions, cell, pbc, info)
     if "move_mask" in columns:
-        moves = columns.pop("move_mask").astype(bool).reshape(count, -1)
+        moves = np.asarray(columns.pop("move_mask")).astype(bool).reshape(count, -1)
         fix_atoms(atoms, np.broadcast_to(~moves, (count, 3)))
     results = _take_results(info, columns)
     atoms.arrays.update(columns)
-    atoms.info = info
-    _restore_extra(atoms)
+    if EXTRA_KEY in info:
+        _restore_extra(atoms)
     if results:
-        atoms.calc = SinglePointCalculator(atoms, **results)
+        attach_results(atoms, results)
+        if _AS_VERSION_1_WROTE_IT in comment[-50:]:
+            vouch_for_version_1(atoms)
     return atoms
 
 
-def _split(text: IO[str]) -> Iterator[tuple[int, list[str]]]:
-    """Each frame's first line number and lines. A count line starts a frame, so a bad one spoils no other."""
-    lines: list[str] = []
-    start = size = wanted = 0
-    for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), 1):
-        size += len(line)
-        if len(line) >= MAX_LINE or size > MAX_BYTES or number - start > 2 * MAX_ATOMS:
-            raise InputError(
-                f"line {number}: past the limit of {MAX_LINE >> 20} MiB a line, "
-                f"or {MAX_ATOMS:,} atoms or {MAX_BYTES >> 20} MiB a frame"
-            )
-        if len(lines) == 1 and wanted:  # the comment may hold anything
-            lines.append(line)
-        elif COUNT_LINE.fullmatch(line):
-            if lines:
-                yield start, lines
-            lines, start, size, wanted = [line], number, 0, int(line) + 2
-            if wanted > MAX_ATOMS + 2:  # refused by its count alone
-                wanted = 0
-        elif line.isspace() or (lines and not wanted):
-            continue
-        elif len(lines) < wanted or (wanted and _ATOM_LINE.match(line)):
-            lines.append(line)
-        elif not line.lstrip().startswith("#"):
-            if lines:
-                yield start, lines
-            lines, start, size, wanted = [line], number, 0, 0
-    if lines:
-        yield start, lines
+def _split_vectors(body: str) -> tuple[str, list[list[str]]]:
+    rows = body.rstrip().split("\n")
+    vectors: list[list[str]] = []
+    while rows and rows[-1].lstrip().startswith("VEC"):
+        vectors.insert(0, rows.pop().split()[1:4])
+    return "\n".join([*rows, ""]), vectors
 
 
 @lru_cache(maxsize=64)
-def _row_type(properties: str) -> np.dtype:
-    fields = properties.split(":")
-    try:
-        columns = list(zip(fields[::3], fields[1::3], map(int, fields[2::3]), strict=True))
-        if sum(width for _, _, width in columns) > 100_000:
-            raise InputError("too many columns")
-        row = np.dtype([(n, _COLUMN_TYPES[t.upper()], (w,) if w > 1 else ()) for n, t, w in columns])
-    except (KeyError, ValueError):
-        raise InputError(f"Properties={properties[:200]} is not a list of name:type:columns") from None
-    if ("pos", 3) not in ((name, width) for name, _, width in columns):
+def _parse_properties(properties: str) -> tuple[list[_Column], int]:
+    """The columns, and the number of words in an atom's line."""
+    text = properties.strip("\"'")
+    if not re.fullmatch(r"([^:]+:[RISLrisl]:[1-9]\d{0,8}(:|$))++", text):
+        raise InputError(f"Properties={text[:200]} is not a list of name:type:columns")
+    fields = text.rstrip(":").split(":")
+    columns = []
+    start = 0
+    for name, kind, width in zip(fields[::3], fields[1::3], map(int, fields[2::3]), strict=True):
+        columns.append(_Column(name, "R" if name == "pos" else kind.upper(), start, width))
+        start += width
+    if start > _MOST_COLUMNS:
+        raise InputError("too many columns")
+    if len(set(fields[::3])) < len(columns):
+        raise InputError(f"Properties={text[:200]} names a column twice")
+    if not any(column.name == "pos" and column.width == 3 for column in columns):
         raise InputError("Properties has no pos:R:3")
-    return row
+    return columns, start
 
 
-def _columns(rows: list[str], properties: Any) -> dict[str, np.ndarray]:
-    row_type = _row_type(str(properties or "species:S:1:pos:R:3"))
-    wanted = None if properties else range(4)
+def _columns(body: str, count: int, properties: str | None) -> dict[str, Any]:
+    """Arrays, but for the species, which stay a list of words."""
+    columns, width = _parse_properties(properties or _PLAIN)
+    words = body.split()
+    if len(words) != count * width or body.count("\n") != count:
+        words = _words_by_row(body, count, width, may_have_more=properties is None)
+    found: dict[str, Any] = {}
+    for name, kind, start, size in columns:
+        texts = words[start::width]
+        for offset in range(1, size):
+            texts += words[start + offset :: width]
+        if name == "species" and size == 1:
+            found[name] = texts
+        else:
+            values = _values(texts, kind, name)
+            found[name] = values.reshape(size, count).T.copy() if size > 1 else values
+    return found
+
+
+def _words_by_row(body: str, count: int, width: int, may_have_more: bool) -> list[str]:
+    rows = [row for line in body.split("\n") if (row := line.split())]
+    if len(rows) != count:
+        raise InputError(f"the frame announces {count} atoms and has {len(rows)}")
+    for number, row in enumerate(rows, 1):
+        if len(row) < width or (len(row) > width and not may_have_more and row[width][0] != "#"):
+            raise InputError(f"atom {number} has {len(row)} columns, and {width} are expected")
+    return [word for row in rows for word in row[:width]]
+
+
+def _values(texts: list[str], kind: str, name: str) -> np.ndarray:
+    if kind == "L":
+        return np.array(_flags(texts, name))
+    if kind == "S":
+        return np.array(texts, object)
     try:
-        table = np.loadtxt(rows, row_type, comments=None, usecols=wanted, ndmin=1)
-    except ValueError as error:
-        raise InputError(f"bad atom line: {str(error).partition('; use')[0]}") from None
-    columns = {name: table[name].copy() for name in row_type.names or ()}
-    for name, column in columns.items():
-        if column.dtype.kind == "U":
-            columns[name] = _flags(column, name)
-    return columns
+        return np.array(texts, float if kind == "R" else int)
+    except (ValueError, OverflowError):
+        return np.array([_fortran_number(text, kind, name) for text in texts])
 
 
-def _flags(words: np.ndarray, name: str) -> np.ndarray:
-    meaning = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
+def _fortran_number(text: str, kind: str, name: str) -> float:
     try:
-        return np.array([meaning[str(word).lower()] for word in words.ravel().tolist()]).reshape(words.shape)
+        return float(text.lower().replace("d", "e")) if kind == "R" else int(np.int64(text))
+    except (ValueError, OverflowError):
+        wanted = "a number" if kind == "R" else "a whole number"
+        raise InputError(f"{name} holds {text[:40]!r}, which is not {wanted}") from None
+
+
+def _flags(words: list[str], name: str) -> list[bool]:
+    try:
+        return [_FLAGS[word.lower()] for word in words]
     except KeyError as error:
         raise InputError(f"{name} holds {error}, not T or F") from None
 
 
-def _numbers(columns: dict[str, np.ndarray]) -> Any:
+def _numbers(
+    columns: dict[str, Any], positions: np.ndarray, comment: str, types: tuple[int, ...]
+) -> np.ndarray:
     species = columns.pop("species", None)
     if "Z" in columns:
-        return columns.pop("Z")
+        return columns.pop("Z").astype(int)
     if species is None:
+        if "type" in columns and columns["type"].dtype.kind == "i":
+            return numbers_of_types(columns["type"], types)
         raise InputError("Properties has neither species nor Z, so the elements are unknown")
-    return [int(name) if name.isdigit() else element_number(name) for name in map(str, species.tolist())]
+    if not any(map(str.isdigit, species)):
+        return numbers_of_names(species, positions)
+    if not all(map(str.isdigit, species)):
+        names = [chemical_symbols[int(name)] if name.isdigit() else name for name in species]
+        return numbers_of_names(names, positions)
+    numbers = np.array(species, int)
+    count_from_one = numbers.max() == len(set(numbers.tolist()))
+    if types or count_from_one or "timestep" in comment.lower():  # LAMMPS's types, not atomic numbers
+        return numbers_of_types(numbers, types)
+    return numbers
 
 
-def _set_cell(atoms: Atoms, lattice: Any, pbc: Any, vectors: list[list[str]]) -> None:
-    if vectors:
-        atoms.cell[: len(vectors)] = np.array(vectors, float)
-        atoms.pbc[: len(vectors)] = True
-    if lattice is not None:
-        if not isinstance(lattice, np.ndarray) or lattice.size != 9:
-            raise InputError(f"Lattice must be 9 numbers in quotes, not {str(lattice)[:100]}")
-        atoms.cell[:] = lattice.reshape(3, 3)
-        atoms.pbc[:] = True
-    if pbc is not None:
-        flags = _flags(np.array(pbc.split() if isinstance(pbc, str) else pbc), "pbc")
-        if flags.size not in (1, 3):
-            raise InputError('pbc must be three flags, such as "T T F"')
-        atoms.pbc[:] = flags
+def _cell(lattice: str | None, pbc: str | None, vectors: list[list[str]]) -> tuple[np.ndarray, np.ndarray]:
+    if lattice is None:
+        cell = np.zeros((3, 3))
+        for axis, vector in enumerate(vectors):
+            cell[axis] = _values(vector, "R", "VEC")
+        periodic = [axis < len(vectors) for axis in range(3)]
+    else:
+        words = (
+            lattice[1:-1] if lattice[0] == '"' and "," not in lattice else lattice.translate(_BRACKETS)
+        ).split()
+        if len(words) != 9:
+            raise InputError(f"Lattice must be 9 numbers in quotes, not {lattice[:100]}")
+        cell = _values(words, "R", "Lattice").reshape(3, 3)
+        periodic = [True, True, True]
+    return cell, np.array(periodic) if pbc is None else _parse_pbc(pbc).copy()
+
+
+@lru_cache(maxsize=64)
+def _parse_pbc(text: str) -> np.ndarray:
+    flags = _flags(text.replace("_JSON", "").translate(_BRACKETS).split(), "pbc")
+    if len(flags) not in (1, 3):
+        raise InputError('pbc must be three flags, such as "T T F"')
+    return np.resize(flags, 3)
 
 
 def _take_results(info: dict[str, Any], columns: dict[str, np.ndarray]) -> dict[str, Any]:
+    if not columns and CELL_RESULTS.isdisjoint(info) and "virial" not in info:
+        return {}
     if "charge" in columns and "charges" not in columns:
         columns["charges"] = columns.pop("charge")
     for name in ("stress", "virial"):
@@ -175,12 +250,15 @@ def _take_results(info: dict[str, Any], columns: dict[str, np.ndarray]) -> dict[
     if getattr(info.get("stress"), "shape", None) == (3, 3):
         info["stress"] = info["stress"][[0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]]
     results = {n: columns.pop(n) for n in list(columns) if n in ATOM_RESULTS and columns[n].dtype == float}
-    numeric = (int, float, np.ndarray)
-    return results | {n: info.pop(n) for n in list(info) if n in CELL_RESULTS and type(info[n]) in numeric}
+    for name in list(info):
+        if name in CELL_RESULTS and type(info[name]) in (int, float, np.ndarray):
+            value = info.pop(name)
+            results[name] = value.astype(float) if isinstance(value, np.ndarray) else value
+    return results
 
 
 def _restore_extra(atoms: Atoms) -> None:
-    extra = atoms.info.pop(EXTRA_KEY, {})
+    extra = atoms.info.pop(EXTRA_KEY)
     atoms.info.update({key: numbers_as_array(value) for key, value in extra.get("info", {}).items()})
     for name, values in extra.get("arrays", {}).items():
         atoms.new_array(name, per_atom_array(values))

@@ -1,0 +1,98 @@
+"""zip and tar archives, read like folders. Nothing is unpacked under its own name."""
+
+import io
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cellsmith.atoms.files import streams
+from cellsmith.atoms.files.listing import choose, is_hidden
+from cellsmith.atoms.files.streams import Source
+from cellsmith.core.errors import InputError
+
+_EXPANSION = 100  # times its size that an archive may hold, beyond MAX_BYTES. Structure files have 3 to 20
+
+
+@dataclass(frozen=True)
+class _Member:
+    path: Path
+    size: int
+    open: Callable[[], Any]
+
+
+class Archive:
+    """`paths` are its structure files, in the order stored, which is the only quick one in a tar.gz."""
+
+    def __init__(
+        self, members: Iterator[_Member], size: int, format: str | None, types: tuple[int, ...]
+    ) -> None:
+        self._types = types
+        self._limit = streams.MAX_BYTES + _EXPANSION * size
+        self._unpacked = 0
+        self._members: dict[Path, _Member] = {}
+        for member in members:
+            self._count(member.size)
+            if not any(is_hidden(part) for part in member.path.parts if part != ".."):
+                self._members[member.path] = member
+        self.paths = choose(list(self._members), format, self.open)
+        if not self.paths:
+            raise InputError("the archive holds no structure files; if it does, give their --format")
+
+    @contextmanager
+    def open(self, path: Path) -> Iterator[Source]:
+        member = self._members[path]
+        with member.open() as raw:
+            source = Source(path, io.BufferedReader(raw), None, self._types)
+            if is_archive(source):
+                raise InputError("an archive within an archive is not read; unpack the outer one")
+            yield source
+        self._unpacked += max(source.bytes_read - member.size, 0)  # it may be compressed itself
+
+    def check_size(self) -> None:
+        if self._unpacked > self._limit:
+            raise InputError(
+                f"the archive holds over {self._limit >> 20:,} MiB, the limit for its size; unpack it"
+            )
+
+    def _count(self, size: int) -> None:
+        self._unpacked += size + tarfile.BLOCKSIZE
+        self.check_size()
+
+
+def is_archive(source: Source) -> bool:
+    return _is_zip(source) or source.start[257:263] in (b"ustar\0", b"ustar ")
+
+
+@contextmanager
+def open_archive(source: Source, format: str | None) -> Iterator[Archive]:
+    with ExitStack() as stack:
+        if _is_zip(source):
+            path = stack.enter_context(source.on_disk())
+            members = _zip_members(stack.enter_context(zipfile.ZipFile(path)))
+        else:
+            path = source.file or stack.enter_context(source.on_disk())
+            members = _tar_members(stack.enter_context(tarfile.open(path)))
+        yield Archive(members, path.stat().st_size, format, source.types)
+
+
+def _is_zip(source: Source) -> bool:
+    return source.start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+
+
+def _zip_members(archive: zipfile.ZipFile) -> Iterator[_Member]:
+    for entry in archive.infolist():
+        if entry.flag_bits & 1:
+            raise InputError("the archive is encrypted; unpack it first")
+        if not entry.is_dir():
+            yield _Member(Path(entry.filename.lstrip("/")), entry.file_size, partial(archive.open, entry))
+
+
+def _tar_members(archive: tarfile.TarFile) -> Iterator[_Member]:
+    for entry in archive:
+        if entry.isfile() or entry.islnk():  # tar stores a file's second name as a hard link
+            yield _Member(Path(entry.name.lstrip("/")), entry.size, partial(archive.extractfile, entry))

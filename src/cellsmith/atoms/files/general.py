@@ -1,0 +1,159 @@
+"""Every other format that ASE reads, with checks on what it returns.
+
+ASE's readers are kept from starting programs, from printing, and from waiting for ever at a file's end.
+"""
+
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.io.formats import ioformats
+
+from cellsmith.atoms.files.elements import numbers_of_names, numbers_of_types
+from cellsmith.atoms.files.fields import ATOM_RESULTS, CELL_RESULTS, attach_results, results_of
+from cellsmith.atoms.files.frames import Frame
+from cellsmith.atoms.files.streams import Source
+from cellsmith.core.errors import InputError
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    # Unless it is this tolerant, ASE starts CASTEP to ask for its keywords.
+    "castep-cell": {"calculator_args": {"keyword_tolerance": 3}},
+}
+# ASE reads one structure from these, though a file may hold many. Each starts where the pattern matches.
+_STARTS = {
+    "sdf": r"(?m)(?<=^\$\$\$\$\n)",
+    "gromacs": r"(?m)^(?=.*\n *\d+ *\n)",
+    "cfg": r"(?m)^(?=Number of particles)",
+    "gen": r"(?m)^(?=[ \t]*\d+[ \t]+[CSFcsf]\s)",
+    "gaussian-in": r"(?im)(?<=^--link1--\n)",
+}
+# In these, structures cannot be told apart, so a file in which the pattern repeats is refused.
+_ONCE = {
+    "castep-cell": r"(?im)^[ \t]*%block[ \t]+positions_(?:abs|frac)\s",
+    "aims": r"(?m)(?:^[ \t]*lattice_vector\b(?s:.*?)){3}",
+    "turbomole": r"(?m)^\$coord\s",
+    "gromos": r"(?m)^POSITION(?:RED)?\s",
+    "magres": r"(?m)^[\[<]atoms[\]>]",
+    "nwchem-in": r"(?im)^[ \t]*geometry\b",
+}
+_PERIODIC = ("eon", "sys", "qbox")  # always, though ASE does not say so
+_MOST_READS_AT_END = 1000
+
+
+class _Text(io.TextIOWrapper):
+    """Some of ASE's readers search for a line without noticing that the file has ended."""
+
+    _reads_at_end = 0
+
+    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        line = super().readline(size)
+        self._reads_at_end = 0 if line else self._reads_at_end + 1
+        if self._reads_at_end > _MOST_READS_AT_END:
+            raise InputError("the file ends too early")
+        return line
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+        yield
+
+
+def read_piece(text: str, format: str, **options: Any) -> Atoms:
+    """The one structure in a piece of a file."""
+    with quietly():
+        return next(_images(_Text(io.BytesIO(text.encode()), encoding="utf-8"), format, options))
+
+
+def frames(source: Source, format: str) -> Iterator[Frame]:
+    if format == "gpw" and not source.start.startswith((b"- of Ulm", b"AFFormat")):
+        raise InputError("a .gpw file of GPAW 1.1 or earlier holds pickles, which could run any code")
+    if format in _STARTS:
+        pieces = re.split(_STARTS[format], source.read_text())
+        for piece in filter(re.compile(r"(?m)^[ \t]*[^#\s]").search, pieces):
+            yield partial(_read_checked, piece, format, source.types)
+        return
+    kind = ioformats[format]
+    with source.on_disk() as path, ExitStack() as stack:
+        if format in _ONCE:
+            _check_single(path.read_text(errors="replace"), format)
+        file: Any = str(path)
+        if kind.isbinary:
+            file = stack.enter_context(path.open("rb"))
+        elif kind.acceptsfd:
+            source.check_text()
+            file = stack.enter_context(_Text(path.open("rb"), encoding="utf-8-sig", errors="replace"))
+        yield from _checked_frames(_images(file, format, _OPTIONS.get(format, {})), format, source.types)
+
+
+def bundle_frames(folder: Path) -> Iterator[Frame]:
+    format = "bundletrajectory"
+    return _checked_frames(_images(str(folder), format, {}), format, ())
+
+
+def _images(file: Any, format: str, options: dict[str, Any]) -> Iterator[Atoms]:
+    kind = ioformats[format]
+    index = () if kind.single else (slice(None),)
+    for image in kind.read(file, *index, **options):
+        yield image["atoms"] if isinstance(image, dict) else image
+
+
+def _checked_frames(images: Iterator[Atoms], format: str, types: tuple[int, ...]) -> Iterator[Frame]:
+    while True:
+        with quietly():
+            atoms = next(images, None)
+        if atoms is None:
+            return
+        yield partial(_checked, atoms, format, types)
+
+
+def _read_checked(text: str, format: str, types: tuple[int, ...]) -> Atoms:
+    if format == "sdf":
+        _check_molecule(text)
+    return _checked(read_piece(text, format), format, types)
+
+
+def _check_single(text: str, format: str) -> None:
+    count = len(re.findall(_ONCE[format], text))
+    if count > 1:
+        raise InputError(f"the file holds {count} structures, and {format} has room for one; split it")
+
+
+def _check_molecule(text: str) -> None:
+    """A drawing is flat, and leaves out the hydrogens."""
+    lines = text.split("\n", 4)
+    if "V3000" in lines[3]:
+        raise InputError("only V2000 molfiles are read; save it as V2000, or as xyz")
+    if lines[1][20:22] == "2D":
+        raise InputError("the molecule is a 2D drawing; add its hydrogens and make 3D coordinates first")
+
+
+def _checked(atoms: Atoms, format: str, types: tuple[int, ...]) -> Atoms:
+    if format == "lammps-dump-binary":  # ASE takes type 1 for hydrogen
+        atoms.numbers = numbers_of_types(atoms.numbers, types)
+    elif format == "gromacs":  # ASE takes the first letter of any name
+        atoms.numbers = numbers_of_names(atoms.arrays["atomtypes"].tolist(), atoms.positions)
+        atoms.pbc = atoms.cell.rank == 3
+    elif "dlp4_labels" in atoms.arrays:
+        names = np.char.add(atoms.get_chemical_symbols(), atoms.arrays["dlp4_labels"])
+        atoms.numbers = numbers_of_names(names.tolist(), atoms.positions)
+    elif format in _PERIODIC:
+        atoms.pbc = atoms.cell.rank == 3
+    if len(atoms) and not atoms.numbers.any():
+        raise InputError(f"this {format} file names no elements")
+    # A program's own calculator would start that program when asked for an energy.
+    known = CELL_RESULTS | ATOM_RESULTS
+    results = {
+        name: value for name, value in results_of(atoms).items() if name in known and value is not None
+    }
+    atoms.calc = None
+    if results:
+        attach_results(atoms, results)
+    return atoms

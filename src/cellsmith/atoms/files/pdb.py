@@ -1,0 +1,50 @@
+"""PDB files, a model at a time. ASE parses each, but would guess elements and ignore symmetry."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+
+from ase import Atoms
+
+from cellsmith.atoms.files.elements import element_number, numbers_of_names
+from cellsmith.atoms.files.fields import check_occupancies
+from cellsmith.atoms.files.frames import Frame
+from cellsmith.atoms.files.general import read_piece
+from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of
+from cellsmith.core.errors import InputError
+
+_MODEL = re.compile(r".*\n(?:(?!END|MODEL).*\n)*+")
+_NO_CELL = re.compile(r"CRYST1(\s+[01]\.0+){3}\s")  # how the format says that there is none
+
+
+def frames(source: Source) -> Iterator[Frame]:
+    box = ""  # holds until the next one
+    for piece in pieces_of(source.open_text(), _MODEL):
+        lines = re.findall(r"(?m)^(?:ATOM|HETATM).*", piece)
+        box = "".join(re.findall(r"(?m)^CRYST1.*", piece)[-1:]) or box
+        if lines:
+            yield partial(_read, "" if _NO_CELL.match(box) else box, lines)
+
+
+def _read(box: str, lines: list[str]) -> Atoms:
+    check_atom_count(len(lines))
+    group = box[55:66].strip()
+    if group.replace(" ", "") not in ("", "P1"):
+        raise InputError(
+            f"the file lists only the asymmetric unit of {group}; give its CIF, or the cell in P 1"
+        )
+    if len({line[16:17] for line in lines} - {" "}) > 1:
+        raise InputError("some atoms have alternate locations: keep one of each")
+    unnamed = [f"{line[:76]:76} X" for line in lines]
+    atoms = read_piece("\n".join([box, *unnamed, ""]), "proteindatabank")
+    if "occupancy" in atoms.arrays:  # many programs write 0 for all
+        check_occupancies(share for share in atoms.arrays["occupancy"] if share)
+    symbols = [line[76:78].strip() for line in lines]
+    if all(symbol.isalpha() for symbol in symbols):
+        atoms.numbers = [element_number(symbol.capitalize()) for symbol in symbols]
+        return atoms
+    try:
+        atoms.numbers = numbers_of_names(atoms.arrays["atomtypes"].tolist(), atoms.positions)
+    except InputError as error:
+        raise InputError(f"columns 77 and 78 give no element, and {error}") from None
+    return atoms
