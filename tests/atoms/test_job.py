@@ -44,6 +44,7 @@ def stored():
         "evaluate in.extxyz -o new.extxyz --summary here/new.extxyz",
         "relax in.extxyz --summary new.traj --trajectory new.traj",
         "evaluate in.extxyz --model in.traj --summary in.traj",
+        "evaluate in.extxyz -o new.extxyz --summary new.extxyz.partial",
         "evaluate . -o . --output-format cif",
         "elastic in.extxyz -o in.extxyz",
     ],
@@ -198,6 +199,7 @@ def test_wrong_files_are_refused_by_name(typed, cause):
 def test_a_damaged_journal_is_named(damage):
     Path("energies.extxyz.partial").mkdir()
     Path("energies.extxyz.partial/job.json").write_text(damage)
+    Path("energies.extxyz.partial/a.records").write_text("results")
     assert "is damaged" in call("evaluate", "in.extxyz", "--resume").err
     assert call("evaluate", "in.extxyz", "--overwrite").status == 0
 

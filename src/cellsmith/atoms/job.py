@@ -6,6 +6,7 @@ settings and input. Every output carries it, which is how `resume` knows a finis
 
 import hashlib
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -137,12 +138,12 @@ class Job:
         listing = self.outputs.list_inputs(request.inputs, request.format, self.journal.folder)
         if request.types is not None:
             files.read_structures(listing.files, request.format, request.types)  # refuses at the call
-        self._held.enter_context(locking(self.outputs.paths, [Path(request.model).expanduser()]))
+        self._held.enter_context(locking(self.outputs.paths, [Path(os.path.expanduser(request.model))]))
         may_exist = request.overwrite or request.resume
         self.task.writer(self.outputs, request.output_format, may_exist, {})
         if self.outputs.trajectory is not None:
             trajectory.check_trajectory(self.outputs.trajectory, may_exist)
-        if self.journal.exists() and not may_exist:
+        if self.journal.has_results() and not may_exist:
             raise InputError(
                 f"{self.journal.folder} holds unfinished work; give --resume, or --overwrite to discard it"
             )
@@ -167,17 +168,20 @@ class Job:
     def _begin(self) -> Tally | None:
         """Open the journal, or return the tally of this job's finished output."""
         request = self.request
-        if request.resume and self.journal.exists():
+        unfinished = request.resume and self.journal.has_results()
+        if unfinished:
             self.journal.check_same(self.description)
         if request.resume:
             try:
                 self._check_outputs_are_own()
-                if not self.journal.exists() and is_occupied(self.outputs.results):
-                    return self._finished_tally()
+                if not unfinished and is_occupied(self.outputs.results):
+                    tally = self._finished_tally()
+                    self.journal.remove()
+                    return tally
             except InputError:
                 if not request.overwrite:
                     raise
-        self.journal.begin(self.description, request.resume)
+        self.journal.begin(self.description, keep=unfinished)
         return None
 
     def _check_outputs_are_own(self) -> None:

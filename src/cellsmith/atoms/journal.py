@@ -135,8 +135,8 @@ class Journal:
         self._steps = steps
         self._job = self.folder / "job.json"
 
-    def exists(self) -> bool:
-        return self._job.exists()
+    def has_results(self) -> bool:
+        return self._job.exists() and any(path.stat().st_size for path in self.folder.glob("*.records"))
 
     def _stored_job(self) -> dict[str, Any]:
         try:
@@ -154,11 +154,11 @@ class Journal:
         if change := difference(self._stored_job(), job):
             raise InputError(f"cannot resume from {self.folder}: {change}")
 
-    def begin(self, job: dict[str, Any], resume: bool) -> None:
+    def begin(self, job: dict[str, Any], keep: bool) -> None:
         """Keep the stored results, which `check_same` has passed, or else discard them."""
-        if self.exists() and not resume:
+        if not keep:
             self.remove()
-        if os.path.lexists(self.folder) and not (self.exists() or self._is_blank()):
+        if not keep and os.path.lexists(self.folder) and not self._is_blank():
             raise InputError(f"{self.folder} is in the way: results are kept there while the job runs")
         self.folder.mkdir(exist_ok=True)
         with replacing(self._job) as partial:
@@ -200,7 +200,7 @@ class Journal:
     def records(self, job: dict[str, Any], count: int) -> Iterator[Record]:
         """In key order. Where files cannot be locked, `job` and `count` show another process's meddling."""
         paths, table = self._index()
-        if not self.exists() or self._stored_job() != job or len(table) != count:
+        if not self._job.exists() or self._stored_job() != job or len(table) != count:
             raise InputError(f"another process changed {self.folder} while the job ran")
         with ExitStack() as stack:
             files = {n: stack.enter_context(paths[n].open("rb")) for n in np.unique(table[:, 1]).tolist()}
@@ -213,4 +213,6 @@ class Journal:
                 yield Record(note, file.read(body_size - steps_size), file.read(steps_size))
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder.rename(scratch_path(self._output)))
+        """A folder of the same name that is no journal stays."""
+        if self._job.exists():
+            shutil.rmtree(self.folder.rename(scratch_path(self._output)))

@@ -65,16 +65,18 @@ class Outputs:
         folder_identity = cache(identity)
 
         def folder_of(path: Path) -> tuple[int, int] | str:
-            return folder_identity(Path(os.path.realpath(path)).parent if path.is_symlink() else path.parent)
+            return folder_identity(
+                Path(os.path.realpath(path)).parent if os.path.islink(path) else path.parent
+            )
 
         def is_ours(path: Path) -> bool:
             folder = folder_of(path)
             replaced = identity(path) in written or folder == results_folder
             return folder == journal_folder or (replaced and _is_earlier_output(path))
 
-        check_apart(self.paths, inputs)
+        check_apart([*self.paths, journal] if journal else self.paths, inputs)
         for path in [*inputs, *self.paths]:
-            if os.path.exists(path) and journal_folder in (identity(path), folder_of(path)):
+            if folder_of(path) == journal_folder:
                 raise InputError(f"{path} is in the way: results are kept in {journal} while the job runs")
         for path in inputs:
             if os.path.isfile(path) and is_ours(path):

@@ -15,6 +15,7 @@ from cellsmith.atoms.entries import Entry
 from cellsmith.atoms.outputs import Outputs
 from cellsmith.atoms.runner import Runner
 from cellsmith.atoms.settings import SINGLE_POINT, Settings
+from cellsmith.core.errors import InputError
 from cellsmith.core.timers import Timers
 from cellsmith.potentials.batch import Potential
 
@@ -94,6 +95,8 @@ class Straining(Task):
     def writer(
         self, outputs: Outputs, format: str | None, overwrite: bool, provenance: dict[str, Any]
     ) -> Writer:
+        if outputs.results.suffix.lower() not in ("", self.suffix):
+            raise InputError(f"elastic tensors are written as JSON, so {outputs.results} must end in .json")
         return JsonWriter(outputs.results, overwrite, provenance)
 
     def stored_results(self, path: Path, format: str | None) -> Iterator[Mapping[str, Any]]:

@@ -3,6 +3,7 @@
 Those files import the library inside their functions, so that `--help` answers at once.
 """
 
+import errno
 import gc
 import io
 import sys
@@ -17,6 +18,8 @@ from cellsmith.cli.common import note, on_signals
 from cellsmith.cli.homogenize import Numbers, homogenize
 from cellsmith.cli.structures import Elements
 from cellsmith.core.errors import InputError
+
+WRONG_PATH = (errno.ENAMETOOLONG, errno.ELOOP)  # faults of the call, and not of the machine
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -65,7 +68,7 @@ def main() -> None:
         sys.exit(2)
     except OSError as error:
         note(f"error: {_cause(error)}")
-        sys.exit(1)
+        sys.exit(2 if error.errno in WRONG_PATH else 1)
     except MemoryError as error:
         note(f"error: out of memory. {error}")
         sys.exit(1)

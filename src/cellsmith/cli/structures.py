@@ -90,7 +90,7 @@ def run(
         try:
             outcome = job.run(bar)
         except (SystemExit, OSError, InputError):
-            if job.resumable and job.journal.exists():
+            if job.resumable and job.journal.has_results():
                 kept = f"Finished structures are kept in {job.journal.folder}"
                 note(f"Stopped. {kept}; add --resume to the command to go on.")
             raise

@@ -18,7 +18,7 @@ import torch
 from cellsmith.core.claim import on_first_rank
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
-from cellsmith.core.output import STANDARD_STREAM, check_output, locking, replacing
+from cellsmith.core.output import check_output, is_stream, locking, replacing
 from cellsmith.core.ranks import Ranks
 
 FORMAT, FORMAT_VERSION = "cellsmith design checkpoint", 1
@@ -74,7 +74,7 @@ def input_files(options: Mapping[str, Any]) -> dict[str, Path]:
     for option in ("start", "target", "solid"):
         if isinstance(given := options.get(option), str | Path):
             path = Path(str(given).removesuffix(crystal_choice(given)).strip())
-            if os.path.exists(path) or path == STANDARD_STREAM:
+            if os.path.isfile(path) or is_stream(path):
                 files[option] = path
     return files
 
