@@ -20,8 +20,9 @@ TOLERANCES = {"single": 1e-8, "double": 1e-16}
 class DesignProblem:
     """f(density) = misfit + phase_field x interface energy. The options are those of `design`.
 
-    Tensors give float64 tensors on the device, without a wait. Arrays, which may be flat, give arrays.
-    `tolerance` is the solves' relative error in energy; derivatives are good to its square root.
+    Tensors give float64 tensors on their own device. Arrays, which may be flat, give arrays.
+    `tolerance` is the solves' relative error in energy; derivatives are good to its square root. A solve
+    that does not reach it gives a `NotConverged` warning.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class DesignProblem:
         self._grid = plan.grid_of(settings, settings.grid, chosen, ALONE)
         self._problem = Problem(self._grid, plan.formulation(settings, goal_of(settings, chosen), stages[0]))
         self._density: torch.Tensor | None = None
+        self._home = torch.device("cpu")  # of the last density, as it was given
 
     def _field(self, given: Any, name: str) -> torch.Tensor:
         tensor = (
@@ -53,29 +55,36 @@ class DesignProblem:
     def _like(self, given: Any, field: torch.Tensor) -> Any:
         field /= self._grid.voxels
         if isinstance(given, torch.Tensor):
-            return field.view(given.shape)
+            return field.view(given.shape).to(given.device)
         return field.cpu().numpy().reshape(getattr(given, "shape", field.shape))
 
     def value_and_gradient(self, density: Any) -> tuple[Any, Any]:
         self._density, gradient = self._field(density, "density"), new_field(self._grid)
         self._problem.evaluate(self._density, self.tolerance)
+        self._problem.warn_unless_converged("the value and the gradient are inexact", stacklevel=2)
         self._problem.linearize(self._density)
         value = self._problem.model(self._density, None, gradient)
-        return value if isinstance(density, torch.Tensor) else float(value), self._like(density, gradient)
+        if not isinstance(density, torch.Tensor):
+            self._home = torch.device("cpu")
+            return float(value), self._like(density, gradient)
+        self._home = density.device
+        return value.to(self._home), self._like(density, gradient)
 
     def hessian_product(self, direction: Any) -> Any:
         """At the density of the last `value_and_gradient`."""
         if self._density is None:
             raise InputError("call value_and_gradient first; the Hessian is taken at its density")
         field = self._field(direction, "direction")
-        return self._like(
-            direction, self._problem.product(self._density, field, new_field(self._grid), self.tolerance)
-        )
+        product = self._problem.product(self._density, field, new_field(self._grid), self.tolerance)
+        self._problem.warn_unless_converged("the Hessian product is inexact", stacklevel=2)
+        return self._like(direction, product)
 
     @property
     def tensor(self) -> torch.Tensor:
         """The effective stiffness or conductivity of the last density, in the solid's units."""
-        return self._problem.objective.tensors(self._problem.base)[0] * self.settings.unit
+        if self._density is None:
+            raise InputError("call value_and_gradient first; the tensor is that of its density")
+        return (self._problem.objective.tensors(self._problem.base)[0] * self.settings.unit).to(self._home)
 
     @property
     def seconds(self) -> dict[str, float]:

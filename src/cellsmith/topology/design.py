@@ -40,7 +40,7 @@ TIGHT = 1e-6  # the solves' tolerance where a gradient decides on convergence; i
 
 
 class MissedTarget(RuntimeWarning):
-    pass
+    """The best cell that was found falls short of what was asked."""
 
 
 def design(
@@ -86,9 +86,7 @@ def described(settings: Settings, start: np.ndarray | None, device: Device) -> d
     stored: dict[str, Any] = settings.stored() | {"start": digest, "precision": device.precision}
     if settings.objective:
         probe = np.random.default_rng(0).uniform(0, 0.01 * settings.unit, settings.solid_tensor.shape)
-        value = settings.objective(
-            device.tensor(0.2 * settings.solid_tensor + probe + probe.T, torch.float64)
-        )
+        value = settings.objective(torch.from_numpy(0.2 * settings.solid_tensor + probe + probe.T))
         stored["objective"] += f" ({torch.as_tensor(value).detach().sum():.6g} at a probe)"
     return stored
 
@@ -147,7 +145,8 @@ class Run:
             grid = optimizer.problem.grid
             cut = to_host(grid, optimizer.problem.filter(optimizer.x, new_field(grid)) > 0.5)
             if settings.phase_field:
-                self._keep(judge_grey(settings, optimizer, *measured(settings, optimizer.response)), cut)
+                with self.timers("final check"):
+                    self._keep(judge_grey(settings, optimizer), cut)
                 return
             del optimizer  # frees its memory for the finishing
             state.arrays["solid"] = self.ranks.broadcast(cut)

@@ -14,7 +14,7 @@ import torch
 
 from cellsmith.topology.objectives import pair_numbers
 from cellsmith.topology.optimizers import read
-from cellsmith.topology.problem import Formulation, Law, Problem
+from cellsmith.topology.problem import Effort, Formulation, Law, Problem
 from cellsmith.topology.shapes import Ball, keeps_topology, sound
 from cellsmith.topology.slabs import new_field
 from cellsmith.topology.symmetry import exchanges, symmetric_tensor
@@ -40,12 +40,15 @@ class Finisher:
         self.problem, self.symmetry, self.ball = problem, symmetry, ball
         self._x, self._random = new_field(problem.grid), np.random.default_rng(seed)
         self._tried = np.zeros(cut.shape, bool)
-        self.most_moves, self.stuck = 2000, False
+        self.most_moves = 2000
+        self.stuck = False
         self._nodal = (ball.counts % 2 == 0).tolist()
         self.solid, self.joined = sound(cut, ball)
         mended = self._mended(cut)
-        self.value = self._evaluate(self.solid) if self.joined else np.inf
+        self.value = np.inf
         if self.joined:
+            self.value = read(problem.evaluate(self._upload(self.solid), TOLERANCE))[0]
+            problem.warn_unless_converged("the first flips follow an inexact gradient")
             self._accept()
         if mended is not None and (value := self._evaluate(mended)) < self.value:
             self.solid, self.value, self.joined = mended, value, True
@@ -56,7 +59,8 @@ class Finisher:
         lost = np.flatnonzero(cut & ~self.solid)
         if not len(lost):
             return None
-        self._evaluate(cut, ROUGH)
+        # The cut may hang on hinges. Its solve only suggests a cell, which a converged one must then prefer.
+        self.problem.evaluate(self._upload(cut), ROUGH, Effort.QUICK)
         self._accept()
         lost = self._random.permutation(lost)[: MOST_LOOKUPS // len(self.ball.offsets)]
         diagonal = pair_numbers(self.problem.element.cases).diagonal()
@@ -79,10 +83,14 @@ class Finisher:
             solid, joined = sound(cut, self.ball)
         return solid if joined else None
 
-    def _evaluate(self, solid: np.ndarray, tolerance: float = TOLERANCE) -> float:
+    def _upload(self, solid: np.ndarray) -> torch.Tensor:
         grid = self.problem.grid
-        self._x.copy_(grid.device.tensor(solid[grid.slab], torch.bool))
-        return read(self.problem.evaluate(self._x, tolerance))[0]
+        return self._x.copy_(grid.device.tensor(solid[grid.slab], torch.bool))
+
+    def _evaluate(self, solid: np.ndarray) -> float:
+        """The objective of a rival cell, or infinity if its solve does not converge."""
+        value = read(self.problem.evaluate(self._upload(solid), TOLERANCE))[0]
+        return value if self.problem.converged else np.inf
 
     def _accept(self) -> None:
         self.problem.linearize(self._x)

@@ -1,5 +1,6 @@
 """From what is asked for to the function that is minimized. Tensors here are in the solver's units."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -98,7 +99,8 @@ def goal_of(settings: Settings, device: Device) -> Goal:
         if settings.phase_field:
             return Goal(load_case_weights(element, target), target, None, settings.volume, STIFF)
         return Goal(miss_weights(element, target), target, None, settings.volume)
-    table = partial(device.tensor, dtype=torch.float64)
+    home = replace(device, where=torch.device("cpu")) if settings.objective else device
+    table = partial(home.tensor, dtype=torch.float64)
     aim: TensorFunction
     if settings.maximize:
         aim = partial(_log_compliance, table(isotropic_parts(element)[MODULI[settings.maximize]]))

@@ -35,7 +35,9 @@ class Newton(Optimizer):
         return moved
 
     def _times(self, direction: torch.Tensor) -> torch.Tensor:
-        return self.problem.product(self.x, direction, self._product, PRODUCT_TOLERANCE)
+        product = self.problem.product(self.x, direction, self._product, PRODUCT_TOLERANCE)
+        self.problem.warn_unless_converged("a step is proposed from an inexact Hessian")
+        return product
 
     def propose(self) -> tuple[torch.Tensor, float]:
         self.caution = self.caution or 1 / FIRST_RADIUS

@@ -52,7 +52,7 @@ class Goal:
     function: TensorFunction | None = None
     volume: float | None = None
     volume_weight: float = 1.0
-    waits: bool = False  # a user's function may make the host wait
+    waits: bool = False  # for the function: a user's runs on the host, where their constants are
 
 
 class Objective:
@@ -67,6 +67,7 @@ class Objective:
             np.append(np.tile(centre, realizations), goal.volume or 0), torch.float64
         )
         self._numbers = device.tensor(numbers, torch.int64)
+        self._function_numbers = torch.from_numpy(numbers) if goal.waits else self._numbers
         self._halves = device.tensor((1 + np.eye(len(numbers))) / 2, torch.float64)
 
     def expect_excess(self, excess: float) -> None:
@@ -98,7 +99,7 @@ class Objective:
             return value, slope
         with torch.enable_grad():
             _, more, steeper = self._differentiated(z, again=False)
-        return value + more.detach(), slope + steeper
+        return value + more.detach().to(z.device), slope + steeper.to(z.device)
 
     def product(self, z: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
         """The Hessian times a change of z."""
@@ -107,12 +108,14 @@ class Objective:
             with torch.enable_grad():
                 point, _, slope = self._differentiated(z, again=True)
                 if slope.requires_grad:
-                    result += torch.autograd.grad(slope, point, change, materialize_grads=True)[0]
+                    along = change.to(point.device)
+                    result += torch.autograd.grad(slope, point, along, materialize_grads=True)[0].to(z.device)
         return result
 
     def _differentiated(self, z: torch.Tensor, again: bool) -> tuple[torch.Tensor, ...]:
         assert self.goal.function is not None
-        point = z.detach().requires_grad_()
-        values = torch.stack([self.goal.function(tensor).reshape(()) for tensor in self.tensors(point)])
+        point = z.detach().to(self._function_numbers.device).requires_grad_()
+        tensors = point[:-1].view(self.realizations, -1)[:, self._function_numbers]
+        values = torch.stack([self.goal.function(tensor).reshape(()) for tensor in tensors])
         value = (torch.logsumexp(WORST * values, 0) - math.log(len(values))) / WORST
         return point, value, torch.autograd.grad(value, point, create_graph=again)[0]

@@ -2,7 +2,7 @@
 
 An iteration proposes a point, solves there once, and compares the gain with the predicted one. That decides
 whether the point is accepted, and how far the next may lie. A solve is just accurate enough for this verdict.
-The host reads a few scalars an iteration.
+A point whose solve does not converge is never accepted. The host reads a few scalars an iteration.
 """
 
 import math
@@ -33,6 +33,7 @@ class Optimizer(ABC):
         self.problem, self.x = problem, x
         self.caution: float | None = None
         self.tolerance = LOOSEST
+        self.solved = False  # whether the solves at x converged
         self.value = self.steepest = self.steepness = self.leverage = self.predicted = math.inf
         self.response = np.zeros(0)
 
@@ -47,10 +48,12 @@ class Optimizer(ABC):
     def start(self, tolerance: float = LOOSEST) -> None:
         """Evaluate x afresh, as is needed first and after any change of the problem."""
         self.problem.evaluate(self.problem.symmetry.average(self.x), tolerance)
+        self.problem.warn_unless_converged("the design goes on from an inexact gradient")
         self._accept(tolerance)
 
     def _accept(self, tolerance: float) -> None:
         problem, x, grid = self.problem, self.x, self.problem.grid
+        self.solved = problem.converged
         problem.linearize(x)
         with problem.timers("sensitivities"):
             value = problem.model(x, None, self.gradient)
@@ -74,6 +77,9 @@ class Optimizer(ABC):
         enough = 0.05 * self.predicted / max(self.leverage, 1e-300)  # f errs by leverage x tolerance
         tolerance = min(max(enough, TIGHTEST[problem.grid.device.precision]), LOOSEST)
         gain = self.value - read(problem.evaluate(trial, tolerance))[0]
+        if not problem.converged:
+            self.adapt(-math.inf)
+            return False
         if gain > 0:
             self.adapt(gain)
             self.x.copy_(trial)

@@ -8,9 +8,11 @@ Gradients and Hessian products here are multiplied by the number of voxels, so t
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from enum import Enum, auto
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -24,12 +26,21 @@ from cellsmith.topology.regularization import PhaseField
 from cellsmith.topology.slabs import mean_product, new_field
 from cellsmith.topology.symmetry import Symmetry
 from cellsmith.voxels import pointwise
+from cellsmith.voxels.cg import Outcome
 from cellsmith.voxels.element import Element
 from cellsmith.voxels.grid import Grid
+from cellsmith.voxels.homogenize import MOST_ITERATIONS, NotConverged
 from cellsmith.voxels.solver import Solver
 from cellsmith.voxels.stencil import total
 
-MOST_ITERATIONS = 300  # of one solve; a design that needs more is falling apart, and is judged as it stands
+# A solve that needs more goes on with care, since in single precision its running residual would drift.
+QUICK_ITERATIONS = 300
+
+
+class Effort(Enum):
+    QUICK = auto()  # trusts CG's running residual, for a limited number of iterations
+    CAREFUL = auto()  # ends on a true residual, as `homogenize` does
+    USUAL = auto()  # quick and, if that fails, careful
 
 
 @dataclass(frozen=True)
@@ -114,8 +125,24 @@ def _pull(
         out.store(voxel, out.load(voxel, inside & (add != 0)) + slope.load(voxel, inside) * energy, inside)
 
 
+def _balance(grid: Grid, loads: torch.Tensor) -> None:
+    """Take away the net force that rounding leaves, in proportion to each node's load.
+
+    No periodic field answers a net force, so CG would drift where loads nearly cancel, as along x itself.
+    """
+    own = grid.own(loads)
+    axes = tuple(range(-grid.dimension, 0))
+    sizes = own.abs()
+    net, gross = grid.ranks.sum_(torch.stack([own.sum(axes, keepdim=True), sizes.sum(axes, keepdim=True)]))
+    own.addcmul_(sizes, net / gross.clamp_min(torch.finfo(gross.dtype).tiny), value=-1)
+
+
 class Problem:
-    """`evaluate` solves at a point. `linearize` then keeps its Jacobian through later evaluations."""
+    """`evaluate` solves at a point. `linearize` then keeps its Jacobian through later evaluations.
+
+    `converged` tells whether every solve of the last `evaluate` or `product` met its tolerance. A caller must
+    drop a result that did not, or `warn_unless_converged`.
+    """
 
     def __init__(self, grid: Grid, formulation: Formulation, timers: Timers | None = None) -> None:
         self.grid, self.timers, self.laws = grid, timers or Timers(grid.device.where), formulation.laws
@@ -127,6 +154,7 @@ class Problem:
         weight = formulation.phase_field
         self.regularization = PhaseField(grid, weight, formulation.nodal) if weight else None
         self.evaluations = self.iterations = 0
+        self.converged = True
         self._work, self.slopes = new_field(grid), [new_field(grid) for _ in self.laws]
         self._volume_slope = new_field(grid) if formulation.goal.volume else None
         size, pairs = self._work.numel(), element.cases * (element.cases + 1) // 2
@@ -139,9 +167,13 @@ class Problem:
         # The response of the last evaluation, and that of the linearized point.
         self.response, self.base = grid.device.zeros(2, len(self.laws) * pairs + 1, dtype=torch.float64)
 
-    def evaluate(self, x: torch.Tensor, tolerance: float) -> torch.Tensor:
+    def evaluate(self, x: torch.Tensor, tolerance: float, effort: Effort = Effort.USUAL) -> torch.Tensor:
         """f(x). The tolerance is on the relative error of the tensors."""
         self.evaluations += 1
+        if not self.converged:  # a solve that failed may have run away, and is no start for another
+            for solver in self.solvers:
+                solver.u.zero_()
+        self.converged = True
         with self.timers("sensitivities"):
             y, volume, tensors = self.filter(x, self._work), self.response[-1:].zero_(), []
             for law, solver in zip(self.laws, self.solvers, strict=True):
@@ -149,13 +181,29 @@ class Problem:
                 self.grid.own(solver.scale).copy_(law.scale(y))
                 with self.timers("solve"):
                     solver.set_scale()
-                    self.iterations += int(
-                        self.symmetry.solve(solver, tolerance, MOST_ITERATIONS).iterations.sum()
-                    )
+                    self.converged &= self._solve(solver, tolerance, effort)
                 tensors.append(solver.tensor().view(-1)[self._upper])
             self.grid.ranks.sum_(volume)
             self.response[:-1] = torch.cat(tensors)
             return self.objective(self.response)[0] + self._regularize(x, self._work)
+
+    def _solve(self, solver: Solver, tolerance: float, effort: Effort) -> bool:
+        if effort is not Effort.CAREFUL:
+            solved = self._count(self.symmetry.solve(solver, tolerance, QUICK_ITERATIONS))
+            if solved or effort is Effort.QUICK:
+                return solved
+        return self._count(self.symmetry.solve(solver, tolerance, MOST_ITERATIONS, careful=True))
+
+    def _count(self, outcome: Outcome) -> bool:
+        """Add up a solve's iterations, and tell whether it converged."""
+        self.iterations += int(outcome.iterations.sum())
+        return bool(outcome.converged.all())
+
+    def warn_unless_converged(self, consequence: str, stacklevel: int = 1) -> None:
+        if not self.converged:
+            causes = "a Poisson ratio near 0.5, parts that barely touch, or single precision"
+            message = f"A solve did not converge, so {consequence}. The usual causes are {causes}."
+            warnings.warn(message, NotConverged, stacklevel=stacklevel + 1)
 
     def _regularize(self, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor | float:
         return self.regularization.add_gradient(x, out) if self.regularization else 0.0
@@ -221,6 +269,7 @@ class Problem:
         self, x: torch.Tensor, direction: torch.Tensor, out: torch.Tensor, tolerance: float
     ) -> torch.Tensor:
         """out = H direction. `x` must be the point that was evaluated and linearized last."""
+        self.converged = True
         with self.timers("sensitivities"):
             change, result = self.filter(direction, self._forced[-2]), self._forced[-1]
             weights = self.objective(self.base)[1]
@@ -250,12 +299,13 @@ class Problem:
         scale, loads, moves = self._forced[:3]
         self.grid.own(scale).copy_(self._work)
         for first in range(0, self.element.cases, len(loads)):
-            solver.loads(scale, loads, first)
+            _balance(self.grid, solver.loads(scale, loads, first))
             with self.timers("solve"):
-                outcome = solver.solve_forced(
-                    moves.zero_(), loads, tolerance, confirm=False, limit=MOST_ITERATIONS
-                )
-            self.iterations += int(outcome.iterations.sum())
+                solve = partial(solver.solve_forced, moves.zero_(), loads, tolerance)
+                solved = self._count(solve(confirm=False, limit=QUICK_ITERATIONS))
+                if not solved:
+                    solved = self._count(solve(confirm=True, limit=MOST_ITERATIONS))
+            self.converged &= solved
             solver.energies.contract(matrix[:, first : first + len(loads)], self._work, moves, add=first > 0)
         return self._work
 

@@ -12,6 +12,7 @@ import torch
 
 from cellsmith.core.ranks import Message
 from cellsmith.voxels.grid import Grid
+from cellsmith.voxels.labels import plane_runs
 
 
 def new_field(grid: Grid) -> torch.Tensor:
@@ -73,7 +74,19 @@ def swapped(grid: Grid, field: torch.Tensor, a: int, b: int) -> torch.Tensor:
 
 def to_host(grid: Grid, field: torch.Tensor) -> np.ndarray:
     """A copy of the whole field on the first of the grid's ranks, and an empty array on the others."""
-    return np.concatenate(grid.ranks.gather(field.cpu().numpy()) or [np.zeros(0)])
+    # NumPy asks for huge pages, so a large copy faults far less often than into PyTorch's memory.
+    own = np.empty(field.shape, torch.empty(0, dtype=field.dtype).numpy().dtype)
+    torch.from_numpy(own).copy_(field)
+    parts = grid.ranks.gather(own) or [np.zeros(0)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _uploaded(grid: Grid, source: np.ndarray, planes: np.ndarray) -> torch.Tensor:
+    """These planes of a host array, on the device. The host copies only a few at a time."""
+    field = grid.device.zeros(len(planes), *source.shape[1:], dtype=torch.float64)
+    for run in plane_runs(slice(0, len(planes)), source.shape):
+        field[run] = grid.device.tensor(source[planes[run]], torch.float64)
+    return field
 
 
 def _weights(old: int, new: int, shift: float, blur: float) -> tuple[np.ndarray, np.ndarray]:
@@ -100,7 +113,7 @@ def resampled(
     spans = [(int(around[a, 0]), int(around[b - 1, -1]) + 1) for a, b in itertools.pairwise(grid.cuts)]
     low, high = spans[grid.ranks.rank]
     if isinstance(source, np.ndarray):
-        field = grid.device.tensor(source[np.arange(low, high) % shape[0]], torch.float64)
+        field = _uploaded(grid, source, np.arange(low, high) % shape[0])
     else:
         field = window(*source, spans if source[0].ranks.size > 1 else [(low, high)])
     tables[0] = around[grid.slab] - low, weights[grid.slab]

@@ -10,6 +10,7 @@ import torch
 
 from cellsmith.core.device import choose_device
 from cellsmith.core.errors import InputError
+from cellsmith.core.memory import free_host_bytes
 from cellsmith.topology.symmetry import symmetrize
 from cellsmith.voxels.grid import Grid
 
@@ -43,7 +44,7 @@ def foam(shape: tuple[int, ...], volume: float) -> np.ndarray:
 
 
 def _check_size(shape: tuple[int, ...]) -> None:
-    if math.prod(shape) * READING_BYTES > choose_device("cpu").free_bytes():
+    if math.prod(shape) * READING_BYTES > free_host_bytes():
         raise InputError(f"its {' x '.join(map(str, shape))} values do not fit in the free memory")
 
 
@@ -88,4 +89,4 @@ def as_start(given: Any, dimension: int) -> np.ndarray | None:
         raise InputError(f"{name} must hold densities from 0 to 1; its values go from {low:g} to {high:g}")
     if high <= 0:
         raise InputError(f"{name} is all void, where nothing has a gradient")
-    return np.clip(start.astype(float, order="C"), 0, 1)
+    return np.clip(start, 0, 1, out=np.empty(start.shape))

@@ -89,14 +89,17 @@ class Symmetry:
     def average(self, field: torch.Tensor) -> torch.Tensor:
         return symmetrize(self.kind, self.grid, field, self.nodal)
 
-    def solve(self, solver: Solver, tolerance: float, limit: int) -> Outcome:
-        """Improve every case of `solver.u`. The solver's scale must have the symmetry."""
+    def solve(self, solver: Solver, tolerance: float, limit: int, careful: bool = False) -> Outcome:
+        """Improve every case of `solver.u`. The solver's scale must have the symmetry.
+
+        A `careful` solve ends on a true residual, and gives up where the precision cannot reach that.
+        """
         u, affine = solver.u, solver.operator.affine
         plain = affine.clone()
         for guest, (host, _) in self._guests.items():
             u[host] += u[guest]
             affine[host] += affine[guest]
-        outcome = solver.solve(tolerance, self.solved, confirm=False, limit=limit)
+        outcome = solver.solve(tolerance, self.solved, confirm=careful, impatient=careful, limit=limit)
         affine.copy_(plain)
         own = self.grid.own(u)
         for guest, (host, axis) in self._guests.items():

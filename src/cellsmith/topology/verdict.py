@@ -9,8 +9,10 @@ import torch
 from cellsmith.core.device import Device
 from cellsmith.core.ranks import Ranks
 from cellsmith.topology.goals import anisotropy
+from cellsmith.topology.logbook import measured
 from cellsmith.topology.objectives import Goal, Objective
-from cellsmith.topology.optimizers import Optimizer
+from cellsmith.topology.optimizers import Optimizer, read
+from cellsmith.topology.problem import Effort
 from cellsmith.topology.settings import Settings
 from cellsmith.topology.shapes import cavities
 from cellsmith.topology.targets import MODULI, miss
@@ -18,6 +20,8 @@ from cellsmith.voxels.homogenize import NotConverged, homogenize
 from cellsmith.voxels.properties import constants
 
 FLAT = 2.5  # the projected gradient times the number of voxels, below which a phase field has converged
+TOLERANCE = 1e-5  # of the tensor that is reported
+UNSOLVED = "The solve of the cell did not converge, so its properties may be far off."
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,11 @@ class Verdict:
 
 
 def shortfalls(settings: Settings, tensor: np.ndarray, volume: float) -> list[str]:
+    """A phase field trades its target against the interface, so it cannot miss that."""
     gaps = {}
-    if settings.target is not None:
+    if settings.target is not None and not settings.phase_field:
         gaps["misses its target"] = miss(settings.element, tensor, settings.target)
-    elif settings.symmetry == "isotropic" and tensor.any():
+    if settings.target is None and settings.symmetry == "isotropic" and tensor.any():
         gaps["departs from isotropy"] = anisotropy(settings.element, tensor)
     if settings.volume:
         gaps[f"misses the volume {settings.volume:g}"] = abs(volume / settings.volume - 1)
@@ -50,20 +55,26 @@ def shortfalls(settings: Settings, tensor: np.ndarray, volume: float) -> list[st
     ]
 
 
-def judge_grey(settings: Settings, optimizer: Optimizer, tensor: np.ndarray, volume: float) -> Verdict:
-    """The phase-field problem trades the target against the interface, so it need only be stationary."""
-    steep = f"The projected gradient is still {optimizer.steepest:.3g}, and converged is under {FLAT}."
-    return Verdict(
-        tensor.tolist(), volume, optimizer.value, optimizer.value, [steep] * (optimizer.steepest >= FLAT)
-    )
+def judge_grey(settings: Settings, optimizer: Optimizer) -> Verdict:
+    """The descent's solves may be loose, so the figures come from one more."""
+    problem = optimizer.problem
+    value, *response = read(problem.evaluate(optimizer.x, TOLERANCE, Effort.CAREFUL), problem.response)
+    tensor, volume = measured(settings, np.array(response))
+    lacks = shortfalls(settings, tensor, volume)
+    if optimizer.steepest >= FLAT:
+        steepest = f"{optimizer.steepest:.3g}"
+        lacks.append(f"The projected gradient is still {steepest}, and converged is under {FLAT}.")
+    if not (optimizer.solved and problem.converged):
+        lacks.append(UNSOLVED)
+    return Verdict(tensor.tolist(), volume, value, value, lacks)
 
 
-def _objective(settings: Settings, tensor: np.ndarray, device: Device) -> float:
+def _objective(settings: Settings, tensor: np.ndarray) -> float:
     """What the user asked to be least or greatest, in their units."""
     if settings.target is not None:
         return miss(settings.element, tensor, settings.target) ** 2
     if settings.objective:
-        return float(settings.objective(device.tensor(tensor, torch.float64)).detach())
+        return float(settings.objective(torch.tensor(tensor)).detach())
     found = constants(tensor, settings.element.elastic)
     names = (
         [MODULI[settings.maximize]]
@@ -79,13 +90,15 @@ def judge_cell(
     with warnings.catch_warnings(action="ignore", category=NotConverged):
         found = homogenize(
             solid, {0: "void", 1: settings.solid}, spacing=settings.spacing, plane=settings.plane,
-            device=device.where, precision=device.precision, ranks=ranks,
+            tolerance=TOLERANCE, device=device.where, precision=device.precision, ranks=ranks,
         )  # fmt: skip
     tensor, volume = found.tensor, int(np.count_nonzero(solid)) / solid.size
     lacks = shortfalls(settings, tensor, volume)
-    lacks += ["The solid does not join its neighbours in every direction."] * (not joined)
-    lacks += ["The solve of the cell did not converge."] * (not found.converged)
+    if not joined:
+        lacks.append("The solid does not join its neighbours in every direction.")
+    if not found.converged:
+        lacks.append(UNSOLVED)
     z = device.tensor([*tensor[np.triu_indices(len(tensor))] / settings.unit, volume], torch.float64)
     score = float(Objective(goal, device, 1)(z)[0].nan_to_num(1e300, 1e300))
-    value = _objective(settings, tensor, device)
+    value = _objective(settings, tensor)
     return Verdict(tensor.tolist(), volume, value, score, lacks, joined, cavities(solid))

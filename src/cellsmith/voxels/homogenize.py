@@ -25,13 +25,14 @@ from cellsmith.voxels.result import Homogenized
 from cellsmith.voxels.solver import Progress, Solver, solver_bytes
 
 MOST_VOXELS = 2**33
+MOST_ITERATIONS = 5000  # of one load case, unless the user says otherwise
 HOST_BYTES = 16  # a voxel of the whole image, while labels are counted and pieces found
 SLENDER_CONTRAST = 300  # from here, the stiff phase stands as it would in void
 FLOOR = 1e-6  # a diagonal entry below this share of the softest phase has the tolerance of one that large
 
 
 class NotConverged(RuntimeWarning):
-    pass
+    """A solve ended above its tolerance, and what follows from it is approximate."""
 
 
 def check_size(
@@ -101,11 +102,20 @@ def _build(cell: Cell, device: Device, ranks: Ranks, fft: bool) -> Solver:
 
 
 def homogenize(
-    labels: Any, phases: Mapping[Any, Any] | Iterable[str], *, spacing: Any = None, plane: str | None = None,
-    tolerance: float = 1e-5, max_iterations: int = 5000, preconditioner: str = "auto", load: Any = None,
-    device: Any = None, precision: str = "single", ranks: Ranks = ALONE,
+    labels: Any,
+    phases: Mapping[Any, Any] | Iterable[str],
+    *,
+    spacing: Any = None,
+    plane: str | None = None,
+    tolerance: float = 1e-5,
+    max_iterations: int = MOST_ITERATIONS,
+    preconditioner: str = "auto",
+    load: Any = None,
+    device: Any = None,
+    precision: str = "single",
+    ranks: Ranks = ALONE,
     progress: Progress | None = None,
-) -> Homogenized:  # fmt: skip
+) -> Homogenized:
     """Homogenize `labels` [x, y(, z)], whose `phases` are "void", {"E": ..., "nu": ...} or {"k": ...}.
 
     `tolerance` is the relative error allowed in the tensor. With a `load`, which is a case such as "xx" or a
