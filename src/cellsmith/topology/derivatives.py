@@ -1,5 +1,6 @@
 """The phase-field problem as a function with derivatives, for optimizers of the user's own."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,10 @@ import torch
 
 from cellsmith.core.device import choose_device
 from cellsmith.core.errors import InputError
+from cellsmith.core.keywords import known_keywords
 from cellsmith.topology import plan
 from cellsmith.topology.goals import goal_of
+from cellsmith.topology.objectives import TensorFunction
 from cellsmith.topology.problem import Problem
 from cellsmith.topology.settings import Settings
 from cellsmith.topology.slabs import new_field
@@ -18,21 +21,51 @@ TOLERANCES = {"single": 1e-8, "double": 1e-16}
 
 
 class DesignProblem:
-    """f(density) = misfit + phase_field x interface energy. The options are those of `design`.
+    """f(density) = misfit + phase_field x interface energy. The options mean what they do in `design`.
 
     Tensors give float64 tensors on their own device. Arrays, which may be flat, give arrays.
     `tolerance` is the solves' relative error in energy; derivatives are good to its square root. A solve
     that does not reach it gives a `NotConverged` warning.
     """
 
+    @known_keywords
     def __init__(
-        self, grid: Sequence[int], target: Any = None, *, phase_field: float = 1.0,
-        tolerance: float | None = None, device: Any = None, precision: str = "single", **options: Any,
-    ) -> None:  # fmt: skip
-        self.settings = settings = Settings.of(grid, target=target, phase_field=phase_field, **options)
-        chosen, stages = choose_device(device, precision), plan.stages(settings, 0, started=True)
-        if settings.symmetry != "none" or not settings.phase_field:
-            raise InputError("a DesignProblem needs a phase_field weight, and takes no symmetry")
+        self,
+        grid: Sequence[int],
+        target: Any = None,
+        *,
+        maximize: str | None = None,
+        minimize: str | None = None,
+        objective: TensorFunction | None = None,
+        volume: float | None = None,
+        solid: Any = None,
+        spacing: Any = None,
+        plane: str | None = None,
+        density: str | None = None,
+        phase_field: float = 1.0,
+        tolerance: float | None = None,
+        device: Any = None,
+        precision: str = "single",
+    ) -> None:
+        if phase_field is None:
+            raise InputError("a DesignProblem needs a phase_field weight")
+        if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 < tolerance < 1):
+            raise InputError(f"the tolerance must lie between 0 and 1; got {tolerance!r}")
+        self.settings = settings = Settings.of(
+            grid,
+            target=target,
+            maximize=maximize,
+            minimize=minimize,
+            objective=objective,
+            volume=volume,
+            solid=solid,
+            spacing=spacing,
+            plane=plane,
+            density=density,
+            phase_field=phase_field,
+        )
+        chosen = choose_device(device, precision)
+        stages = plan.stages(settings, 0, started=True)
         plan.check_memory(settings, stages, chosen, ALONE)
         self.tolerance = tolerance or TOLERANCES[chosen.precision]
         self._grid = plan.grid_of(settings, settings.grid, chosen, ALONE)

@@ -13,6 +13,7 @@ import torch
 
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
+from cellsmith.core.keywords import known_keywords
 from cellsmith.core.ranks import Ranks
 from cellsmith.topology import plan
 from cellsmith.topology.checkpoint import Checkpoint, State, holding
@@ -20,6 +21,7 @@ from cellsmith.topology.finishing import Finisher, binary
 from cellsmith.topology.goals import goal_of
 from cellsmith.topology.logbook import Logbook, Progress, measured
 from cellsmith.topology.newton import Newton
+from cellsmith.topology.objectives import TensorFunction
 from cellsmith.topology.optimizers import Linearized, Optimizer
 from cellsmith.topology.problem import Problem
 from cellsmith.topology.result import Design
@@ -29,6 +31,7 @@ from cellsmith.topology.slabs import new_field, resampled, to_host
 from cellsmith.topology.starts import as_start
 from cellsmith.topology.verdict import FLAT, Verdict, judge_cell, judge_grey, shortfalls
 from cellsmith.voxels.grid import ALONE
+from cellsmith.voxels.homogenize import check_hooks
 
 MOST_REJECTIONS = 12  # in a row
 SLOW = 0.01  # a shaping stage ends when three steps gain less than this share
@@ -43,9 +46,28 @@ class MissedTarget(RuntimeWarning):
     """The best cell that was found falls short of what was asked."""
 
 
+@known_keywords
 def design(
     grid: Sequence[int],
     *,
+    target: Any = None,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    objective: TensorFunction | None = None,
+    volume: float | None = None,
+    solid: Any = None,
+    spacing: Any = None,
+    plane: str | None = None,
+    symmetry: str | None = None,
+    min_feature: float | None = None,
+    tolerance: float | None = None,
+    attempts: int | None = None,
+    seed: int | None = None,
+    phase_field: float | None = None,
+    density: str | None = None,
+    optimizer: str | None = None,
+    max_evaluations: int | None = None,
+    frames: int | None = None,
     start: Any = None,
     device: Any = None,
     precision: str = "single",
@@ -54,29 +76,53 @@ def design(
     resume: bool = False,
     stop: Callable[[], bool] | None = None,
     progress: Progress | None = None,
-    **options: Any,
 ) -> Design:
     """Design a periodic cell of `grid` voxels, by default one that is 0/1, in one piece and on target.
 
     Give one of `target` ({"K": ..., "G": ...}, {"E": ..., "nu": ...}, {"k": ...}, a Voigt matrix or a file),
     `maximize`, `minimize`, and `objective`, a differentiable PyTorch function of the tensor, to be minimized.
-    The other options are the fields of `Settings`. A result that misses gives a `MissedTarget` warning.
+    An option left at None has the default in `Settings`. A result that misses gives a `MissedTarget` warning.
 
     The run keeps the file `checkpoint` current, and with `resume` goes on from it. Once `stop()` is true, it
     saves and raises `Interrupted`. With several `ranks`, only the first one's result holds the density.
     """
-    settings, chosen = Settings.of(grid, **options), choose_device(device, precision)
+    settings = Settings.of(
+        grid,
+        target=target,
+        maximize=maximize,
+        minimize=minimize,
+        objective=objective,
+        volume=volume,
+        solid=solid,
+        spacing=spacing,
+        plane=plane,
+        symmetry=symmetry,
+        min_feature=min_feature,
+        tolerance=tolerance,
+        attempts=attempts,
+        seed=seed,
+        phase_field=phase_field,
+        density=density,
+        optimizer=optimizer,
+        max_evaluations=max_evaluations,
+        frames=frames,
+        start=start,
+    )
+    check_hooks(ranks, stop=stop, progress=progress)
+    chosen = choose_device(device, precision)
     plan.check_memory(settings, plan.stages(settings, 0, start is not None), chosen, ranks)
-    if resume and not checkpoint:
+    if not isinstance(checkpoint, str | Path | None):
+        raise InputError(f"checkpoint must be a file's name; got {checkpoint!r}")
+    if resume and checkpoint is None:
         raise InputError("resume needs the checkpoint to go on from")
     first = as_start(start, len(settings.grid))
     stored = described(settings, first, chosen)
-    saver = Checkpoint(Path(checkpoint) if checkpoint else None, stored, stop, chosen, ranks)
-    with holding(saver.path, options | {"start": start}, ranks):
+    saver = Checkpoint(None if checkpoint is None else Path(checkpoint), stored, stop, chosen, ranks)
+    with holding(saver.path, {"start": start, "target": target, "solid": solid}, ranks):
         state = saver.load() if resume else State()
         result = Run(Logbook(settings, saver, state, progress), first).complete()
     if not result.converged:
-        warnings.warn(" ".join(result.shortfalls), MissedTarget, stacklevel=2)
+        warnings.warn(" ".join(result.shortfalls), MissedTarget, stacklevel=3)
     return result
 
 

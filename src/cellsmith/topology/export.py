@@ -11,6 +11,7 @@ import numpy as np
 
 from cellsmith.core.claim import claiming
 from cellsmith.core.errors import InputError
+from cellsmith.core.keywords import known_keywords
 from cellsmith.core.memory import free_host_bytes
 from cellsmith.core.output import replacing
 from cellsmith.topology.result import Design
@@ -23,6 +24,7 @@ MOST_VOXELS = 2**31  # of the tiled block
 BYTES = {".stl": 8, ".vti": 11, ".npy": 1, ".png": 6}  # of memory, for each of them
 
 
+@known_keywords
 def export(
     design: Design | str | Path,
     path: str | Path,
@@ -59,10 +61,12 @@ def _write(
     suffix = path.suffix.lower()
     solid, spacing = design.solid, np.array(design.settings["spacing"])
     for name, length in (("size", size), ("thickness", thickness)):
-        if length is not None and not 1e-20 < length < 1e20:
+        if length is not None and not (isinstance(length, numbers.Real) and 1e-20 < length < 1e20):
             raise InputError(f"the {name} must be a positive length; got {length}")
     if (one_piece or thickness) and suffix != ".stl":
         raise InputError("one_piece and thickness are options of .stl")
+    if size and suffix not in (".stl", ".vti"):
+        raise InputError(f"size is an option of .stl and .vti; a {suffix} file holds no lengths")
     if thickness and solid.ndim == 3:
         raise InputError("thickness is for 2D cells, which are extruded, and this one is 3D")
     counts = _counts(

@@ -74,7 +74,7 @@ class DesignJob:
             )
         if not (self.resume and self.output.exists()) or (unfinished and self.overwrite):
             return None
-        settings = Settings.of(**{name: value for name, value in options.items() if name != "start"})
+        settings = Settings.of(**options)
         wanted = described(settings, as_start(options["start"], len(settings.grid)), self.device)
         try:
             result = Design.load(self.output)

@@ -134,7 +134,8 @@ class Design(Effective):
                 settings=json.loads(about["settings"]), history=history, frames=arrays.get("frames"),
             )  # fmt: skip
         except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
-            raise InputError(f"{path} is not a design that this release reads: {error}") from error
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"{path} is not a design that this release reads: {cause}") from error
 
     def headline(self) -> list[str]:
         """What the cell is, and how well it meets its goal."""

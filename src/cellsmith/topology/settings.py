@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,7 +14,7 @@ from cellsmith.topology.symmetry import exchanges, symmetric_tensor
 from cellsmith.topology.targets import MODULI, check_target, from_moduli, miss, parse_solid, parse_target
 from cellsmith.voxels.cell import as_spacing
 from cellsmith.voxels.element import Element
-from cellsmith.voxels.homogenize import MOST_VOXELS
+from cellsmith.voxels.homogenize import MOST_VOXELS, as_plane
 from cellsmith.voxels.phases import Material
 from cellsmith.voxels.properties import mean_moduli
 
@@ -60,10 +61,11 @@ class Settings:
     frames: int = 0
 
     @classmethod
-    def of(cls, grid: Any, **options: Any) -> "Settings":
-        if unknown := set(options) - {field.name for field in fields(cls)}:
-            raise TypeError(f"unknown option {sorted(unknown)[0]!r}")
+    def of(cls, grid: Any, *, start: Any = None, **options: Any) -> "Settings":
+        """An option that is None takes its default. Of the `start`, it matters only whether there is one."""
         given = {name: _checked(name, value) for name, value in options.items() if value is not None}
+        if start is not None and {"seed", "phase_field"} <= given.keys():
+            raise InputError("seed has no effect on a phase field that is given its start")
         aims = [name for name in ("target", "maximize", "minimize", "objective") if name in given]
         if len(aims) != 1:
             cause = f"not {' and '.join(aims)}" if aims else "as in --target K=0.1,G=0.05"
@@ -85,6 +87,7 @@ class Settings:
         given["spacing"] = as_spacing(given.get("spacing"), len(shape))
         settings = cls(shape, **given)
         settings._check_combinations()
+        settings._check_effects(given.keys())
         settings._check_symmetry()
         if settings.target is not None:
             check_target(settings.target, settings.solid_tensor, elastic, settings.volume)
@@ -129,8 +132,6 @@ class Settings:
     def _check_combinations(self) -> None:
         if self.maximize and not self.volume:
             raise InputError("maximize needs a volume, or the answer is a solid block")
-        if self.plane == "stress" and len(self.grid) == 3:
-            raise InputError("plane stress is for 2D grids, and this one is 3D")
         if self.phase_field and self.min_feature:
             raise InputError("min_feature is for 0/1 cells; the phase-field optimum is grey and has none")
         if self.density and not self.phase_field:
@@ -143,6 +144,19 @@ class Settings:
             raise InputError(
                 f"min_feature {self.min_feature:g} is less than a voxel ({min(self.spacing):g}); it is in the"
                 " units of the spacing"
+            )
+
+    def _check_effects(self, given: Collection[str]) -> None:
+        """Refuse the options with a default that were given where nothing reads them."""
+        if "plane" in given:
+            as_plane(self.plane, self.element)
+        if "attempts" in given and self.phase_field and self.attempts > 1:
+            raise InputError("attempts is for 0/1 cells; the phase-field problem has one start")
+        on_target = self.target is not None and (not self.phase_field or self.symmetry != "none")
+        if "tolerance" in given and not (on_target or self.volume or self.symmetry == "isotropic"):
+            raise InputError(
+                "tolerance is the miss allowed in a 0/1 cell's target, in a volume or in a symmetry,"
+                " and this design has none of them"
             )
 
     def _check_symmetry(self) -> None:

@@ -79,7 +79,8 @@ def as_start(given: Any, dimension: int) -> np.ndarray | None:
         given = getattr(given, "density", given)
         start = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
     except (OSError, ValueError, EOFError, RuntimeError, AttributeError) as error:
-        raise InputError(f"cannot read {name} (.npy or NetCDF): {error}") from error
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {name} (.npy or NetCDF): {cause}") from error
     if start.dtype.kind not in "biuf" or start.ndim != dimension or not start.size:
         raise InputError(
             f"{name} must be a {dimension}D array of numbers; it is {start.shape} of {start.dtype}"

@@ -87,11 +87,18 @@ def _objective(settings: Settings, tensor: np.ndarray) -> float:
 def judge_cell(
     settings: Settings, goal: Goal, solid: np.ndarray, joined: bool, device: Device, ranks: Ranks
 ) -> Verdict:
+    planar = solid.ndim == 2 and settings.element.elastic
     with warnings.catch_warnings(action="ignore", category=NotConverged):
         found = homogenize(
-            solid, {0: "void", 1: settings.solid}, spacing=settings.spacing, plane=settings.plane,
-            tolerance=TOLERANCE, device=device.where, precision=device.precision, ranks=ranks,
-        )  # fmt: skip
+            solid,
+            {0: "void", 1: settings.solid},
+            spacing=settings.spacing,
+            plane=settings.plane if planar else None,
+            tolerance=TOLERANCE,
+            device=device.where,
+            precision=device.precision,
+            ranks=ranks,
+        )
     tensor, volume = found.tensor, int(np.count_nonzero(solid)) / solid.size
     lacks = shortfalls(settings, tensor, volume)
     if not joined:

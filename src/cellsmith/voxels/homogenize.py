@@ -1,9 +1,10 @@
 """The effective stiffness or conductivity of a periodic, labelled image."""
 
 import math
+import numbers
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
+from cellsmith.core.keywords import known_keywords
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
 from cellsmith.voxels.cell import Cell, as_labels, as_spacing, solver_order
@@ -63,11 +65,31 @@ def _choice(name: str, given: Any, choices: Sequence[str]) -> str:
     return text
 
 
-def _check_options(tolerance: float, limit: int, plane: str, method: str, axes: int, ranks: Ranks) -> None:
-    if not 0 < tolerance < 1 or limit < 1:
-        raise InputError("the tolerance must lie between 0 and 1, and the iteration limit be at least 1")
-    if plane == "stress" and axes == 3:
-        raise InputError("plane stress is for 2D images, and this one is 3D")
+def as_plane(given: Any, element: Element) -> str:
+    if given is None:
+        return "strain"
+    plane = _choice("plane", given, ("strain", "stress"))
+    if element.dimension == 3:
+        raise InputError(f"plane {plane} is for 2D cells, and this one is 3D")
+    if not element.elastic:
+        raise InputError(f"plane {plane} is for a stiffness, and this is a conductivity")
+    return plane
+
+
+def check_hooks(ranks: Ranks, **functions: Callable[..., object] | None) -> None:
+    """Refuse now what would otherwise fail in mid-run."""
+    if not isinstance(ranks, Ranks):
+        raise InputError(f"ranks must be those that `join` returns; got {ranks!r}")
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise InputError(f"{name} must be a function; got {function!r}")
+
+
+def _check_options(tolerance: float, limit: int, method: str, ranks: Ranks) -> None:
+    if not (isinstance(tolerance, numbers.Real) and 0 < tolerance < 1):
+        raise InputError(f"the tolerance must lie between 0 and 1; got {tolerance!r}")
+    if not (isinstance(limit, numbers.Integral) and limit >= 1):
+        raise InputError(f"max_iterations must be a whole number, at least 1; got {limit!r}")
     if method == "fft" and ranks.size > 1:
         raise InputError("the fft preconditioner runs on one rank; choose auto or multigrid")
 
@@ -101,6 +123,7 @@ def _build(cell: Cell, device: Device, ranks: Ranks, fft: bool) -> Solver:
     return solver
 
 
+@known_keywords
 def homogenize(
     labels: Any,
     phases: Mapping[Any, Any] | Iterable[str],
@@ -123,11 +146,13 @@ def homogenize(
     precision is repeated in double. One that does not converge gives a `NotConverged` warning.
     """
     labels, materials, chosen = as_labels(labels), parse_phases(phases), choose_device(device, precision)
-    edges, plane = as_spacing(spacing, labels.ndim), _choice("plane", plane or "strain", ("strain", "stress"))
+    edges = as_spacing(spacing, labels.ndim)
     method = _choice("preconditioner", preconditioner, ("auto", "multigrid", "fft"))
     element = Element(labels.ndim, are_elastic(materials))
+    plane = as_plane(plane, element)
     macroscopic = None if load is None else as_load(load, element)
-    _check_options(tolerance, max_iterations, plane, method, labels.ndim, ranks)
+    check_hooks(ranks, progress=progress)
+    _check_options(tolerance, max_iterations, method, ranks)
     extra = 0 if load is None else 4 * element.cases * chosen.dtype.itemsize
     check_size(labels.shape, element.elastic, chosen, ranks, edges, extra, method == "fft")
     timers = Timers(chosen.where)
@@ -146,10 +171,10 @@ def homogenize(
     if not (converged := bool(outcome.converged.all())):
         cause = "allow more iterations" if max_iterations in outcome.iterations else "loosen the tolerance"
         cell.notes.append(f"The solve did not converge, so the diagonal is only an upper bound; {cause}.")
-        warnings.warn(cell.notes[-1], NotConverged, stacklevel=2)
+        warnings.warn(cell.notes[-1], NotConverged, stacklevel=3)
     settings = {
-        "shape": list(labels.shape), "spacing": list(edges), "plane": plane, "tolerance": tolerance,
-        "max_iterations": max_iterations, "preconditioner": "fft" if fft else "multigrid",
+        "shape": list(labels.shape), "spacing": list(edges), "plane": plane, "tolerance": float(tolerance),
+        "max_iterations": int(max_iterations), "preconditioner": "fft" if fft else "multigrid",
         "precision": (solver.grid.device if solver else chosen).precision, "device": str(chosen),
         "ranks": ranks.size, "load": None if macroscopic is None else macroscopic.tolist(),
     }  # fmt: skip

@@ -32,9 +32,16 @@ def _open(
     path: Path, shape: Sequence[int] | None, dtype: str | None, variable: str | None, known: Collection[int]
 ) -> AbstractContextManager[Source]:
     suffix = path.suffix.lower()
+    container = suffix in CONTAINERS and not path.is_dir()
+    if variable is not None and (not container or suffix == ".npy"):
+        raise InputError("it has only one array, so there is no --variable to choose")
+    if container or path.is_dir() or suffix in TIFFS + PICTURES:
+        for name, value in (("--shape", shape), ("--dtype", dtype)):
+            if value is not None:
+                raise InputError(f"{name} is for raw bytes, and this file says what it holds")
     if path.is_dir():
         return open_folder(path, known)
-    if suffix in CONTAINERS:
+    if container:
         return CONTAINERS[suffix](path, variable)
     if suffix in TIFFS + PICTURES:
         return open_picture(path, known)
@@ -64,15 +71,13 @@ def read_image(
             source = stack.enter_context(_open(path, shape, dtype, variable, known))
         if len(source.shape) not in (2, 3) or 0 in source.shape:
             raise InputError(f"{path} holds an array of shape {source.shape}; labels must be 2D or 3D")
-        stored = re.sub(r"[\s,]", "", axes).lower() if axes else source.axes
+        stored = source.axes if axes is None else re.sub(r"[\s,]", "", axes).lower()
         if sorted(stored) != [*forward(source.shape)]:
             raise InputError(
                 f"--axes must be an order of {forward(source.shape)} for this image, not {axes!r}"
             )
         order = [stored.index(axis) for axis in sorted(stored)]
         found = tuple(source.shape[axis] for axis in order)
-        if shape and tuple(shape) != found and not axes:
-            raise InputError(f"--shape is for raw bytes; {path} has its own shape, {found}")
         if admit is not None:
             admit(found)
         with reading(path):

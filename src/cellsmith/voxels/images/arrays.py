@@ -22,7 +22,7 @@ def open_raw(path: Path, shape: Sequence[int] | None, dtype: str | None) -> Iter
     size = path.stat().st_size
     if not shape or len(shape) not in (2, 3) or min(shape) < 1:
         raise InputError(f"raw bytes need --shape NX NY [NZ]; the file has {size:,} bytes")
-    name = dtype or "uint8"
+    name = "uint8" if dtype is None else dtype
     kind, voxels = np.dtype(name.lower() if len(name) > 3 else name), math.prod(shape)  # H and h differ
     if size != voxels * kind.itemsize:
         fits = {1: "uint8", 2: "uint16", 4: "int32 or float32", 8: "float64"}.get(size / voxels)  # type: ignore[call-overload]
@@ -43,9 +43,12 @@ def _kept(shape: Sequence[int]) -> list[int]:
 
 def _pick(shapes: Mapping[str, Sequence[int]], variable: str | None) -> str:
     images = [name for name, shape in shapes.items() if len(_kept(shape)) in (2, 3)]
-    wanted = variable.lstrip("/") if variable else DESIGN_VARIABLE if len(images) != 1 else images[0]
+    usual = images[0] if len(images) == 1 else DESIGN_VARIABLE
+    wanted = usual if variable is None else variable.lstrip("/")
     if wanted not in shapes:
-        asked = f"it has no variable {variable!r}" if variable else "choose the labels with --variable"
+        asked = (
+            "choose the labels with --variable" if variable is None else f"it has no variable {variable!r}"
+        )
         raise InputError(f"{asked}; its 2D and 3D arrays are: {', '.join(images[:20]) or 'none'}")
     return wanted
 
