@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import cc3d
 import numpy as np
@@ -14,6 +15,8 @@ from cellsmith.voxels.labels import CACHED_VOXELS, look_up, plane_runs
 # A shift by whole cells is one integer, with a signed digit of this base for each axis, so that shifts add
 # as numbers do. A piece would have to wind through half as many cells to overflow a digit.
 SHIFT_BASE = 1 << 20
+FACE_NEIGHBOURS: dict[int, Literal[4, 6]] = {2: 4, 3: 6}
+NODE_NEIGHBOURS: dict[int, Literal[8, 26]] = {2: 8, 3: 26}
 Links = dict[int, list[tuple[int, int]]]  # for a part: each part that it touches, and that one's shift
 
 
@@ -42,7 +45,7 @@ class Pieces:
 
 def find_parts(solid: np.ndarray, faces: bool) -> tuple[np.ndarray, int]:
     """Number what is connected in a block that does not repeat, and count it."""
-    neighbours = 2 * solid.ndim if faces else 3**solid.ndim - 1
+    neighbours = (FACE_NEIGHBOURS if faces else NODE_NEIGHBOURS)[solid.ndim]
     # As bytes: cc3d 4.1's route for booleans is no faster, and runs out of labels on some odd shapes.
     return cc3d.connected_components(solid.view(np.uint8), connectivity=neighbours, return_N=True)
 

@@ -24,7 +24,7 @@ def cached_runs(image: np.ndarray) -> Iterator[slice]:
 def count_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted values and their counts, as from `np.unique`. Only a run with a new value is sorted."""
     stored = labels.transpose(np.argsort(np.abs(labels.strides))[::-1])
-    totals: Counter[np.generic] = Counter()
+    totals: Counter[float] = Counter()
     for run in cached_runs(stored):
         counts = {value: int(np.count_nonzero(stored[run] == value)) for value in totals}
         if sum(counts.values()) < stored[run].size:
