@@ -1,23 +1,61 @@
 """The host's free memory. This imports no PyTorch, so commands without a device can ask too."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+OWN_GROUPS = Path("/proc/self/cgroup")
+GROUPS = Path("/sys/fs/cgroup")
+
+
+class _Files(NamedTuple):
+    """Where a version of Linux's control groups keeps its figures."""
+
+    folder: str
+    limit: str
+    usage: str
+    cached: tuple[str, str]  # entries of memory.stat: pages of files, which are given back on demand
+
+
+VERSION_1 = _Files(
+    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+)
+VERSION_2 = _Files("", "memory.max", "memory.current", ("active_file", "inactive_file"))
+
 
 def free_host_bytes() -> int:
-    return min(psutil.virtual_memory().available, _container_bytes(), _address_bytes())
+    return max(min([psutil.virtual_memory().available, *_group_bytes(), *_address_bytes()]), 0)
 
 
-def _container_bytes() -> int:
-    """The control group's memory limit, which psutil does not see."""
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else "max"
-    return 2**63 if text == "max" else int(text)
+def _group_bytes() -> Iterator[int]:
+    """What is left in each control group around this process. Containers and Slurm set those limits."""
+    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        files = VERSION_1 if controllers else VERSION_2
+        own = Path(name.lstrip("/"))
+        for group in (own, *own.parents):
+            yield from _left_in(GROUPS / files.folder / group, files)
 
 
-def _address_bytes() -> int:
+def _left_in(group: Path, files: _Files) -> Iterator[int]:
+    try:
+        limit = (group / files.limit).read_text().strip()
+        if limit == "max":
+            return
+        usage = int((group / files.usage).read_text())
+        counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    except OSError:  # a container sees only some of the groups around it
+        return
+    yield int(limit) - usage + sum(int(counts.get(name, 0)) for name in files.cached)
+
+
+def _address_bytes() -> Iterator[int]:
     """What is left under `ulimit -v`, which some schedulers set."""
     process = psutil.Process()
     limit = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(process, "rlimit") else -1
-    return 2**63 if limit < 0 else limit - process.memory_info().vms
+    if limit >= 0:
+        yield limit - process.memory_info().vms
