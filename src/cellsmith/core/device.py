@@ -1,7 +1,7 @@
 """Where the work runs, and in which precision."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -27,6 +27,10 @@ def native_lanes(where: torch.device) -> int:
 class Device:
     where: torch.device
     dtype: torch.dtype  # of features and fields; sums and optimizer state are float64 regardless
+    automatic: bool = field(default=False, compare=False)  # nobody asked for it, so a job may leave it
+
+    def on_cpu(self) -> "Device":
+        return replace(self, where=torch.device("cpu"))
 
     @property
     def triton(self) -> bool:
@@ -61,19 +65,24 @@ class Device:
         return f"CPU, {threads} thread{'s' * (threads != 1)}"
 
 
-def choose_device(name: str | torch.device | None = None, precision: str = "single") -> Device:
-    """`name` is cpu, cuda (ROCm too) or cuda:N. None and auto take a GPU where there is one."""
+def choose_device(name: str | torch.device | Device | None = None, precision: str = "single") -> Device:
+    """`name` is cpu, cuda (ROCm too) or cuda:N. None and auto take a GPU where there is one.
+
+    This does not start the GPU, which `trust.place` may yet pass over.
+    """
     if (precision := str(precision).strip().lower()) not in PRECISIONS:
         raise InputError(f"unknown precision {precision!r}; choose single or double")
-    text = str(name or "auto").strip().lower()
-    if text == "auto":
-        text = "cuda" if torch.cuda.is_available() else "cpu"
-    if text == "cpu":
-        return Device(torch.device("cpu"), PRECISIONS[precision])
+    dtype = PRECISIONS[precision]
+    if isinstance(name, Device):
+        return replace(name, dtype=dtype)
+    text = str("auto" if name is None else name).strip().lower()
+    automatic = text == "auto"
+    if text == "cpu" or (automatic and not torch.cuda.device_count()):
+        return Device(torch.device("cpu"), dtype)
     kind, _, number = text.partition(":")
-    if kind != "cuda" or not (number or "0").isdigit():
+    if not automatic and (kind != "cuda" or not (number or "0").isdigit()):
         raise InputError(f"unknown device {name!r}; choose auto, cpu, cuda (also for ROCm) or cuda:N")
     if int(number or 0) >= torch.cuda.device_count():
         raise InputError(f"device {text} was asked for, but PyTorch sees {torch.cuda.device_count()} GPUs")
-    index = int(number) if number else torch.cuda.current_device()
-    return Device(torch.device("cuda", index), PRECISIONS[precision])
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return Device(torch.device("cuda", int(number or current)), dtype, automatic)

@@ -1,5 +1,7 @@
-"""The processes of one job under `torchrun`, with one device each: NCCL joins GPUs, and Gloo joins CPUs.
+"""The processes of one job under `torchrun`, with one device each.
 
+NCCL carries tensors between GPUs, and Gloo all else. NCCL starts at the first such tensor, so ranks that
+exchange none, as in a job of atoms, may share a card.
 A job that runs alone is `Ranks()`, whose methods return at once, without importing `torch.distributed`.
 """
 
@@ -8,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from importlib import import_module
 from typing import Any
@@ -16,8 +18,8 @@ from typing import Any
 import torch
 
 from cellsmith.core.device import Device, choose_device
+from cellsmith.core.loop import PATIENCE_SECONDS, release_graphs
 
-PATIENCE = timedelta(minutes=30)  # with a rank that is alive but silent; a dead one is noticed at once
 Message = tuple[torch.Tensor, int]  # a contiguous tensor, and the other rank
 
 
@@ -31,8 +33,16 @@ class Ranks:
     @contextmanager
     def talking(self) -> Iterator[Any]:
         """Yield `torch.distributed`. Its failures become a `ConnectionError` that says what happened."""
+        dist = import_module("torch.distributed")
         try:
-            yield import_module("torch.distributed")
+            yield dist
+        except torch.OutOfMemoryError:
+            raise
+        except dist.DistBackendError as error:
+            cause = " ".join(str(error).split())
+            raise ConnectionError(
+                f"rank {self.rank} of {self.size} stops because NCCL failed ({cause})"
+            ) from error
         except RuntimeError as error:
             raise ConnectionError(
                 f"rank {self.rank} of {self.size} stops because another rank died or does not answer"
@@ -68,6 +78,10 @@ class Ranks:
         with self.talking() as dist:
             dist.gather_object(item, items)
         return items or []
+
+    def exchange(self, item: Any) -> list[Any]:
+        """Every rank's Python object, in order."""
+        return self.broadcast(self.gather(item))
 
     def swap(self, send: Sequence[Message], receive: Sequence[Message]) -> Callable[[], None]:
         """Start messages, and return the call that waits for them. Two ranks pair theirs in order."""
@@ -111,24 +125,36 @@ def _polite_threads() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+def _leave() -> None:
+    dist = import_module("torch.distributed")
+    if dist.is_initialized():
+        release_graphs()
+        dist.destroy_process_group()
+
+
 def join(device: str | torch.device | None = None, precision: str = "single") -> tuple[Device, Ranks]:
-    """This process's device and place in the job. Under torchrun, auto and cuda mean the local rank's GPU."""
+    """This process's device and place in the job. Under torchrun, a node's ranks take its GPUs in turn."""
     chosen = choose_device(device, precision)
     if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return chosen, Ranks()
     gpu = chosen.where.type == "cuda"
     if gpu:
         if ":" not in str(device):
-            chosen = choose_device(f"cuda:{os.environ['LOCAL_RANK']}", precision)
-        torch.cuda.set_device(chosen.where)
+            number = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+            chosen = replace(chosen, where=torch.device("cuda", number))
+        with suppress(RuntimeError):  # `trust.place` says why a card cannot be used
+            torch.cuda.set_device(chosen.where)
     ranks = Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     with ranks.talking() as dist:
         if not dist.is_initialized():
             if not gpu:
                 _take_own_cores()
+            backends = (
+                "cpu:gloo,cuda:nccl"
+                if gpu and torch.cuda.is_available() and dist.is_nccl_available()
+                else "gloo"
+            )
             with nullcontext() if gpu else _polite_threads():
-                dist.init_process_group(
-                    "nccl" if gpu else "gloo", timeout=PATIENCE, device_id=chosen.where if gpu else None
-                )
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+                dist.init_process_group(backends, timeout=timedelta(seconds=PATIENCE_SECONDS))
+            atexit.register(_leave)
     return chosen, ranks
