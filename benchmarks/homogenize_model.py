@@ -56,9 +56,9 @@ class CountedOperations(TorchDispatchMode):
         return result
 
 
-def counted_kernel(self, where, kinds, lanes, constants):
+def counted_kernel(self, where, kinds, groups, lanes, constants):
     k, name = Trace(32, True), self.body.__name__
-    self.body(k, *(kernels._symbol(k, i, kind) for i, kind in enumerate(kinds)), **constants)
+    self.body(k, *kernels._symbols(k, kinds, groups), **constants)
     accesses = {(s.op, s.detail[0]) for s in k.statements if s.op in ("load", "store")}
     if name == "_operator":
         accesses.remove(("load", 0))  # it adds to lines that it has just written

@@ -8,15 +8,17 @@
     scale(blocks(n, device.lanes), y, x, n, factor=2.0)
 
 A launch gives the number of programs, then tensors (the first argument is one), ints and floats.
+They may be grouped in named tuples, which the body gets with a symbol in each field.
 Keywords are hashable constants of the compiled kernel. `lanes=` sets another width, a power of two.
 A body may depend on nothing but its arguments and the package's source, since a cached one is not run again.
 A kernel sees a tensor's memory from its first item on, and knows nothing of shapes or strides.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,10 @@ import torch
 from cellsmith.core.device import native_lanes, uses_triton
 from cellsmith.core.fingerprint import digest, fingerprint
 from cellsmith.core.trace import Pointer, Trace
+
+# The fields of a record of arguments hold one thing in a launch, and its symbol in the body.
+Array = Any  # a Tensor, or a Pointer
+Count = Any  # an int, or a Value
 
 _building = threading.Lock()  # the compilers and the cache serve one thread at a time
 
@@ -50,6 +56,23 @@ def _symbol(k: Trace, position: int, kind: Any) -> Any:
     return bits if kind is int else k.bitcast(bits, torch.float64)
 
 
+def _flatten(args: tuple) -> tuple[tuple, tuple]:
+    """The arguments with those of records in their place, and the type of each record or other argument."""
+    values: list[Any] = []
+    for argument in args:
+        if isinstance(argument, tuple):
+            values += argument
+        else:
+            values.append(argument)
+    return tuple(values), tuple(map(type, args))
+
+
+def _symbols(k: Trace, kinds: tuple, groups: tuple) -> Iterator[Any]:
+    symbols = (_symbol(k, position, kind) for position, kind in enumerate(kinds))
+    for group in groups:
+        yield group(*islice(symbols, len(group._fields))) if hasattr(group, "_fields") else next(symbols)
+
+
 class kernel:
     """Decorates a kernel body. It is traced and compiled for each set of types and constants it meets."""
 
@@ -57,33 +80,38 @@ class kernel:
         self.body = body
         self.launchers: dict[tuple, Callable[[int, tuple], None]] = {}
 
-    def __call__(self, programs: int, *args: Any, lanes: int | None = None, **constants: Any) -> None:
-        kinds = tuple([a.dtype if isinstance(a, torch.Tensor) else type(a) for a in args])
-        key = (kinds, args[0].is_cuda, lanes, *constants.items())
+    def _launcher(self, args: tuple, lanes: int | None, constants: dict[str, Any]) -> tuple[Any, tuple]:
+        values, groups = _flatten(args)
+        kinds = tuple([a.dtype if isinstance(a, torch.Tensor) else type(a) for a in values])
+        key = (kinds, groups, values[0].is_cuda, lanes, *constants.items())
         if (launch := self.launchers.get(key)) is None:
-            launch = self.launchers[key] = self._build(args[0].device, kinds, lanes, constants)
+            launch = self.launchers[key] = self._build(values[0].device, kinds, groups, lanes, constants)
+        return launch, values
+
+    def __call__(self, programs: int, *args: Any, lanes: int | None = None, **constants: Any) -> None:
+        launch, values = self._launcher(args, lanes, constants)
         if programs > 0:
-            launch(programs, args)
+            launch(programs, values)
 
     def bind(
         self, programs: int, *args: Any, threaded: bool = True, lanes: int | None = None, **constants: Any
     ) -> Callable[[], None]:
         """A launch with its arguments fixed, which is cheap to repeat. Small ones pass `threaded=False`."""
-        self(0, *args, lanes=lanes, **constants)
-        kinds = tuple([a.dtype if isinstance(a, torch.Tensor) else type(a) for a in args])
-        launch = self.launchers[(kinds, args[0].is_cuda, lanes, *constants.items())]
+        launch, values = self._launcher(args, lanes, constants)
         if hasattr(launch, "bind"):
-            return launch.bind(programs, args, threaded and programs > 1)
-        return partial(launch, programs, args) if programs > 0 else lambda: None
+            return launch.bind(programs, values, threaded and programs > 1)
+        return partial(launch, programs, values) if programs > 0 else lambda: None
 
-    def _build(self, where: torch.device, kinds: tuple, lanes: int | None, constants: dict[str, Any]) -> Any:
+    def _build(
+        self, where: torch.device, kinds: tuple, groups: tuple, lanes: int | None, constants: dict[str, Any]
+    ) -> Any:
         lanes = lanes or native_lanes(where)
         triton = uses_triton(where)
 
         def traced(version: str) -> tuple[str, Trace]:
             """The trace, and a name that changes with it."""
             k = Trace(lanes, triton)
-            self.body(k, *(_symbol(k, i, kind) for i, kind in enumerate(kinds)), **constants)
+            self.body(k, *_symbols(k, kinds, groups), **constants)
             content = digest(repr((version, k.lanes, kinds, [tuple(s) for s in k.statements])))
             return f"{self.body.__name__.strip('_')}_{content}", k
 
@@ -93,7 +121,7 @@ class kernel:
                 return backend.build(*traced(version), kinds, version)
             from cellsmith.core import llvm_backend  # which a job on a GPU need not load
 
-            return llvm_backend.build(traced, kinds, self._recipe(kinds, lanes, constants))
+            return llvm_backend.build(traced, kinds, self._recipe((kinds, groups), lanes, constants))
 
     def _recipe(self, kinds: tuple, lanes: int, constants: dict[str, Any]) -> str | None:
         """All that decides the trace beside the package's source, or None where that cannot be said."""
