@@ -10,15 +10,15 @@ the electron gas, and weak springs to the rest frame make the network definite. 
 gradients without a matrix, so the cost is linear in atoms. A lane is an atom.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cellsmith.atoms.problem import Problem
-from cellsmith.atoms.vectors import dot, items
-from cellsmith.core.kernel import blocks, kernel
+from cellsmith.atoms.vectors import Rows, dot, items, longest
+from cellsmith.core.kernel import Array, blocks, kernel
 from cellsmith.core.trace import Pointer, Trace, Value
 from cellsmith.potentials import matrices
 from cellsmith.potentials.batch import span
@@ -75,111 +75,173 @@ def _connect(
     diagonal.store(atom + atoms, on_cell, inside)
 
 
-class _Network:
+class Network(NamedTuple):
+    """As `_connect` leaves it."""
+
+    bonds: Array
+    partners: Array
+    springs: Array
+    diagonal: Array
+
+
+class Freedom(NamedTuple):
+    free: Array  # [atoms, 3]: 1 where a coordinate may move
+    strains: Array  # [slots, 9, 9]: the projector on those allowed
+    volumes: Array
+
+
+class Iterates(NamedTuple):
+    """Of conjugate gradients: solution, residual, direction, and a field for products."""
+
+    x: Array
+    r: Array
+    p: Array
+    q: Array
+
+
+class _Hessian:
     """One slot's springs, in a kernel. Its vectors hold the strain itself in the cell's rows."""
 
-    def __init__(self, k: Trace, args: tuple, layout: tuple) -> None:
-        self.bonds, self.partners, self.springs, self.diagonal, self.free, self.strains, volumes = args
-        self.k, self.start, self.size, self.atoms = k, layout[0][k.program], layout[1][k.program], layout[2]
-        self.dtype, self.cell = self.springs.dtype, self.atoms // 3 + k.program
-        self.bulk = (BULK * volumes[k.program]).to(self.dtype) + 1e-3
+    def __init__(self, k: Trace, network: Network, freedom: Freedom, rows: Rows) -> None:
+        self.k, self.network, self.freedom = k, network, freedom
+        self.start, self.size = rows.starts[k.program], rows.sizes[k.program]
+        self.atoms = rows.atoms
+        self.dtype = network.springs.dtype
+        self.cell = rows.atoms // 3 + k.program  # in matrices
+        self.bulk = (BULK * freedom.volumes[k.program]).to(self.dtype) + 1e-3
         total = k.variable(0, self.dtype, wide=True)
         for atom, exists in span(k, self.start, self.size):
-            total += self.diagonal.load(atom + self.atoms, exists)
+            total += network.diagonal.load(atom + self.atoms, exists)
         self.cell_diagonal = k.sum(total) + self.bulk
 
     def multiply(self, out: Pointer, v: Pointer) -> None:
-        k, strain = self.k, load_matrix(v, self.cell)
+        k, network = self.k, self.network
+        strain = load_matrix(v, self.cell)
         virial = array(k.variable(0, self.dtype, wide=True) for _ in range(9))
         for atom, exists in span(k, self.start, self.size):
-            own, count = load_vector(v, atom, exists), self.bonds.load(atom, exists)
+            own, count = load_vector(v, atom, exists), network.bonds.load(atom, exists)
             total = [k.variable(ANCHOR * u, self.dtype, wide=True) for u in own]
             for b in k.range(0, k.max(count)):
                 real = b.to(torch.int32) < count
-                spring = array(self.springs.load(atom + (5 * b + n) * self.atoms, real) for n in range(5))
+                spring = array(network.springs.load(atom + (5 * b + n) * self.atoms, real) for n in range(5))
                 bond, along, side = spring[:3], spring[3], spring[4]
-                partner = self.partners.load(atom + b * self.atoms, real)
+                partner = network.partners.load(atom + b * self.atoms, real)
                 stretch = load_vector(v, partner, real) - own + strain @ bond
                 pull = scaled(bond, along * (bond @ stretch)) + scaled(stretch, side)
                 for a in range(3):
                     total[a] += -pull[a]
                     for c in range(3):
                         virial[3 * a + c] += pull[a] * bond[c]
-            matrices.store(out, atom, array(total) * load_vector(self.free, atom, exists), exists)
+            free = array(item.to(self.dtype) for item in load_vector(self.freedom.free, atom, exists))
+            matrices.store(out, atom, array(total) * free, exists)
         gas = scaled(IDENTITY, VOLUME_SHARE * self.cell_diagonal * np.trace(strain))
         stress = array(0.5 * k.sum(item) for item in virial) + (scaled(strain, self.bulk) + gas).ravel()
-        matrices.store(out, self.cell, load_vector(self.strains, k.program, length=81).reshape(9, 9) @ stress)
+        self.store_allowed(out, stress)
         k.barrier()
 
+    def store_allowed(self, out: Pointer, strain: np.ndarray) -> None:
+        """Put the allowed part of these nine numbers in the cell's rows."""
+        for item, exists in span(self.k, 0, 9):
+            row = load_vector(self.freedom.strains, 9 * self.k.program + item, exists, length=9)
+            out.store(9 * self.cell + item, array(p.to(out.dtype) for p in row) @ strain, exists)
+
     def jacobi(self, item: Value, exists: Value, of_cell: bool) -> Value:
-        return self.cell_diagonal if of_cell else self.diagonal.load(item // 3, exists) + 1e-30
+        return self.cell_diagonal if of_cell else self.network.diagonal.load(item // 3, exists) + 1e-30
+
+
+def _iterate(k: Trace, hessian: _Hessian, iterates: Iterates, tolerance: Value, rows: Rows) -> None:
+    """Add P^-1 r to x."""
+    x, r, p, q = iterates
+
+    def measure() -> Value:
+        """Leave the Jacobi-scaled residual in q, and return its product with the residual."""
+        for (item, exists), of_cell in zip(items(k, rows), (False, True), strict=True):
+            q.store(item, r.load(item, exists) / hessian.jacobi(item, exists, of_cell), exists)
+        return dot(k, q, r, rows)
+
+    rho = k.variable(measure(), x.dtype)
+    beta = k.variable(0, x.dtype)
+    goal = rho * (tolerance**2).to(x.dtype)
+    for _ in k.range(0, MOST_ITERATIONS):
+        with k.when(rho > goal):
+            for item, exists in items(k, rows):
+                p.store(item, q.load(item, exists) + beta * p.load(item, exists), exists)
+            k.barrier()
+            hessian.multiply(q, p)
+            alpha = rho / dot(k, p, q, rows)
+            for item, exists in items(k, rows):
+                x.store(item, x.load(item, exists) + alpha * p.load(item, exists), exists)
+                r.store(item, r.load(item, exists) - alpha * q.load(item, exists), exists)
+            new = measure()
+            beta.set(new / rho)
+            rho.set(new)
 
 
 @kernel
 def _solve(
-    k: Trace, x: Pointer, r: Pointer, p: Pointer, q: Pointer, active: Pointer, tolerance: Value, *args: Any
+    k: Trace,
+    out: Pointer,
+    v: Pointer,
+    iterates: Iterates,
+    network: Network,
+    freedom: Freedom,
+    active: Pointer,
+    tolerance: Value,
+    rows: Rows,
 ) -> None:
-    """Add P^-1 r to x."""
-    layout = args[-3:]
+    """out = P^-1 v. In both, a cell's rows are its strain times its atoms."""
     with k.when(active[k.program]):
-        network = _Network(k, args[:-3], layout)
+        hessian = _Hessian(k, network, freedom, rows)
+        for (item, exists), factor in zip(items(k, rows), (1, hessian.size), strict=True):
+            iterates.r.store(item, v.load(item, exists) * factor, exists)
+            iterates.x.store(item, 0, exists)
+            iterates.p.store(item, 0, exists)
+        _iterate(k, hessian, iterates, tolerance, rows)
+        for item, exists in span(k, 3 * hessian.start, 3 * hessian.size):
+            out.store(item, iterates.x.load(item, exists), exists)
+        k.barrier()
+        strain = load_vector(iterates.x, hessian.cell, length=9)
+        hessian.store_allowed(out, array(item.to(out.dtype) * hessian.size for item in strain))
 
-        def measure() -> Value:
-            """Leave the Jacobi-scaled residual in q, and return its product with the residual."""
-            for part, (item, exists) in enumerate(items(k, *layout)):
-                q.store(item, r.load(item, exists) / network.jacobi(item, exists, part == 1), exists)
-            return dot(k, q, r, layout)
 
-        rho, beta = k.variable(measure(), x.dtype), k.variable(0, x.dtype)
-        goal = rho * (tolerance**2).to(x.dtype)
-        for _ in k.range(0, MOST_ITERATIONS):
-            with k.when(rho > goal):
-                for item, exists in items(k, *layout):
-                    p.store(item, q.load(item, exists) + beta * p.load(item, exists), exists)
-                k.barrier()
-                network.multiply(q, p)
-                alpha = rho / dot(k, p, q, layout)
-                for item, exists in items(k, *layout):
-                    x.store(item, x.load(item, exists) + alpha * p.load(item, exists), exists)
-                    r.store(item, r.load(item, exists) - alpha * q.load(item, exists), exists)
-                new = measure()
-                beta.set(new / rho)
-                rho.set(new)
+@kernel
+def _length(k: Trace, out: Pointer, move: Pointer, rows: Rows) -> None:
+    atoms = k.maximum(rows.sizes[k.program], 1).to(torch.float64)
+    out[k.program] = longest(k, move, rows, cell_factor=BOND / atoms)
 
 
 class Springs:
+    """What `solve` and `length` return is overwritten by their next call."""
+
     def __init__(self, problem: Problem) -> None:
-        self.problem, b = problem, problem.batch
-        self.bonds = b.device.zeros(b.atoms, dtype=torch.int32)
-        self.diagonal = b.device.zeros(2, b.atoms)
+        self.problem, vectors = problem, problem.vectors
+        self._solution = vectors.zeros()
+        self._lengths = vectors.numbers()
+        self._iterates = Iterates(*problem.batch.device.zeros(4, *self._solution.shape))
 
     def bind(self, neighbours: Neighbours) -> None:
-        b, self.neighbours = self.problem.batch, neighbours
-        self.partners = b.device.zeros(neighbours.width, b.atoms, dtype=torch.int32)
-        self.springs = b.device.zeros(neighbours.width, 5, b.atoms)
-        self.network = (self.bonds, self.partners, self.springs, self.diagonal)
+        self.neighbours = neighbours
+        zeros, atoms = self.problem.batch.device.zeros, self.problem.batch.atoms
+        self.network = Network(
+            bonds=zeros(atoms, dtype=torch.int32),
+            partners=zeros(neighbours.width, atoms, dtype=torch.int32),
+            springs=zeros(neighbours.width, 5, atoms),
+            diagonal=zeros(2, atoms),
+        )
 
     def update(self) -> None:
-        b, n = self.problem.batch, self.neighbours
-        radii = ((1 - COVALENT_SHARE) / 2 * n.nearest + COVALENT_SHARE * self.problem.radii).to(
-            b.device.dtype
-        )
-        lists = (n.counts, n.index, n.vectors, radii)
+        problem, b, n = self.problem, self.problem.batch, self.neighbours
+        radii = (1 - COVALENT_SHARE) / 2 * n.nearest + COVALENT_SHARE * problem.radii
+        lists = (n.counts, n.index, n.vectors, radii.to(b.device.dtype))
         _connect(blocks(b.atoms, b.device.lanes), *self.network, *lists, b.slot, b.active, b.atoms, n.width)
+        self._freedom = Freedom(problem.free, problem.strains, problem.volume)
 
     def solve(self, v: Tensor, tolerance: float) -> Tensor:
-        problem, dtype = self.problem, self.springs.dtype
-        b, vectors = problem.batch, problem.vectors
-        sizes = b.size[:, None, None]  # a cell's rows are its strain times its atoms
-        r = vectors.join(vectors.atoms(v), vectors.cells(v) * sizes).to(dtype)
-        x, p, q = r.new_zeros(3, *r.shape)
-        freedom = (problem.free.to(dtype), problem.strains.to(dtype), problem.volume)
-        args = (b.active, tolerance, *self.network, *freedom, *vectors.layout)
-        _solve(b.slots, x, r, p, q, *args, lanes=vectors.lanes)
-        x = x.double()
-        return vectors.join(vectors.atoms(x), problem.project_strain(vectors.cells(x) * sizes))
+        system = (self._iterates, self.network, self._freedom)
+        self.problem.vectors.launch(_solve, self._solution, v, *system, self.problem.batch.active, tolerance)
+        return self._solution
 
     def length(self, move: Tensor) -> Tensor:
         """The longest move of an atom, or of the end of a bond under the strain."""
-        vectors, sizes = self.problem.vectors, self.problem.batch.size[:, None, None]
-        return vectors.longest(vectors.join(vectors.atoms(move), vectors.cells(move) * BOND / sizes))
+        self.problem.vectors.launch(_length, self._lengths, move)
+        return self._lengths

@@ -8,7 +8,8 @@ import torch
 from cellsmith.atoms.crowding import Crowding
 from cellsmith.atoms.optimizers import Optimizer
 from cellsmith.atoms.optimizers.fire import Fire
-from cellsmith.atoms.optimizers.lbfgs import Lbfgs, Precon
+from cellsmith.atoms.optimizers.lbfgs import Lbfgs
+from cellsmith.atoms.optimizers.precon import Precon
 from cellsmith.atoms.problem import Problem
 from cellsmith.atoms.settings import Settings
 from cellsmith.atoms.springs import Springs

@@ -4,53 +4,73 @@ The atoms' rows come first, then three rows for each slot's cell. Sums over a sl
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cellsmith.core.kernel import kernel
-from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.core.kernel import Array, Count, kernel
+from cellsmith.core.trace import Number, Pointer, Trace, Value
 from cellsmith.potentials.batch import Batch, span
 
-
-def items(
-    k: Trace, starts: Pointer, sizes: Pointer, atoms: Value, per_row: int = 3
-) -> Iterator[tuple[Value, Value]]:
-    """In a kernel with a program for each slot, walk that slot's numbers, or with `per_row=1` its rows."""
-    yield from span(k, per_row * starts[k.program], per_row * sizes[k.program])
-    yield from span(k, per_row * (atoms + 3 * k.program), 3 * per_row)
+GPU_LANES = 128  # of a kernel that gives a slot one program
 
 
-def dot(k: Trace, a: Pointer, b: Pointer, layout: tuple, offset: Value | int = 0) -> Value:
+class Rows(NamedTuple):
+    """Where each slot's rows lie, as kernels get it."""
+
+    starts: Array
+    sizes: Array
+    atoms: Count  # the cells' rows start here
+
+
+def items(k: Trace, rows: Rows, per_row: int = 3) -> Iterator[tuple[Value, Value]]:
+    """In a kernel with a program for each slot, walk that slot's numbers, or with `per_row=1` its rows.
+
+    It yields twice: for the atoms, and then for the cell.
+    """
+    yield from span(k, per_row * rows.starts[k.program], per_row * rows.sizes[k.program])
+    yield from span(k, per_row * (rows.atoms + 3 * k.program), 3 * per_row)
+
+
+def dot(k: Trace, a: Pointer, b: Pointer, rows: Rows, offset: Value | int = 0) -> Value:
     """In such a kernel, the slot's part of a[offset:] . b."""
     total = k.variable(0, a.dtype, wide=True)
-    for item, exists in items(k, *layout):
+    for item, exists in items(k, rows):
         total += a.load(item + offset, exists) * b.load(item, exists)
     return k.sum(total)
 
 
-@kernel
-def _dot(k: Trace, out: Pointer, a: Pointer, b: Pointer, *layout: Any) -> None:
-    out[k.program] = dot(k, a, b, layout)
+def longest(k: Trace, v: Pointer, rows: Rows, cell_factor: Number = 1) -> Value:
+    """In such a kernel, the length of the slot's longest row."""
+    square = k.variable(0, torch.float64, wide=True)
+    for (row, exists), factor in zip(items(k, rows, per_row=1), (1, cell_factor), strict=True):
+        square.set(k.maximum(square, sum((factor * v.load(3 * row + a, exists)) ** 2 for a in range(3))))
+    return k.sqrt(k.max(square))
 
 
 @kernel
-def _longest(k: Trace, out: Pointer, v: Pointer, starts: Pointer, sizes: Pointer, atoms: Value) -> None:
-    longest = k.variable(0, torch.float64, wide=True)
-    for row, exists in items(k, starts, sizes, atoms, per_row=1):
-        longest.set(k.maximum(longest, sum(v.load(3 * row + a, exists) ** 2 for a in range(3))))
-    out[k.program] = k.sqrt(k.max(longest))
+def _dot(k: Trace, out: Pointer, a: Pointer, b: Pointer, rows: Rows) -> None:
+    out[k.program] = dot(k, a, b, rows)
+
+
+@kernel
+def _longest(k: Trace, out: Pointer, v: Pointer, rows: Rows) -> None:
+    out[k.program] = longest(k, v, rows)
 
 
 class Vectors:
     def __init__(self, batch: Batch) -> None:
         self.batch, self.slots = batch, batch.slots
-        self.layout = (batch.start, batch.size, batch.atoms)
-        self.lanes = 128 if batch.device.triton else None  # of kernels that give a slot one program
+        self.rows = Rows(batch.start, batch.size, batch.atoms)
+        self.lanes = GPU_LANES if batch.device.triton else None
         cells = torch.arange(3 * batch.slots, device=batch.device.where) // 3
         self.owner = torch.cat([batch.slot, cells])
         batch.slot = self.owner[: batch.atoms]
+
+    def launch(self, each_slot: kernel, *args: Any, **constants: Any) -> None:
+        """Run a kernel that has a program for each slot, and takes the rows last."""
+        each_slot(self.slots, *args, self.rows, lanes=self.lanes, **constants)
 
     def zeros(self, *copies: int) -> Tensor:
         return self.batch.device.zeros(*copies, len(self.owner), 3, dtype=torch.float64)
@@ -73,12 +93,14 @@ class Vectors:
         return numbers.index_select(0, self.owner)[:, None]
 
     def dot(self, a: Tensor, b: Tensor) -> Tensor:
-        _dot(self.slots, out := self.numbers(), a, b, *self.layout, lanes=self.lanes)
+        out = self.numbers()
+        self.launch(_dot, out, a, b)
         return out
 
     def longest(self, v: Tensor) -> Tensor:
         """The length of each slot's longest row."""
-        _longest(self.slots, out := self.numbers(), v, *self.layout, lanes=self.lanes)
+        out = self.numbers()
+        self.launch(_longest, out, v)
         return out
 
 

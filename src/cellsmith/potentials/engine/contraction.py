@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.linalg import qr
 
 from cellsmith.core.device import Device
 from cellsmith.core.kernel import kernel
@@ -29,6 +28,8 @@ Terms = dict[Monomial, list[tuple[float, int]]]  # the coefficient of a monomial
 
 def _reduce(polynomial: network.Polynomial) -> tuple[list[tuple[int, Monomial]], np.ndarray, torch.Tensor]:
     """The pairs (m, monomial), their sparse basis, and the weights in that basis."""
+    from scipy.linalg import qr  # slow to import, and only MACE needs it
+
     basis = polynomial.basis.numpy()
     *places, column = np.nonzero(basis)
     keys = np.column_stack([places[0], np.sort(np.column_stack(places[1:]), axis=1)])
