@@ -108,8 +108,9 @@ class Objective:
             with torch.enable_grad():
                 point, _, slope = self._differentiated(z, again=True)
                 if slope.requires_grad:
-                    along = change.to(point.device)
-                    result += torch.autograd.grad(slope, point, along, materialize_grads=True)[0].to(z.device)
+                    # Given as `grad_outputs`, the change would make PyTorch import SymPy, for a second.
+                    along = torch.dot(slope, change.to(point.device))
+                    result += torch.autograd.grad(along, point, materialize_grads=True)[0].to(z.device)
         return result
 
     def _differentiated(self, z: torch.Tensor, again: bool) -> tuple[torch.Tensor, ...]:
