@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from support import needs_gpu
 from support.assembled import Assembled, hooke
 
 from cellsmith import DesignProblem, InputError
@@ -173,3 +174,19 @@ def test_flat_arrays_are_taken_and_misuse_is_named():
 def test_the_precision_may_have_any_letter_case():
     upper, lower = (DesignProblem((8, 8), {"k": 0.3}, precision=name) for name in ("DOUBLE", "double"))
     assert upper.tolerance == lower.tolerance
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_host_constants_work_and_answers_come_back_where_the_density_is(device):
+    def objective(tensor):
+        return ((tensor - 0.1 * torch.eye(3)) ** 2).sum()
+
+    host = torch.from_numpy(np.random.default_rng(0).uniform(0.2, 0.8, (8, 8)))
+    reference = DesignProblem((8, 8), objective=objective, device="cpu")
+    problem = DesignProblem((8, 8), objective=objective, device=device)
+    expected = (*reference.value_and_gradient(host), reference.hessian_product(host), reference.tensor)
+    for density in (host, host.to(device)):
+        found = (*problem.value_and_gradient(density), problem.hessian_product(density), problem.tensor)
+        for answer, right in zip(found, expected, strict=True):
+            assert answer.device == density.device
+            torch.testing.assert_close(answer.cpu(), right, rtol=0, atol=1e-3 * float(right.abs().max()))
