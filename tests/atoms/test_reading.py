@@ -380,6 +380,17 @@ def test_extxyz_needs_no_heavy_import(tmp_path):
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
+def test_a_small_cif_needs_neither_scipy_nor_ase_io(tmp_path):
+    (tmp_path / "a.cif").write_text(cif("F m -3 m", "Na1 0 0 0\nCl1 .5 .5 .5"))
+    (tmp_path / "README.md").write_text("# Salt")
+    code = (
+        "import sys; from cellsmith.atoms.files import *; writer = Writer('b.cif', None, False, 'b.csv'); "
+        "writer.write([writer.encode(atoms) for atoms in read_structures(['.'])]); "
+        "assert not {'torch', 'scipy', 'ase.io'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
 def test_pymatgen_objects_and_json(read):
     core = pytest.importorskip("pymatgen.core")
     sites = {

@@ -15,10 +15,12 @@ from ase.constraints import (
     FixCartesian,
     FixConstraint,
     FixedLine,
+    FixedPlane,
     FixScaled,
     FixSymmetry,
     Hookean,
 )
+from ase.units import GPa
 from support import ROOT
 
 from cellsmith import InputError
@@ -218,6 +220,74 @@ def test_constraints_survive(tmp_path, name, format):
     assert free(found) == pytest.approx(free(atoms))
 
 
+@pytest.mark.parametrize(("name", "format"), OUTPUTS)
+def test_an_output_holds_a_constraint_or_says_that_it_cannot(tmp_path, name, format):
+    a, b, c = result().cell
+    along_cell = [
+        FixAtoms([0]),
+        FixScaled([1], (False, True, False)),
+        FixedLine(2, c),
+        FixedPlane(3, np.cross(a, b)),
+    ]
+    structures = [result(id="0"), result(id="1")]
+    structures[0].constraints = along_cell
+    structures[1].constraints = [FixedLine(0, (1, 2, 3))]
+    writer = Writer(tmp_path / name, format, False)
+    writer.write(map(writer.encode, structures))
+    found = list(read_structures([tmp_path / name]))
+    lost = [atoms.info.get("unsaved_constraints") for atoms in found]
+    remarks = " ".join(writer.remarks)
+    if "cif" in (format, name[-3:]):
+        assert lost == [["FixAtoms", "FixScaled", "FixedLine", "FixedPlane"], ["FixedLine"]]
+        assert "cannot hold" in remarks and "FixedLine in 2 structures" in remarks
+    elif format == "poscar":
+        assert lost == [None, ["FixedLine"]]
+        assert remarks.endswith(": FixedLine in 1 structure.")
+        found[0].set_positions(structures[0].positions + np.array([1, 2, 4]))
+        moves = found[0].positions - structures[0].positions
+        assert np.linalg.norm(moves[1:], axis=1).min() > 0.1
+        assert np.cross(moves[2], c) == pytest.approx(0, abs=1e-9)
+        assert moves[3] @ np.cross(a, b) == pytest.approx(0, abs=1e-9)
+    else:
+        assert np.array(list(map(free, found))) == pytest.approx(np.array(list(map(free, structures))))
+        assert ("only cellsmith reads" in remarks) if "xyz" in name else not remarks
+
+
+@pytest.mark.parametrize("name", ["b.extxyz", "b.traj"])
+def test_later_labels_on_a_result_are_the_users(tmp_path, name):
+    _, (atoms,) = write(tmp_path / "a.xyz", None, [result(input_energy=-5.0, head="PBE")])
+    ase.io.write(tmp_path / name, atoms)
+    (unchanged,) = read_structures([tmp_path / name])
+    assert [key for key in [*unchanged.info, *unchanged.arrays] if key.startswith("input")] == [
+        "input_energy"
+    ]
+    atoms.calc = SinglePointCalculator(atoms, energy=-7.0, forces=np.ones((4, 3)), stress=np.arange(6.0))
+    atoms.info["head"] = "mine"
+    ase.io.write(tmp_path / name, atoms)
+    (found,) = read_structures([tmp_path / name])
+    kept = {key: np.array(value).tolist() for key, value in found.info.items() if key.startswith("input")}
+    assert kept == {
+        "input_energy": -7,
+        "input_input_energy": -5,
+        "input_stress": [*range(6)],
+        "input_head": "mine",
+    }
+    assert (found.arrays["input_forces"] == 1).all()
+    assert found.info["cell_relaxed"] is True
+
+
+def test_numbers_of_any_size_read_back_exactly(tmp_path):
+    rng = np.random.default_rng(0)
+    atoms = result(bulk("Cu") * (5, 5, 5))
+    atoms.arrays["any"] = np.nan_to_num(np.frombuffer(rng.bytes(125 * 64), float).reshape(125, 8))
+    atoms.arrays["single"] = rng.random(125, np.float32)
+    atoms.arrays["edges"] = np.resize([np.inf, -np.inf, np.nan, -0.0, 1e16, 5e-324], 125)
+    atoms.info["odd"] = {"missing": None, "undefined": np.nan, "text": "é"}
+    for (found,) in write(tmp_path / "a.xyz", None, [atoms]):
+        np.testing.assert_equal({name: found.arrays[name] for name in atoms.arrays}, atoms.arrays)
+        np.testing.assert_equal(found.info["odd"], atoms.info["odd"])
+
+
 def test_cif_does_not_mirror_a_left_handed_cell(tmp_path):
     atoms = result(molecule("CH3CHO", vacuum=4))
     atoms.cell = atoms.cell[[1, 0, 2]]
@@ -240,13 +310,16 @@ def test_the_database_can_be_queried(tmp_path):
 
 
 def test_the_summary_has_the_numbers(tmp_path):
-    atoms = result()
+    atoms = result(enthalpy=1.5, volume_change=-0.25)
     atoms.constraints = [FixAtoms([0, 1, 2])]
     summary = tmp_path / "out" / "summary.csv"
     write(tmp_path / "out", "cif", [atoms, result(status="failed", reason="why")], summary=summary)
     good, bad = csv.DictReader(summary.read_text("utf-8-sig").splitlines())
     assert float(good["energy_per_atom_eV"]) == -1 / 12
     assert float(good["max_force_eV_A"]) == pytest.approx(np.linalg.norm(atoms.get_forces()[3]))
+    stress = [float(good[f"stress_{axes}_GPa"]) for axes in ("xx", "yy", "zz", "yz", "xz", "xy")]
+    assert stress == pytest.approx(atoms.get_stress() / GPa)
+    assert (good["enthalpy_eV"], good["volume_change"], bad["stress_xx_GPa"]) == ("1.5", "-0.25", "")
     assert json.loads(good["settings"]) == RUN["settings"]
     assert (bad["energy_eV"], bad["reason"], bad["formula"]) == ("", "why", "Na2Cl2")
 
@@ -305,10 +378,13 @@ def test_wrong_outputs_are_refused_up_front(tmp_path, name, format, summary, cau
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-@pytest.mark.parametrize("name", ["relaxed.extxyz", "relaxed.db", "relaxed.cif", "relaxed.vasp"])
-def test_results_of_format_version_1_open(name):
+@pytest.mark.parametrize("suffix", ["extxyz", "db", "cif", "vasp"])
+@pytest.mark.parametrize(("stem", "version"), [("relaxed", 1), ("relaxed-2", 2)])
+def test_results_of_every_format_version_open(stem, version, suffix):
+    name = f"{stem}.{suffix}"
     atoms, *others = read_structures([ROOT / "tests" / "samples" / name])
-    assert atoms.info["cellsmith_format_version"] == 1
+    assert atoms.info["cellsmith_format_version"] == version
+    assert atoms.info.get("input_energy") != atoms.get_potential_energy()
     assert (atoms.info["id"], atoms.info["status"], atoms.info["model"]) == ("007", "converged", "emt")
     assert (atoms.info["model_sha256"], atoms.info["settings"]["fmax"]) == ("0" * 64, 0.05)
     assert atoms.get_chemical_formula() == "AuCu3"

@@ -17,7 +17,7 @@ from cellsmith.core.errors import InputError
 
 @dataclass(frozen=True)
 class Format:
-    start: bytes  # a pattern found in the first block
+    start: bytes | None  # a pattern found in the first block
     owned_names: str | None = None  # that no other kind of file has
     shared_names: str | None = None  # that count only together with `start`
     reader: str | None = None  # "module.function"; None where ASE reads it as it stands
@@ -74,6 +74,17 @@ FORMATS = {
     "gromacs": Format(rb"\A.*\n *\d+ *\r?\n[ \d]{5}.{10}[ \d]{5}" + _NUMBER, None, r".*\.gro"),
     "gaussian-in": Format(rb"\A\s*+[%#](?s:.*?)\n *-?\d +\d+[ \r]*\n *[A-Z]", None, r".*\.(gjf|com)"),
     "turbomole": Format(rb"\A\$coord", None, r"coord|.*\.(coord|tmol)"),
+    "dlp4": Format(rb"\A.*\n *[012] +[0-7]\b.*\n", None, r"config|revcon"),
+    "eon": Format(None, r".*\.con"),
+    "xsd": Format(rb"<XSD Version", None, r".*\.xsd"),
+    "dmol-car": Format(rb"\A!BIOSYM archive", None, r".*\.car"),
+    "dmol-arc": Format(rb"\A!BIOSYM archive", None, r".*\.arc"),
+    "struct": Format(rb"NONEQUIV", None, r".*\.struct"),
+    "siesta-xv": Format(None, r".*\.xv"),
+    "gromos": Format(None, r".*\.g96"),
+    "nwchem-in": Format(None, r".*\.nwi"),
+    "rmc6f": Format(None, r".*\.rmc6f"),
+    "cjson": Format(None, r".*\.cjson"),
 }
 _ALIASES = {
     "xyz": "extxyz",
@@ -98,7 +109,7 @@ _CONNECTS = "cellsmith opens no connection to a server; copy the rows to a .db f
 _REFUSED = {"mysql": _CONNECTS, "postgresql": _CONNECTS, "pickle": _UNPICKLES, "pickletrajectory": _UNPICKLES}
 _PICKLE = re.compile(rb"PickleTrajectory|\x80[\x02-\x05]")
 _COMMON = (".md", ".dat", ".config")  # suffixes that ASE takes for one program's
-_DISTINCTIVE = [key for key, format in FORMATS.items() if format.start != _VASP_START]
+_DISTINCTIVE = [key for key in FORMATS if key not in ("vasp", "vasp-xdatcar", "dlp4", "dmol-car")]
 
 
 def format_named(name: str) -> str:
@@ -114,7 +125,7 @@ def checked_format(name: str | None) -> str | None:
         raise InputError(f"the format {format} is not read: {_REFUSED[format]}")
     if format not in FORMATS and not _ase_reads(format):
         raise InputError(
-            f"unknown format {name!r}; choose from {', '.join(FORMATS)}, "
+            f"unknown format {name!r}; choose from {', '.join(sorted(FORMATS))}, "
             "or another that `ase info --formats` lists"
         )
     return format
@@ -146,7 +157,13 @@ def hinted_by(path: Path) -> list[str]:
 
 def first_fitting(formats: list[str], start: bytes) -> str | None:
     start = start.removeprefix(b"\xef\xbb\xbf")
-    return next((key for key in formats if re.search(FORMATS[key].start, start)), None)
+    if b"\n" not in start:
+        start = start.replace(b"\r", b"\n")
+    for key in formats:
+        pattern = FORMATS[key].start
+        if pattern is not None and re.search(pattern, start):
+            return key
+    return None
 
 
 def detect(path: Path, start: bytes) -> str:

@@ -40,9 +40,22 @@ _ONCE = {
     "aims": r"(?m)(?:^[ \t]*lattice_vector\b(?s:.*?)){3}",
     "turbomole": r"(?m)^\$coord\s",
     "gromos": r"(?m)^POSITION(?:RED)?\s",
+    "dmol-car": r"(?m)^!BIOSYM archive",
+    "struct": r"NONEQUIV",
     "magres": r"(?m)^[\[<]atoms[\]>]",
     "nwchem-in": r"(?im)^[ \t]*geometry\b",
 }
+# What follows the last atom. Without it ASE returns the atoms that are there, or searches for hours.
+_ENDS = {
+    "dmol-car": r"(?m)^end\s",
+    "gromos": r"(?m)^(?>POSITION(?s:.*?)^END)",
+    "nwchem-in": r"(?im)\A(?>(?s:.*?)^[ \t]*+[a-z]\S*+([ \t]++[-+.\d]\S*+){3})(?s:.*?)^[ \t]*+end\b",
+    "runnerdata": r"(?m)^end\b(?!(?s:.*?)^begin)",
+    "turbomole": r"(?m)^\$coord(?s:.*?)^\$",
+}
+_TAKE_TEXT = ("aims", "aims-output")  # though ASE would open them itself, in the locale's encoding
+# The number of atoms, where ASE does not check it.
+_COUNTS = {"gromacs": r"\A.*\n *(\d+)", "sdf": r"\A(?:.*\n){3}([ \d]{2}\d)", "gen": r"\A\s*(\d+)"}
 _PERIODIC = ("eon", "sys", "qbox")  # always, though ASE does not say so
 _MOST_READS_AT_END = 1000
 
@@ -82,12 +95,12 @@ def frames(source: Source, format: str) -> Iterator[Frame]:
         return
     kind = ioformats[format]
     with source.on_disk() as path, ExitStack() as stack:
-        if format in _ONCE:
-            _check_single(path.read_text(errors="replace"), format)
+        if format in _ONCE or format in _ENDS:
+            _check_whole(path.read_text("utf-8-sig", "replace"), format)
         file: Any = str(path)
         if kind.isbinary:
             file = stack.enter_context(path.open("rb"))
-        elif kind.acceptsfd:
+        elif kind.acceptsfd or format in _TAKE_TEXT:
             source.check_text()
             file = stack.enter_context(_Text(path.open("rb"), encoding="utf-8-sig", errors="replace"))
         yield from _checked_frames(_images(file, format, _OPTIONS.get(format, {})), format, source.types)
@@ -117,11 +130,21 @@ def _checked_frames(images: Iterator[Atoms], format: str, types: tuple[int, ...]
 def _read_checked(text: str, format: str, types: tuple[int, ...]) -> Atoms:
     if format == "sdf":
         _check_molecule(text)
-    return _checked(read_piece(text, format), format, types)
+    atoms = read_piece(text.rstrip() + "\n" if format == "gromacs" else text, format)
+    _check_count(atoms, text, format)
+    return _checked(atoms, format, types)
 
 
-def _check_single(text: str, format: str) -> None:
-    count = len(re.findall(_ONCE[format], text))
+def _check_count(atoms: Atoms, text: str, format: str) -> None:
+    announced = re.search(_COUNTS[format], text) if format in _COUNTS else None
+    if announced and int(announced[1]) != len(atoms):
+        raise InputError(f"the header announces {int(announced[1])} atoms and the file has {len(atoms)}")
+
+
+def _check_whole(text: str, format: str) -> None:
+    if format in _ENDS and not re.search(_ENDS[format], text):
+        raise InputError("the list of atoms does not end as it should, so the file may be cut short")
+    count = len(re.findall(_ONCE[format], text)) if format in _ONCE else 1
     if count > 1:
         raise InputError(f"the file holds {count} structures, and {format} has room for one; split it")
 

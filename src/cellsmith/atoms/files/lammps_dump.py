@@ -39,6 +39,8 @@ def _read(text: str, types: tuple[int, ...]) -> Atoms:
     section = _ATOMS.search(text)
     if announced is None or section is None:
         raise InputError("the frame lacks ITEM: NUMBER OF ATOMS or ITEM: ATOMS")
+    if not re.search(r"ITEM: BOX BOUNDS.*( (pp|[fsm]{2})){3}\s", text):
+        raise InputError("ITEM: BOX BOUNDS does not say which axes are periodic, as in 'pp pp ff'")
     count = int(announced[1])
     check_atom_count(count)
     names = section[1].split()

@@ -8,12 +8,13 @@ from ase import Atoms
 
 from cellsmith.atoms.files.elements import element_number, numbers_of_names
 from cellsmith.atoms.files.fields import check_occupancies
-from cellsmith.atoms.files.frames import Frame
+from cellsmith.atoms.files.frames import Frame, failing
 from cellsmith.atoms.files.general import read_piece
 from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of
 from cellsmith.core.errors import InputError
 
 _MODEL = re.compile(r".*\n(?:(?!END|MODEL).*\n)*+")
+_SHIFTED = re.compile(r"(?m)^[^A-Z\n]++(ATOM |HETATM|CRYST1)")
 _NO_CELL = re.compile(r"CRYST1(\s+[01]\.0+){3}\s")  # how the format says that there is none
 
 
@@ -22,7 +23,9 @@ def frames(source: Source) -> Iterator[Frame]:
     for piece in pieces_of(source.open_text(), _MODEL):
         lines = re.findall(r"(?m)^(?:ATOM|HETATM).*", piece)
         box = "".join(re.findall(r"(?m)^CRYST1.*", piece)[-1:]) or box
-        if lines:
+        if shifted := _SHIFTED.search(piece):
+            yield failing(f"a line of {shifted[1].strip()} does not start in column 1")
+        elif lines:
             yield partial(_read, "" if _NO_CELL.match(box) else box, lines)
 
 

@@ -24,7 +24,10 @@ MAX_ATOMS = 1_000_000
 MAX_BYTES = 512 << 20  # of whatever is held at once: an xyz frame, or a file that cannot be streamed
 MAX_LINE = 32 << 20
 BLOCK = 1 << 16  # bytes read at once; the first block tells the format
-_MOST_EMPTY_LINES = 2_000_000  # beyond these, a file must average two visible characters a line
+# A file that goes on for longer than this, or than MAX_LINE, must have something to show for it.
+_MOST_BLANK_LINES = 2_000_000
+_VISIBLE_PER_LINE = 2
+_VISIBLE_SHARE = 0.01
 
 # Level 9 takes twice as long as level 6 and saves under 1% of an extxyz file.
 COMPRESSIONS: dict[str, Callable[..., Any]] = {
@@ -56,7 +59,7 @@ def check_atom_count(count: int) -> None:
 
 
 class _Metered(io.RawIOBase):
-    """Counts the bytes that pass, and stops a stream that holds next to nothing but line ends."""
+    """Counts the bytes that pass, and stops a stream that holds next to nothing but blanks."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -76,10 +79,11 @@ class _Metered(io.RawIOBase):
             raise InputError("the compressed data are damaged, or cut short") from None
         self.size += len(block)
         self._lines += block.count(b"\n") or block.count(b"\r")
-        if self._visible < 2 * self._lines + _MOST_EMPTY_LINES:  # a lower bound is enough, and quicker
+        needed = _VISIBLE_PER_LINE * self._lines + self.size * _VISIBLE_SHARE
+        if self._visible < needed + BLOCK * 64:  # counting costs, and a lower bound is enough
             self._visible += len(block.translate(None, b" \t\r\n"))
-        if self._lines > _MOST_EMPTY_LINES and self._visible < 2 * self._lines:
-            raise InputError(f"the file has over {_MOST_EMPTY_LINES:,} lines with next to nothing in them")
+        if self._visible < needed and (self._lines > _MOST_BLANK_LINES or self.size > MAX_LINE):
+            raise InputError(f"its first {self.size >> 20} MiB hold next to nothing but blanks and line ends")
         buffer[: len(block)] = block
         return len(block)
 
