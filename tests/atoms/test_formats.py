@@ -42,14 +42,13 @@ DUMP = (
     "ITEM: ATOMS id {} xs ys zs fx fy fz\n2 {} .5 .5 .5 1 0 0\n1 {} 0 0 0 -1 0 0\n"
 )
 DATA = (
-    "t\n\n2 atoms\n2 atom types\n0 4 xlo xhi\n0 4 ylo yhi\n0 4 zlo zhi\n"
-DATA += "\n{}\nAtoms\n\n1 1 0 0 0\n2 2 2 2 2\n"
+    "t\n\n2 atoms\n2 atom types\n0 4 xlo xhi\n0 4 ylo yhi\n0 4 zlo zhi\n\n{}\nAtoms\n\n1 1 0 0 0\n2 2 2 2 2\n"
 )
 CUBE = "data_x\n" + "".join(f"_cell_length_{axis} 5.64\n" for axis in "abc")
 SITES = "loop_\n" + "".join(f"_atom_site_{tag}\n" for tag in ("label", "fract_x", "fract_y", "fract_z"))
 TYPED = SITES.replace("label", "type_symbol")
 SALT = "Na1 0 0 0\nCl1 .5 .5 .5\n"
-RES = "TITL x\nCELL 1.5 5.64 5.64 5.64 90 90 90\nLATT {}\nSFAC Na Cl\nNa1 1 0 0 0 1.0\nCl1 2 5e-1 .5 .5 {}\nEND\n"
+RES = "TITL x\nCELL 1 5.6 5.6 5.6 90 90 90\nLATT {}\nSFAC Na Cl\nNa1 1 0 0 0 1\nCl1 2 5e-1 .5 .5 {}\nEND\n"
 PW = "&system\nibrav=1 A=4 nat=1\n/\nATOMIC_SPECIES\n{0} {1}\nATOMIC_POSITIONS angstrom\n{0} {2}\n"
 BOX = "CRYST1    4.000    4.000    4.000  90.00  90.00  90.00 {}\n"
 PW_STEP = """
@@ -240,6 +239,7 @@ READ = [
     ("a.dump", DUMP.format("element", "Te", "Bi"), "BiTe"),
     ("a.dump", DUMP.format("mass", "127.6", "208.98"), "BiTe"),
     ("geometry.in", "atom 0 0 0 H\n# Müller\natom 1 0 0 F\n", "HF"),
+    ("a.nwi", "start a\ngeometry\n" + " H 0.00000000 0.00000000 0.00000000\n" * 9 + "END\ntask scf\n", "H9"),
     ("a.res", RES.format(4, 11.0), "Cl4Na4"),
     ("a.res", RES.format("-1\nSYMM -X+1/2, Y, Z", 1.0), "Cl2Na2"),
     ("a.pdb", pdb_atom("CA", 0, "C") + pdb_atom("HG", 1, "H", 0), "CH"),
@@ -272,6 +272,7 @@ REFUSED = [
     ("a.dump", DUMP.format("element", "Te", "Bi").rsplit("\n", 2)[0], "announces 2 atoms and has 1"),
     ("a.dump", DUMP.format("element", "Te", "Bi").replace(" pp", ""), "which axes are periodic"),
     ("a.pdb", pdb_atom("C", 0, "C") + " " + pdb_atom("O", 1.2, "O"), "does not start in column 1"),
+    ("a.nwi", "geometry units au\n H 0 0 0\nend\n\n", "in angstroms"),
     ("coord", "$coord\n0 0 0 h\n", "may be cut short"),
     ("a.nwi", "geometry units angstrom\n" + " H 0.00000000 0.00000000 0.00000000\n" * 9, "does not end"),
     ("a.res", RES.format(-1, 0.5), "partial occupancies"),
@@ -318,6 +319,8 @@ def test_types_name_the_elements(read, name, text):
     assert "atom of type 2" in outcomes(read(name, text, types=["Bi"]))[0]
     with pytest.raises(InputError, match="'Xy' is none"):
         read(name, text, types=["Bi", "Xy"])
+    with pytest.raises(InputError, match="no element is given"):
+        read(name, text, types=[])
     with pytest.raises(InputError, match="no input has any"):
         read("named.xyz", XYZ, types=["Bi", "Te"])
 
@@ -460,6 +463,8 @@ def test_a_folder_counts_what_it_skips(tmp_path):
     listing = list_inputs([tmp_path])
     assert listing.files == [tmp_path / name for name in ("POSCAR", "a.xyz", "gone.cif", "md/XDATCAR")]
     assert listing.skipped == {tmp_path: 2}
+    (tmp_path / "loop.xyz").symlink_to("loop.xyz")
+    assert sum(isinstance(item, Unreadable) for item in read_structures([tmp_path])) == 2
     assert list_inputs([tmp_path], "xdatcar").files == [tmp_path / "XDATCAR", tmp_path / "md/XDATCAR"]
     assert outcomes(read_structures([tmp_path / "gone.cif"])) == [
         "it is a link to nowhere, which does not exist"

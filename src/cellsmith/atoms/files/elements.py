@@ -62,7 +62,11 @@ def numbers_of_names(names: Sequence[str], positions: np.ndarray) -> np.ndarray:
 
 
 def checked_types(types: Sequence[str] | None) -> tuple[int, ...]:
-    symbols = types.replace(",", " ").split() if isinstance(types, str) else list(types or ())
+    if types is None:
+        return ()
+    symbols = types.replace(",", " ").split() if isinstance(types, str) else list(types)
+    if not symbols:
+        raise InputError(f"no element is given for the types; {HOW_TO_NAME_TYPES}")
     for symbol in symbols:
         if not (isinstance(symbol, str) and atomic_numbers.get(symbol)):
             raise InputError(f"the types must be element symbols such as Bi Te, and {symbol!r} is none")

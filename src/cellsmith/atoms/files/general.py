@@ -43,16 +43,17 @@ _ONCE = {
     "dmol-car": r"(?m)^!BIOSYM archive",
     "struct": r"NONEQUIV",
     "magres": r"(?m)^[\[<]atoms[\]>]",
-    "nwchem-in": r"(?im)^[ \t]*geometry\b",
 }
-# What follows the last atom. Without it ASE returns the atoms that are there, or searches for hours.
+# What follows the last atom. Without it ASE returns the atoms that are there.
 _ENDS = {
     "dmol-car": r"(?m)^end\s",
     "gromos": r"(?m)^(?>POSITION(?s:.*?)^END)",
-    "nwchem-in": r"(?im)\A(?>(?s:.*?)^[ \t]*+[a-z]\S*+([ \t]++[-+.\d]\S*+){3})(?s:.*?)^[ \t]*+end\b",
     "runnerdata": r"(?m)^end\b(?!(?s:.*?)^begin)",
     "turbomole": r"(?m)^\$coord(?s:.*?)^\$",
 }
+_NWCHEM_GEOMETRY = re.compile(
+    r"(?im)^[ \t]*+geometry\b(.*\n)((?:[ \t]*+system\b(?s:.*?)^[ \t]*+end\b.*\n|(?![ \t]*+end\b).*\n)*+)(.?)"
+)
 _TAKE_TEXT = ("aims", "aims-output")  # though ASE would open them itself, in the locale's encoding
 # The number of atoms, where ASE does not check it.
 _COUNTS = {"gromacs": r"\A.*\n *(\d+)", "sdf": r"\A(?:.*\n){3}([ \d]{2}\d)", "gen": r"\A\s*(\d+)"}
@@ -92,6 +93,10 @@ def frames(source: Source, format: str) -> Iterator[Frame]:
         pieces = re.split(_STARTS[format], source.read_text())
         for piece in filter(re.compile(r"(?m)^[ \t]*[^#\s]").search, pieces):
             yield partial(_read_checked, piece, format, source.types)
+        return
+    if format == "nwchem-in":
+        for block in _NWCHEM_GEOMETRY.findall(source.read_text()):
+            yield partial(_read_nwchem, *block)
         return
     kind = ioformats[format]
     with source.on_disk() as path, ExitStack() as stack:
@@ -133,6 +138,16 @@ def _read_checked(text: str, format: str, types: tuple[int, ...]) -> Atoms:
     atoms = read_piece(text.rstrip() + "\n" if format == "gromacs" else text, format)
     _check_count(atoms, text, format)
     return _checked(atoms, format, types)
+
+
+def _read_nwchem(options: str, body: str, end: str) -> Atoms:
+    """ASE ignores the unit, and searches for hours unless the block is laid out as it writes one."""
+    if not end:
+        raise InputError("the geometry does not end, so the file may be cut short")
+    if re.search(r"(?i)\bunits\s++(?!an)", options + body):
+        raise InputError("only a geometry in angstroms is read; convert it")
+    lines = [re.sub(r"(?i)^\s*end\b.*", "end", line) for line in body.split("\n") if line.strip()]
+    return _checked(read_piece("\n".join(["geometry", *lines, "end\n\n"]), "nwchem-in"), "nwchem-in", ())
 
 
 def _check_count(atoms: Atoms, text: str, format: str) -> None:
