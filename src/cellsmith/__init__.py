@@ -18,7 +18,7 @@ _HOMES = {
     "Calculator": "atoms.calculator",
     "homogenize": "voxels.homogenize",
     "Homogenized": "voxels.result",
-    "NotConverged": "voxels.homogenize",
+    "NotConverged": "core.errors",
     "design": "topology.design",
     "MissedTarget": "topology.design",
     "export": "topology.export",

@@ -52,7 +52,7 @@ def test_lists_follow_a_cell_that_shrinks_by_half():
 
 def test_bad_structures_fail_alone_with_a_reason(model):
     good, bad = crystals(2), {}
-    bad["overlap"] = Atoms("Si2", [(0, 0, 0), (4.9, 0, 0)], cell=[5, 5, 5], pbc=True)
+    bad["overlap"] = Atoms("Si2", [(0, 0, 0), (4.99, 0, 0)], cell=[5, 5, 5], pbc=True)
     bad["collapsed"] = Atoms("H", cell=[0.6, 0.6, 0.6], pbc=True)
     bad["not finite"] = Atoms("Si", [(np.nan, 0, 0)], cell=[3, 3, 3], pbc=True)
     bad["lacks the element Cf"] = bulk("Cf", "fcc", a=5)
@@ -144,7 +144,7 @@ def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
 
     monkeypatch.setattr(stepper.Stepper, "step", cramped)
     results = cellsmith.relax(structures, model)
-    assert "32 atoms do not fit" in results.pop(5).info["reason"]
+    assert "32 atoms, with their neighbours, do not fit" in results.pop(5).info["reason"]
     assert_identical(results, expected[:5] + expected[6:])
 
 

@@ -1,106 +1,132 @@
-"""One structure on the host: checked and prepared on its way in, and rebuilt as `Atoms` on its way out."""
+"""Structures on their way in: checked and prepared on the host, a block at a time.
 
+NumPy's cost is nearly all in its calls, so what every structure needs is done for the whole block at once.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.singlepoint import SinglePointCalculator
 from ase.data import chemical_symbols, covalent_radii
 
-from cellsmith.atoms.constraints import Constraints, read_constraints, strain_projector, symmetrized
+from cellsmith.atoms.constraints import Constraints, read_constraints, symmetrized
+from cellsmith.atoms.freedom import Freedom, cell_freedom
+from cellsmith.atoms.results import volumes
 from cellsmith.atoms.settings import SINGLE_POINT, Settings
+from cellsmith.atoms.vacuum import surely_bulk
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.batch import Potential
-from cellsmith.potentials.neighbours import FARTHEST, search_lattice, sphere
+from cellsmith.potentials.neighbours import (
+    DENSEST,
+    FARTHEST,
+    MOST_NEIGHBOURS,
+    SKEWED,
+    search_lattice,
+    sphere,
+    too_many_neighbours,
+)
 
 MOST_ATOMS = 5_000_000  # a sort key has 24 bits for the row
-VACUUM = 4.5  # A between the covalent spheres on either side of an empty plane; graphite has 1.8
+MOST_QUICK_ATOMS = 200  # the quick test for bulk crystals passes few larger cells
+MANY = 100  # structures, which between them need most of the tables for their elements
+SPHERES = sphere(1.0) * covalent_radii**3
 
 
-@dataclass
+@dataclass(slots=True)
 class Entry:
     key: Any  # the caller's
-    atoms: Atoms
+    atoms: Atoms  # as it came in
+    start: Atoms  # the same, or snapped to its symmetry
+    size: int
     lattice: np.ndarray
     edges: float  # for each atom, from the mean density
+    filled: float  # the volume of its covalent spheres; zero unless it is periodic in three directions
     constraints: Constraints | None
-    strains: np.ndarray | None  # the projector on the strains allowed; None for a fixed cell
+    freedom: Freedom
+    width: int = 0  # the edges that one of its atoms is known to need, where memory was short for them
+    alone: bool = False  # memory was short, so it gets a batch to itself
     frames: list[tuple] = field(default_factory=list)
 
 
-def has_vacuum(atoms: Atoms, lattice: np.ndarray) -> bool:
-    """Whether a wide empty slab lies parallel to a face of the cell."""
-    inverse = np.linalg.inv(lattice)
-    heights = 1 / np.sqrt((inverse * inverse).sum(axis=0))
-    if heights.max() < VACUUM:
-        return False
-    depths = (atoms.positions @ inverse) % 1 * heights
-    radii = covalent_radii[atoms.numbers][:, None]
-    bottoms, tops = np.sort(depths - radii, axis=0), np.sort(depths + radii, axis=0)
-    gaps = np.vstack([bottoms[1:], bottoms[:1] + heights]) - np.maximum(tops, tops[-1] - heights)
-    return bool(gaps.max() > VACUUM)
+class Refusal(NamedTuple):
+    key: Any
+    atoms: Atoms
+    reason: str
 
 
-def _cell_moves(atoms: Atoms, lattice: np.ndarray, constraints: Constraints | None, cell: str) -> bool:
-    if cell == "auto":
-        held = constraints is not None and not constraints.free.all()
-        return bool(atoms.pbc.all()) and not held and not has_vacuum(atoms, lattice)
-    if cell == "free" and atoms.pbc.any() and atoms.cell.rank < 3:
-        raise InputError("a free cell needs three cell vectors, for its volume")
-    return cell == "free" and bool(atoms.pbc.any())
+class _Measures(NamedTuple):
+    lattice: np.ndarray
+    volume: float  # of the lattice
+    filled: float
+    surely_bulk: bool
 
 
-def prepare(key: Any, atoms: Atoms, potential: Potential, settings: Settings) -> Entry:
-    """Raise InputError, with the reason, for a structure that cannot run."""
-    if not 0 < len(atoms) <= MOST_ATOMS:
-        raise InputError(f"it has {len(atoms):,} atoms, and from 1 to {MOST_ATOMS:,} can be run")
-    if not (np.abs(atoms.positions).max() < FARTHEST and np.abs(atoms.cell.array).max() < FARTHEST):
+def _measure(structures: Sequence[Atoms], potential: Potential, settings: Settings) -> list[_Measures]:
+    """Raise InputError if any of the structures cannot run. For a single one, it gives the reason."""
+    each_numbers = [atoms.arrays["numbers"] for atoms in structures]
+    sizes = np.array([len(numbers) for numbers in each_numbers])
+    if not 0 < sizes.min() <= sizes.max() <= MOST_ATOMS:
+        raise InputError(f"it has {sizes.max():,} atoms, and from 1 to {MOST_ATOMS:,} can be run")
+    numbers = np.concatenate(each_numbers)
+    positions = np.concatenate([atoms.arrays["positions"] for atoms in structures])
+    lattices = np.array([atoms.cell.array for atoms in structures])
+    if not (np.abs(positions).max() < FARTHEST and np.abs(lattices).max() < FARTHEST):
         raise InputError(f"its positions or cell are not finite, or pass {FARTHEST:,.0f} A")
-    if not 0 <= atoms.numbers.min() <= atoms.numbers.max() < len(chemical_symbols):
+    if not 0 <= numbers.min() <= numbers.max() < len(chemical_symbols):
         raise InputError("it has an atomic number that belongs to no element")
-    potential.admit(atoms.numbers)
-    atoms = symmetrized(atoms) if settings.keep_symmetry else atoms
-    lattice = search_lattice(atoms.cell.array, atoms.pbc)
-    constraints = (
-        read_constraints(atoms, settings) if atoms.constraints and settings is not SINGLE_POINT else None
-    )
-    moves = _cell_moves(atoms, lattice, constraints, settings.cell)
-    strains = strain_projector(settings, constraints.rotations if constraints else None) if moves else None
-    density = len(atoms) / abs(np.linalg.det(lattice))
-    return Entry(key, atoms, lattice, sphere(potential.cutoff) * density, constraints, strains)
+    for some in [numbers] if len(structures) >= MANY else each_numbers:
+        potential.admit(some)
+
+    periodic = np.array([atoms.pbc for atoms in structures]).all(axis=1)
+    volume = volumes(lattices)
+    square = volume**2 > SKEWED * (lattices * lattices).sum(axis=2).prod(axis=1)
+    for n in np.flatnonzero(~(periodic & square)).tolist():
+        lattices[n] = search_lattice(lattices[n], structures[n].pbc)
+        volume[n] = volumes(lattices[n])
+    filled = np.where(periodic, np.add.reduceat(SPHERES[numbers], sizes.cumsum() - sizes), 0.0)
+    bulk = np.zeros(len(structures), bool)
+    small = periodic & (sizes <= MOST_QUICK_ATOMS)
+    if settings.cell == "auto" and small.any():
+        rows = np.repeat(small, sizes)
+        packings = (filled / volume)[small]
+        bulk[small] = surely_bulk(positions[rows], numbers[rows], sizes[small], lattices[small], packings)
+    return list(map(_Measures, lattices, volume.tolist(), filled.tolist(), bulk.tolist()))
 
 
-def result(
-    atoms: Atoms,
-    info: dict[str, Any],
-    positions: np.ndarray,
-    cell: np.ndarray,
-    energy: float,
-    forces: np.ndarray,
-    virial: np.ndarray,
-) -> Atoms:
-    """A copy of `atoms` at a new geometry, with its results. Without a volume, stress is zero."""
-    copy = atoms.copy()
-    copy.info.pop("reason", None)
-    copy.info.update(info)
-    copy.arrays["positions"][:], copy.cell.array[:] = positions, cell
-    volume = abs(np.linalg.det(cell)) if np.isfinite(cell).all() else 0.0
-    stress = virial.ravel()[[0, 4, 8, 5, 2, 1]] * (1 / volume if volume > 0 else 0.0)
-    copy.calc = SinglePointCalculator(copy, energy=float(energy), forces=forces, stress=stress)
-    return copy
+def _entry(key: Any, atoms: Atoms, measures: _Measures, potential: Potential, settings: Settings) -> Entry:
+    start = atoms
+    if settings.keep_symmetry:
+        start = symmetrized(atoms)
+        (measures,) = _measure([start], potential, settings)
+    size = len(atoms)
+    density = size / measures.volume
+    edges = sphere(potential.cutoff) * density
+    if edges > MOST_NEIGHBOURS and density < DENSEST:
+        raise InputError(too_many_neighbours(potential.cutoff))
+    constraints = None
+    if start.constraints and settings is not SINGLE_POINT:
+        constraints = read_constraints(start, settings)
+    freedom = cell_freedom(start, measures.lattice, constraints, measures.surely_bulk, settings)
+    return Entry(key, atoms, start, size, measures.lattice, edges, measures.filled, constraints, freedom)
 
 
-class _Failed(SinglePointCalculator):
-    def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
-        """NaN holds for any geometry. ASE would take a NaN in the input for a change, and raise."""
-        return []
-
-
-def failure(atoms: Atoms, reason: str, calls: int = 0) -> Atoms:
-    """The structure as it came in, with NaN for every result."""
-    info = {"status": "failed", "reason": reason, "force_calls": calls, "cell_relaxed": False}
-    forces, virial = np.full((len(atoms), 3), np.nan), np.full((3, 3), np.nan)
-    copy = result(atoms, info, atoms.positions, atoms.cell.array, np.nan, forces, virial)
-    copy.calc = _Failed(copy, **copy.calc.results)
-    return copy
+def prepare(
+    block: Sequence[tuple[Any, Atoms]], potential: Potential, settings: Settings
+) -> list[Entry | Refusal]:
+    """In order. A block that holds a structure that cannot run is halved until that one is alone."""
+    try:
+        measured = _measure([atoms for _, atoms in block], potential, settings)
+    except InputError as error:
+        if len(block) == 1:
+            return [Refusal(*block[0], str(error))]
+        half = len(block) // 2
+        return prepare(block[:half], potential, settings) + prepare(block[half:], potential, settings)
+    prepared: list[Entry | Refusal] = []
+    for (key, atoms), measures in zip(block, measured, strict=True):
+        try:
+            prepared.append(_entry(key, atoms, measures, potential, settings))
+        except InputError as error:
+            prepared.append(Refusal(key, atoms, str(error)))
+    return prepared

@@ -100,8 +100,7 @@ class Job:
             steps[entry.key] = trajectory.pack_steps(entry)
 
         streamer = self.task.streamer(model, self.timers, keep_steps if self.outputs.trajectory else None)
-        settings = self.task.stored_settings() | {"precision": self.device.precision}
-        self.provenance = model.describe() | {"settings": settings}
+        self.provenance = dict(streamer.provenance)
         self.sources = on_first_rank(self.ranks, lambda: self._take_inputs(listing.files))
         self.description = self._describe()
         digest = hashlib.sha256(json.dumps(self.description, sort_keys=True).encode()).hexdigest()

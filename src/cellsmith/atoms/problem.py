@@ -11,8 +11,10 @@ from ase.units import GPa
 from torch import Tensor
 
 from cellsmith.atoms import cell
-from cellsmith.atoms.constraints import read_constraints
+from cellsmith.atoms.constraints import unconstrained
 from cellsmith.atoms.entries import Entry
+from cellsmith.atoms.results import volumes
+from cellsmith.atoms.rows import row_numbers
 from cellsmith.atoms.settings import Settings
 from cellsmith.atoms.vectors import Vectors
 from cellsmith.core.kernel import blocks
@@ -34,61 +36,55 @@ class Problem:
         self.first_cell, self.first_lattice, self.deformation = (numbers(3, 3) for _ in range(3))
         self.first_volume, self.growth, self.value, self.residual = (numbers() for _ in range(4))
         self.strains = numbers(9, 9)
-        self.radii, self.spheres = (
-            batch.device.zeros(batch.atoms, dtype=f64),
-            numbers(),
-        )  # covalent r, sum r^3
+        self.radii = batch.device.zeros(batch.atoms, dtype=f64)  # covalent
+        self.filled = numbers()  # the volume of the covalent spheres
         self.constrained = False  # until a structure has constraints, a step skips their arithmetic
-        self.free = batch.device.zeros(batch.atoms, 3, dtype=f64) + 1
-        self.basis = torch.diag_embed(self.free)
+        self.free = torch.diag_embed(batch.device.zeros(batch.atoms, 3, dtype=f64) + 1)
+        self.basis = self.free.clone()
         self.orbit = torch.arange(batch.atoms, device=batch.device.where)
         self.shifts, self.shares = torch.zeros_like(self.free), torch.zeros_like(self.free)
+        self.in_cell = batch.device.zeros(batch.atoms, 1, dtype=torch.bool)
         self._pressure = settings.pressure_gpa * GPa * torch.eye(3, dtype=f64, device=batch.device.where)
 
     @property
     def volume(self) -> Tensor:
         return self.first_volume * self.growth
 
-    def admit(self, entries: list[Entry], slots: list[int], starts: list[int]) -> None:
+    def admit(self, entries: list[Entry], slots: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> None:
         """Start structures in free slots and rows."""
         b, upload = self.batch, self.batch.device.tensor
-        structures, sizes = [entry.atoms for entry in entries], [len(entry.atoms) for entry in entries]
-        rows = upload(
-            np.concatenate([np.arange(a, a + n) for a, n in zip(starts, sizes, strict=True)]), torch.int64
-        )
+        structures = [entry.start for entry in entries]
         cells = np.array([atoms.cell.array for atoms in structures])
-        radii = [covalent_radii[atoms.numbers] for atoms in structures]
+        numbers = np.concatenate([atoms.arrays["numbers"] for atoms in structures])
+        strains = [entry.freedom.strains for entry in entries]
         by_slot = [
-            (self.spheres, [(r**3).sum() for r in radii]),
+            (self.filled, [entry.filled for entry in entries]),
             (b.start, starts),
             (b.size, sizes),
-            (b.status, [Status.RUNNING] * len(slots)),
-            (b.strained, [entry.strains is not None for entry in entries]),
+            (b.status, np.full(len(slots), Status.RUNNING.value)),
+            (b.strained, [strain is not None for strain in strains]),
             (self.first_cell, cells),
-            (self.first_volume, np.abs(np.linalg.det(cells))),
+            (self.first_volume, volumes(cells)),
             (self.first_lattice, [entry.lattice for entry in entries]),
-            (self.strains, [NO_STRAIN if entry.strains is None else entry.strains for entry in entries]),
-            (self.vectors.cells(self.point), 0 * cells),
+            (self.strains, [NO_STRAIN if strain is None else strain for strain in strains]),
+            (self.vectors.cells(self.point), np.zeros_like(cells)),
         ]
         by_row = [
-            (b.numbers, [a.numbers for a in structures]),
-            (self.radii, radii),
-            (self.point, [a.positions for a in structures]),
+            (b.numbers, numbers),
+            (self.radii, covalent_radii[numbers]),
+            (self.point, np.concatenate([atoms.arrays["positions"] for atoms in structures])),
         ]
         self.constrained |= any(entry.constraints for entry in entries)
         if self.constrained:
-            held = [entry.constraints or read_constraints(entry.atoms, self.settings) for entry in entries]
-            by_row += [
-                (getattr(self, name), [getattr(c, name) for c in held])
-                for name in ("free", "basis", "shifts", "shares")
-            ]
-            by_row.append((self.orbit, [c.orbit + start for c, start in zip(held, starts, strict=True)]))
-        index = upload(slots, torch.int64)
-        for target, values in by_slot:
-            target.index_copy_(0, index, upload(np.asarray(values), target.dtype))
-        for target, parts in by_row:
-            target.index_copy_(0, rows, upload(np.concatenate(parts), target.dtype))
-        b.sources.update(zip(slots, structures, strict=True))
+            held = [entry.constraints or unconstrained(entry.size) for entry in entries]
+            for name in ("free", "basis", "shifts", "shares", "in_cell"):
+                by_row.append((getattr(self, name), np.concatenate([getattr(c, name) for c in held])))
+            by_row.append((self.orbit, np.concatenate([c.orbit for c in held]) + np.repeat(starts, sizes)))
+        for places, columns in ((slots, by_slot), (row_numbers(starts, sizes), by_row)):
+            index = upload(places, torch.int64)
+            for target, values in columns:
+                target.index_copy_(0, index, upload(np.asarray(values), target.dtype))
+        b.sources.update(zip(slots.tolist(), structures, strict=True))
 
     def _launch(self, kernel: cell.kernel, *args: Tensor) -> None:
         b, frechet = self.batch, self.settings.cell_filter == "frechet"
@@ -109,21 +105,36 @@ class Problem:
         virial = torch.where(
             b.strained[:, None, None], b.virial + volume[:, None, None] * self._pressure, 0.0
         )
-        virial, uphill = self.project_strain(virial), self._project_forces(-b.forces)
-        vectors.atoms(self.gradient).copy_(
-            self._project_forces(_product(self.deformation[b.slot].mT, uphill))
-        )
+        virial = self.project_strain(virial)
+        uphill = self._differentiate_atoms()
         by_cell = vectors.cells(self.gradient)
         self._launch(cell.pull_back, by_cell, virial, self.deformation, vectors.cells(self.point))
         by_cell.copy_(self.project_strain(by_cell))
         true = vectors.join(uphill, virial / b.size.clamp(min=1)[:, None, None])
         self.residual.copy_(vectors.longest(self.gradient if self.settings.follows_ase else true))
 
+    def _differentiate_atoms(self) -> Tensor:
+        """Set the atoms' rows of the gradient, and return the forces that are left, with the other sign.
+
+        A constraint in Cartesian axes acts on the forces as they are. One along the cell's vectors acts only
+        in the first cell, where those vectors stand still.
+        """
+        gradient = self.vectors.atoms(self.gradient)
+        pull = self.deformation[self.batch.slot].mT
+        uphill = -self.batch.forces
+        if not self.constrained:
+            gradient.copy_(_product(pull, uphill))
+            return uphill
+        uphill = torch.where(self.in_cell, uphill, self._project_forces(uphill))
+        gradient.copy_(self._project_forces(_product(pull, uphill)))
+        return torch.where(self.in_cell, gradient, uphill)
+
     def move(self, step: Tensor, moving: Tensor) -> None:
         vectors = self.vectors
         if self.constrained:
             atoms = self._project(vectors.atoms(step))
-            step = vectors.join(atoms - self.shifts * self._total(self.shares * atoms), vectors.cells(step))
+            drift = self._total(_product(self.shares, atoms))
+            step = vectors.join(atoms - _product(self.shifts, drift), vectors.cells(step))
         self.point += torch.where(vectors.spread(moving), step, 0.0)
 
     def project_strain(self, strain: Tensor) -> Tensor:
@@ -139,4 +150,4 @@ class Problem:
 
     def _project_forces(self, v: Tensor) -> Tensor:
         """The transpose of `move`, which holds the centre of mass by shifting the free atoms."""
-        return self._project(v - self.shares * self._total(self.shifts * v)) if self.constrained else v
+        return self._project(v - _product(self.shares.mT, self._total(_product(self.shifts, v))))

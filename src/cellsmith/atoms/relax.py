@@ -1,94 +1,240 @@
 """`relax`, `relax_stream` and `evaluate`."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import fields
+import warnings
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from ase import Atoms
 
 from cellsmith.atoms import files
-from cellsmith.atoms.entries import failure
+from cellsmith.atoms.files.fields import mark_results
+from cellsmith.atoms.results import failure, snapshot
 from cellsmith.atoms.runner import Runner
 from cellsmith.atoms.settings import SINGLE_POINT, Settings
 from cellsmith.atoms.trajectory import check_trajectory, recording
-from cellsmith.core.errors import InputError
+from cellsmith.core.errors import InputError, NotConverged
+from cellsmith.core.keywords import known_keywords
 from cellsmith.potentials.adapters import as_potential
+from cellsmith.potentials.batch import Potential
+
+Item = Atoms | files.Unreadable
+UNFINISHED = {"failed": "failed", "step_limit": "did not converge"}
+CALLER = 4  # frames from a warning up to the user's call: ours, the public function and its keyword check
 
 
-def structures_of(source: Any) -> Iterator[Atoms | files.Unreadable]:
-    """One structure or path, or an iterable of them, lazily."""
+class Streamer(Protocol):
+    provenance: dict[str, Any]
+
+    def stream(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]: ...
+
+
+def structures_of(
+    source: Any, format: str | None = None, types: Sequence[str] | None = None
+) -> Iterator[Item]:
+    """One structure or path, or an iterable of them, lazily. Each structure is a copy of its own."""
     single = (
         isinstance(source, str | Path | Atoms) or hasattr(source, "sites") or not isinstance(source, Iterable)
     )
-    for item in [source] if single else source:
+    items = [source] if single else source
+    if format is None and types is None:
+        return _converted(items, single)
+    paths = []
+    for item in items:
+        if not isinstance(item, str | Path):
+            raise InputError(
+                f"format and types describe files, but an input is of type {type(item).__name__}"
+            )
+        paths.append(item)
+    return files.read_structures(paths, format, types)
+
+
+def _converted(items: Iterable[Any], single: bool) -> Iterator[Item]:
+    for item in items:
         if isinstance(item, str | Path):
             yield from files.read_structures([item])
             continue
         try:
-            yield files.convert(item)
+            yield snapshot(files.convert(item))
         except InputError as error:
             if single:
                 raise
             yield files.Unreadable(type(item).__name__, str(error))
 
 
-def run(runner: Any, source: Any) -> Iterator[tuple[int, Atoms]]:
+def run(streamer: Streamer, items: Iterable[Item]) -> Iterator[tuple[int, Atoms]]:
     """Results with their place in the input. What cannot be read keeps its place, as an empty failure."""
     unreadable: list[tuple[int, Atoms]] = []
 
     def readable() -> Iterator[tuple[int, Atoms]]:
-        for index, item in enumerate(structures_of(source)):
+        for index, item in enumerate(items):
             if isinstance(item, files.Unreadable):
-                unreadable.append((index, failure(Atoms(info={"source": item.source}), item.reason)))
+                empty = Atoms(info={"source": item.source})
+                unreadable.append((index, failure(empty, item.reason, streamer.provenance)))
             else:
                 yield index, item
 
-    for result in runner.stream(readable()):
+    def results() -> Iterator[tuple[int, Atoms]]:
+        for result in streamer.stream(readable()):
+            yield from unreadable
+            unreadable.clear()
+            yield result
         yield from unreadable
-        unreadable.clear()
-        yield result
-    yield from unreadable
+
+    for index, atoms in results():
+        mark_results(atoms)
+        yield index, atoms
 
 
-def in_order(results: Iterable[tuple[int, Any]]) -> list[Any]:
-    return [result for _, result in sorted(results, key=lambda pair: pair[0])]
+def _trouble(index: int, atoms: Atoms) -> str:
+    cause = f": {atoms.info['reason']}" if "reason" in atoms.info else ""
+    return f"structure {index} {UNFINISHED[atoms.info['status']]}{cause}"
 
 
+def collect(results: Iterable[tuple[int, Atoms]]) -> list[Atoms]:
+    """In input order, with one warning for all that failed or did not converge."""
+    ordered = sorted(results, key=lambda pair: pair[0])
+    if unfinished := [pair for pair in ordered if pair[1].info["status"] in UNFINISHED]:
+        counts = Counter(UNFINISHED[atoms.info["status"]] for _, atoms in unfinished)
+        tally = " and ".join(f"{count} {words}" for words, count in counts.items())
+        message = f"of {len(ordered)} structures, {tally} (see info['status']); {_trouble(*unfinished[0])}"
+        warnings.warn(message, NotConverged, stacklevel=CALLER)
+    return [atoms for _, atoms in ordered]
+
+
+def _warning_once(results: Generator[tuple[int, Atoms], None, None]) -> Iterator[tuple[int, Atoms]]:
+    """At the first that failed or did not converge, as a stream may have no end."""
+    with closing(results):
+        for index, atoms in results:
+            if atoms.info["status"] in UNFINISHED:
+                message = f"{_trouble(index, atoms)}; see info['status'] for the others"
+                warnings.warn(message, NotConverged, stacklevel=2)
+                yield index, atoms
+                break
+            yield index, atoms
+        yield from results
+
+
+def _checked_trajectory(trajectory: str | Path | None, overwrite: bool) -> Path | None:
+    if trajectory is None:
+        if overwrite:
+            raise InputError("overwrite replaces a trajectory, and none was asked for")
+        return None
+    path = Path(trajectory)
+    check_trajectory(path, overwrite)
+    return path
+
+
+def _relaxed(
+    items: Iterable[Item], potential: Potential, settings: Settings, path: Path | None, overwrite: bool
+) -> Generator[tuple[int, Atoms], None, None]:
+    with recording(path, overwrite) as record:
+        yield from run(Runner(potential, settings, record=record), items)
+
+
+@known_keywords
+def relax(
+    structures: Any,
+    model: Any = "sevennet-0",
+    *,
+    optimizer: str = Settings.optimizer,
+    fmax: float = Settings.fmax,
+    steps: int = Settings.steps,
+    pressure_gpa: float = Settings.pressure_gpa,
+    cell: str = Settings.cell,
+    cell_filter: str = Settings.cell_filter,
+    keep_symmetry: bool = False,
+    strain_mask: Sequence[int] | None = None,
+    hydrostatic_strain: bool = False,
+    constant_volume: bool = False,
+    trajectory: str | Path | None = None,
+    overwrite: bool = False,
+    format: str | None = None,
+    types: Sequence[str] | None = None,
+    device: str | torch.device | None = None,
+    precision: str | None = None,
+    head: str | None = None,
+) -> list[Atoms]:
+    """Relax structures, and return copies in input order, each with its `info["status"]`.
+
+    structures: ASE, pymatgen or phonopy objects, or paths; one, or any iterable of them.
+    model: a name or file, a loaded model, an ASE calculator, a TorchSim model or a batched PyTorch model.
+    A pressure, strain mask, hydrostatic strain or constant volume means that the cell moves.
+    """
+    settings = Settings(
+        optimizer=optimizer,
+        fmax=fmax,
+        steps=steps,
+        pressure_gpa=pressure_gpa,
+        cell=cell,
+        cell_filter=cell_filter,
+        keep_symmetry=keep_symmetry,
+        strain_mask=strain_mask,
+        hydrostatic_strain=hydrostatic_strain,
+        constant_volume=constant_volume,
+    )
+    path = _checked_trajectory(trajectory, overwrite)
+    items = structures_of(structures, format, types)
+    potential = as_potential(model, device, precision, head)
+    return collect(_relaxed(items, potential, settings, path, overwrite))
+
+
+@known_keywords
 def relax_stream(
     structures: Any,
     model: Any = "sevennet-0",
     *,
+    optimizer: str = Settings.optimizer,
+    fmax: float = Settings.fmax,
+    steps: int = Settings.steps,
+    pressure_gpa: float = Settings.pressure_gpa,
+    cell: str = Settings.cell,
+    cell_filter: str = Settings.cell_filter,
+    keep_symmetry: bool = False,
+    strain_mask: Sequence[int] | None = None,
+    hydrostatic_strain: bool = False,
+    constant_volume: bool = False,
     trajectory: str | Path | None = None,
     overwrite: bool = False,
-    **options: Any,
+    format: str | None = None,
+    types: Sequence[str] | None = None,
+    device: str | torch.device | None = None,
+    precision: str | None = None,
+    head: str | None = None,
 ) -> Iterator[tuple[int, Atoms]]:
     """Like `relax`, but yield (place in the input, result) as each finishes. Memory stays flat."""
-    if unknown := options.keys() - (names := [field.name for field in fields(Settings)]):
-        raise InputError(f"unknown option {', '.join(sorted(unknown))}; the options are {', '.join(names)}")
-    settings, path = Settings(**options), None if trajectory is None else Path(trajectory)
-    if path:
-        check_trajectory(path, overwrite)
-    potential = as_potential(model)
-
-    def results() -> Iterator[tuple[int, Atoms]]:
-        with recording(path, overwrite) as record:
-            yield from run(Runner(potential, settings, record=record), structures)
-
-    return results()
-
-
-def relax(structures: Any, model: Any = "sevennet-0", **options: Any) -> list[Atoms]:
-    """Relax structures, and return copies in input order. Check each one's `info["status"]`.
-
-    structures: ASE, pymatgen or phonopy objects, or paths; one, or any iterable of them.
-    model: a name or file, a loaded model, an ASE calculator, a TorchSim model or a batched PyTorch model.
-    options: optimizer="precon", fmax=0.05, steps=500, pressure_gpa=0, cell="auto", cell_filter="frechet",
-        keep_symmetry, strain_mask, hydrostatic_strain, constant_volume, trajectory and overwrite.
-    """
-    return in_order(relax_stream(structures, model, **options))
+    settings = Settings(
+        optimizer=optimizer,
+        fmax=fmax,
+        steps=steps,
+        pressure_gpa=pressure_gpa,
+        cell=cell,
+        cell_filter=cell_filter,
+        keep_symmetry=keep_symmetry,
+        strain_mask=strain_mask,
+        hydrostatic_strain=hydrostatic_strain,
+        constant_volume=constant_volume,
+    )
+    path = _checked_trajectory(trajectory, overwrite)
+    items = structures_of(structures, format, types)
+    potential = as_potential(model, device, precision, head)
+    return _warning_once(_relaxed(items, potential, settings, path, overwrite))
 
 
-def evaluate(structures: Any, model: Any = "sevennet-0") -> list[Atoms]:
+@known_keywords
+def evaluate(
+    structures: Any,
+    model: Any = "sevennet-0",
+    *,
+    format: str | None = None,
+    types: Sequence[str] | None = None,
+    device: str | torch.device | None = None,
+    precision: str | None = None,
+    head: str | None = None,
+) -> list[Atoms]:
     """Copies of the structures, in input order, with their energy, forces and stress. Nothing moves."""
-    return in_order(run(Runner(as_potential(model), SINGLE_POINT), structures))
+    items = structures_of(structures, format, types)
+    return collect(run(Runner(as_potential(model, device, precision, head), SINGLE_POINT), items))

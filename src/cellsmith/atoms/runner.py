@@ -1,5 +1,6 @@
 """Keeps a batch full: admits structures in order as rows become free, and hands back those that finish."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -7,25 +8,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from ase import Atoms
+from ase.units import GPa
 
-from cellsmith.atoms.entries import Entry, failure, prepare, result
+from cellsmith.atoms.entries import Entry, prepare
+from cellsmith.atoms.freedom import remember_kind
+from cellsmith.atoms.results import extents, failure, provenance, result, stresses, volumes
+from cellsmith.atoms.rows import Rows
 from cellsmith.atoms.settings import SINGLE_POINT, Settings
-from cellsmith.atoms.stepper import LARGEST_GROWTH, Report, Stepper, bytes_per_atom
-from cellsmith.core.errors import InputError
+from cellsmith.atoms.stepper import Report, Stepper, bytes_per_atom
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers
-from cellsmith.potentials.batch import CLOSEST, Potential, Status
+from cellsmith.potentials.batch import Potential, Status
 
 # Edges in a batch. On the CPU a step's fixed cost is then 3% of it; a GPU needs many more to fill it.
 THREAD_EDGES, GPU_EDGES = 20_000, 2_000_000
 FEWEST_EDGES = 30  # charged to any atom, for its own share of the work
+FEWEST_ROWS = 4  # charged to any structure, as a batch has a slot for each four rows
 BACKLOG = 1_000  # structures refused on their way in, at which they are handed back before more are read
-REASONS = {
-    Status.OVERLAP: f"two atoms overlap: they are closer than {CLOSEST} A",
-    Status.COLLAPSED: "the structure collapsed: it is far denser than any solid",
-    Status.EXPLODED: f"the structure exploded: it grew {LARGEST_GROWTH:.0f} times, or an atom flew away",
-    Status.NOT_FINITE: "the model gave an energy, force or stress that is not finite",
-}
+BLOCK = 512  # structures prepared at once, at most; NumPy's calls then cost under 1 us for each
+BLOCK_SHARE = 1 / 100  # of the edges of a batch: the most atoms in a block, about half of that batch's
+ENDINGS = {Status.CONVERGED.value: "converged", Status.STEP_LIMIT.value: "step_limit"}
 Finished = tuple[Any, Atoms]
 
 
@@ -35,8 +37,16 @@ class Running(NamedTuple):
     since: int  # steps queued before it came; their reports tell of the slot's last tenant
 
 
+def _work(entry: Entry) -> float:
+    return entry.size * max(entry.edges, FEWEST_EDGES)
+
+
 class Runner:
-    """`record`, if given, gets each structure's steps when it finishes."""
+    """The structures that it is given must not change until they are handed back.
+
+    `record`, if given, gets each structure's steps when it finishes. With `needs_stress`, an outside model is
+    asked for the stress of a fixed cell too.
+    """
 
     def __init__(
         self,
@@ -44,21 +54,35 @@ class Runner:
         settings: Settings,
         timers: Timers | None = None,
         record: Callable[[Entry], None] | None = None,
+        needs_stress: bool = False,
     ) -> None:
-        self.potential, self.settings, self.record = potential, settings, record
+        self.potential = potential
+        self.settings = settings
+        self.record = record
+        self.needs_stress = needs_stress or settings is SINGLE_POINT
+        self.provenance = provenance(potential, settings.stored())
         self.timers = timers or Timers(potential.device.where)
         gpu = potential.device.where.type == "cuda"
         self.budget = float(GPU_EDGES if gpu else THREAD_EDGES * torch.get_num_threads())
         self.stepper: Any = None
         self._loop: DeviceLoop | None = None
+        self._quota = 0.0  # structures that the batch may still admit
         self.waiting: deque[Entry] = deque()
         self.running: dict[int, Running] = {}
         self.finished: deque[Finished] = deque()
 
     def stream(self, structures: Iterable[tuple[Any, Atoms]]) -> Iterator[Finished]:
-        """Yield each key with its result, as soon as it is known. Input is read only when there is room."""
+        """Yield each key with its result, as soon as it is known. Input is read only a little ahead."""
         self._source = iter(structures)
-        while self.running or self.waiting or self._pull():
+        while self._turn():
+            while self.finished:
+                yield self.finished.popleft()
+
+    def _turn(self) -> bool:
+        """Fill the batch and take a step. False once there is nothing left to do."""
+        with torch.inference_mode(False):  # tensors that are made under it cannot be changed outside it
+            if not (self.running or self.waiting or self._pull()):
+                return False
             try:
                 with self.timers("batching"):
                     self._refill()
@@ -66,76 +90,100 @@ class Runner:
                         self._advance()
             except (MemoryError, torch.OutOfMemoryError):
                 self._shrink()
-            while self.finished:
-                yield self.finished.popleft()
+        return True
 
     def _pull(self) -> bool:
-        """Take one more structure from the input, if there is one."""
-        for key, atoms in self._source:
-            try:
-                self.waiting.append(prepare(key, atoms, self.potential, self.settings))
-            except InputError as error:
-                self.finished.append((key, failure(atoms, str(error))))
-            return True
-        return False
+        """Take a block of structures from the input, if it has any left."""
+        block = []
+        room = BLOCK_SHARE * self.budget
+        for item in self._source:
+            block.append(item)
+            room -= len(item[1])
+            if room <= 0 or len(block) == BLOCK:
+                break
+        for prepared in prepare(block, self.potential, self.settings) if block else ():
+            if isinstance(prepared, Entry):
+                self.waiting.append(prepared)
+            else:
+                self._fail(prepared.key, prepared.atoms, prepared.reason)
+        return bool(block)
 
-    def _check_memory(self, atoms: int, width: int) -> None:
+    def _has_waiting(self, count: int = 1) -> bool:
+        while len(self.waiting) < count:
+            if len(self.finished) >= BACKLOG or not self._pull():
+                return False
+        return True
+
+    def _fail(self, key: Any, atoms: Atoms, reason: str, calls: int = 0) -> None:
+        self.finished.append((key, failure(atoms, reason, self.provenance, calls)))
+
+    def _fits(self, atoms: int, width: int) -> bool:
         needed = atoms * bytes_per_atom(self.potential, width) if self.potential.on_device else 0
-        if needed > 2**27 and needed > 0.9 * self.potential.device.free_bytes():
-            raise MemoryError
+        return needed <= 2**27 or needed <= 0.9 * self.potential.device.free_bytes()
 
     def _allocate(self) -> None:
         """Size a batch for the structures that come next, from their edges and the memory."""
         self.stepper = self._loop = None
-        atoms, edges, width, room = 0, 0.0, 32, 0.5 * self.potential.device.free_bytes()
-        seen = 0
-        while edges < self.budget and atoms * bytes_per_atom(self.potential, width) < room:
-            if seen == len(self.waiting) and (len(self.finished) > BACKLOG or not self._pull()):
+        room = 0.5 * self.potential.device.free_bytes()
+        atoms = count = 0
+        edges = 0.0
+        width = 32
+        cramped = False
+        while edges < self.budget and self._has_waiting(count + 1):
+            entry = self.waiting[count]
+            rows = atoms + max(entry.size, FEWEST_ROWS)
+            wider = max(width, min(int(1.2 * entry.edges), 256), entry.width)
+            if count and (entry.alone or rows * bytes_per_atom(self.potential, wider) > room):
                 break
-            if seen < len(self.waiting):
-                entry, seen = self.waiting[seen], seen + 1
-                atoms += max(len(entry.atoms), 4)
-                edges += len(entry.atoms) * max(entry.edges, FEWEST_EDGES)
-                width = max(width, min(int(1.2 * entry.edges), 256))
-        self._check_memory(atoms, width)
+            atoms, width = rows, wider
+            count += 1
+            edges += _work(entry)
+            cramped |= entry.alone or entry.width > 0
+            if entry.alone:
+                break
+        if not self._fits(atoms, width):
+            raise MemoryError
         self.stepper = Stepper(self.potential, self.settings, atoms, width, self.timers)
-        self._owner = np.zeros(self.stepper.batch.atoms, np.int64)
-        self._free_slots = list(range(self.stepper.batch.slots - 1, 0, -1))
+        self.stepper.batch.reports_stress = self.needs_stress
+        self._rows = Rows(self.stepper.batch.atoms, self.stepper.batch.slots)
+        self._quota = count if cramped else math.inf  # those that come later get a batch of the usual shape
         self._queued = self._reported = 0
+
+    def _may_join(self, entry: Entry) -> bool:
+        return self._quota > 0 and not entry.alone and entry.width <= self.stepper.neighbours.width
 
     def _refill(self) -> None:
         if not self.running:
             if not self.waiting:
                 return
-            if self.stepper is None or len(self.waiting[0].atoms) > self.stepper.batch.atoms:
+            first = self.waiting[0]
+            if self.stepper is None or first.size > self.stepper.batch.atoms or not self._may_join(first):
                 self._allocate()
-        free = np.diff(np.concatenate([[False], self._owner == 0, [False]])).nonzero()[0]
-        gaps, sizes, slots = free[::2], free[1::2] - free[::2], []
-        while (
-            self._free_slots and len(gaps) and len(self.finished) < BACKLOG and (self.waiting or self._pull())
-        ):
-            if not self.waiting:
-                continue
-            count = len(self.waiting[0].atoms)
-            if sizes[gap := (sizes >= count).argmax()] < count:
+        slots = []
+        while self._rows.free_slots and (self.waiting or self._has_waiting()):
+            entry = self.waiting[0]
+            if self.running and not self._may_join(entry):
                 break
-            slots.append(slot := self._free_slots.pop())
+            if (place := self._rows.take(entry.size)) is None:
+                break
+            slot, start = place
             self.running[slot] = Running(
-                self.waiting.popleft(), slice(gaps[gap], gaps[gap] + count), self._queued
+                self.waiting.popleft(), slice(start, start + entry.size), self._queued
             )
-            self._owner[self.running[slot].rows] = slot
-            gaps[gap] += count
-            sizes[gap] -= count
+            self._quota -= 1
+            slots.append(slot)
         if slots:
             self._admit(slots)
 
-    def _admit(self, slots: list[int]) -> None:
-        problem, upload = self.stepper.problem, self.potential.device.tensor
-        constrained, new = problem.constrained, [self.running[slot] for slot in slots]
-        problem.admit([r.entry for r in new], slots, [r.rows.start for r in new])
-        problem.batch.slot.copy_(upload(self._owner, torch.int64))
-        self.stepper.calls.index_fill_(0, upload(slots, torch.int64), 0)
-        if problem.constrained != constrained:
+    def _admit(self, new: list[int]) -> None:
+        entries = [self.running[slot].entry for slot in new]
+        slots = np.array(new)
+        starts = np.array([self.running[slot].rows.start for slot in new])
+        sizes = np.array([entry.size for entry in entries])
+        self._rows.assign(slots, starts, sizes)
+        constrained = self.stepper.problem.constrained
+        self.stepper.admit(entries, slots, starts, sizes, self._rows.owner)
+        if self.stepper.problem.constrained != constrained:
             self._retire_loop()
 
     def _retire_loop(self) -> None:
@@ -149,47 +197,99 @@ class Runner:
         self._queued += 1
         if (arrays := self._loop.advance()) is None:
             return
-        self._harvest(report := Report(*arrays))
-        if (needed := int(report.needed.max())) > self.stepper.neighbours.width:
+        report = Report(*arrays)
+        self._harvest(report)
+        if report.needed.max() > self.stepper.neighbours.width:
             self._retire_loop()
-            self._check_memory(self.stepper.batch.atoms, width := int(1.15 * needed))
-            self.stepper.widen(width)
+            self._widen(report.needed)
+
+    def _widen(self, needed: np.ndarray) -> None:
+        """Where the wider lists do not fit, start again with batches that allow for the dense structures."""
+        widths = (1.15 * needed).astype(int).tolist()
+        if self._fits(self.stepper.batch.atoms, max(widths)):
+            self.stepper.widen(max(widths))
+            return
+        for slot, running in self.running.items():
+            if needed[slot] > self.stepper.neighbours.width:
+                running.entry.width = widths[slot]
+        self._start_again()
 
     def _harvest(self, report: Report) -> None:
         self._reported += 1
-        slots = self.running if self.record else np.flatnonzero(report.status > Status.RUNNING).tolist()
-        for slot in [s for s in slots if s in self.running and self.running[s].since < self._reported]:
-            entry, rows, _ = self.running[slot]
-            status, calls, state = Status(report.status[slot]), int(report.calls[slot]), report.of(slot, rows)
-            if self.record and calls > len(entry.frames):
-                entry.frames.append(tuple(item.copy() for item in state))
-            if status != Status.RUNNING:
-                self.finished.append((entry.key, self._result(entry, slot, status, calls, state)))
-                self._owner[rows] = 0
-                self._free_slots.append(slot)
-                del self.running[slot]
-                if self.record:
-                    self.record(entry)
+        if self.record:
+            self._keep_frames(report)
+        ended = np.flatnonzero(report.status > Status.RUNNING).tolist()
+        slots = [slot for slot in ended if slot in self.running and self.running[slot].since < self._reported]
+        if not slots:
+            return
+        done = [self.running.pop(slot) for slot in slots]
+        self._rows.release(slots)
+        with np.errstate(all="ignore"):  # a structure that failed may hold anything
+            self._hand_back(report, slots, done)
+        if self.record:
+            for running in done:
+                self.record(running.entry)
 
-    def _result(self, entry: Entry, slot: int, status: Status, calls: int, state: tuple) -> Atoms:
-        if status not in (Status.CONVERGED, Status.STEP_LIMIT):
-            return failure(entry.atoms, REASONS.get(status) or self.stepper.batch.reasons.pop(slot), calls)
-        name = "evaluated" if self.settings is SINGLE_POINT else status.name.lower()
-        info = {"status": name, "force_calls": calls, "cell_relaxed": entry.strains is not None}
-        return result(entry.atoms, info, *state)
+    def _keep_frames(self, report: Report) -> None:
+        for slot, (entry, rows, since) in self.running.items():
+            if since < self._reported and report.calls[slot] > len(entry.frames):
+                entry.frames.append(tuple(item.copy() for item in report.of(slot, rows)))
+
+    def _hand_back(self, report: Report, slots: list[int], done: list[Running]) -> None:
+        statuses = report.status[slots].tolist()
+        calls = report.calls[slots].tolist()
+        energies = report.energy[slots].tolist()
+        cells = report.cell[slots]
+        stress = stresses(cells, report.virial[slots])
+        relaxing = self.settings is not SINGLE_POINT
+        if relaxing:
+            volume = volumes(cells).tolist()
+            first_cells = np.array([running.entry.atoms.cell.array for running in done])
+            changes = (extents(cells) / extents(first_cells) - 1).tolist()
+        for n, (entry, rows, _) in enumerate(done):
+            extras = self.stepper.batch.extras.pop(slots[n], {})
+            if statuses[n] not in ENDINGS:
+                self._fail(entry.key, entry.atoms, self.stepper.reason(slots[n], statuses[n]), calls[n])
+                continue
+            moved = entry.freedom.strains is not None
+            outcome = {
+                "status": "evaluated",
+                "force_calls": calls[n],
+                "cell_relaxed": moved,
+                **self.provenance,
+            }
+            if relaxing:
+                outcome["status"] = ENDINGS[statuses[n]]
+                outcome["enthalpy"] = energies[n] + self.settings.pressure_gpa * GPa * volume[n]
+                outcome["volume_change"] = changes[n] if moved else 0.0
+            numbers = {
+                "energy": energies[n],
+                "forces": report.forces[rows].copy(),
+                "stress": stress[n].copy(),
+            }
+            atoms = result(entry.atoms, outcome, report.positions[rows], cells[n], numbers | extras)
+            if entry.freedom.kind:
+                remember_kind(atoms, entry.freedom.kind, volume[n])
+            self.finished.append((entry.key, atoms))
+
+    def _start_again(self) -> None:
+        for running in reversed(self.running.values()):
+            running.entry.frames.clear()
+            self.waiting.appendleft(running.entry)
+        self.running = {}
+        self.stepper = self._loop = None
 
     def _shrink(self) -> None:
-        """Out of memory: start the running structures again in a smaller batch, or fail a lone one."""
-        entries = [running.entry for running in self.running.values()]
-        for entry in reversed(entries):
-            entry.frames.clear()
-            self.waiting.appendleft(entry)
-        self.running, self.stepper, self._loop = {}, None, None
+        """Out of memory: start again in a smaller batch. A structure fails only when it has one to itself."""
+        shared = len(self.running) > 1
+        self._start_again()
         if not self.waiting:
             return
         first = self.waiting[0]
-        if self.budget > len(first.atoms) * max(first.edges, FEWEST_EDGES):
+        if first.alone:
+            reason = f"its {first.size:,} atoms, with their neighbours, do not fit in the device's memory"
+            self._fail(self.waiting.popleft().key, first.atoms, reason)
+        elif self.budget > _work(first) and (shared or not first.width):
             self.budget /= 2
         else:
-            reason = f"its {len(first.atoms):,} atoms do not fit in the device's memory"
-            self.finished.append((self.waiting.popleft().key, failure(first.atoms, reason)))
+            first.alone = True

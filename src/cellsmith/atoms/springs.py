@@ -85,7 +85,7 @@ class Network(NamedTuple):
 
 
 class Freedom(NamedTuple):
-    free: Array  # [atoms, 3]: 1 where a coordinate may move
+    free: Array  # [atoms, 3, 3]: the projector on the directions in which each may move
     strains: Array  # [slots, 9, 9]: the projector on those allowed
     volumes: Array
 
@@ -132,8 +132,8 @@ class _Hessian:
                     total[a] += -pull[a]
                     for c in range(3):
                         virial[3 * a + c] += pull[a] * bond[c]
-            free = array(item.to(self.dtype) for item in load_vector(self.freedom.free, atom, exists))
-            matrices.store(out, atom, array(total) * free, exists)
+            free = array(item.to(self.dtype) for item in load_matrix(self.freedom.free, atom, exists).flat)
+            matrices.store(out, atom, free.reshape(3, 3) @ array(total), exists)
         gas = scaled(IDENTITY, VOLUME_SHARE * self.cell_diagonal * np.trace(strain))
         stress = array(0.5 * k.sum(item) for item in virial) + (scaled(strain, self.bulk) + gas).ravel()
         self.store_allowed(out, stress)

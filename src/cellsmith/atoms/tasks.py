@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -13,6 +13,7 @@ from cellsmith.atoms import files
 from cellsmith.atoms.elastic import Elastic, JsonWriter
 from cellsmith.atoms.entries import Entry
 from cellsmith.atoms.outputs import Outputs
+from cellsmith.atoms.relax import Streamer
 from cellsmith.atoms.runner import Runner
 from cellsmith.atoms.settings import SINGLE_POINT, Settings
 from cellsmith.core.errors import InputError
@@ -20,10 +21,6 @@ from cellsmith.core.timers import Timers
 from cellsmith.potentials.batch import Potential
 
 Recorder = Callable[[Entry], None]
-
-
-class Streamer(Protocol):
-    def stream(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]: ...
 
 
 class Writer(Protocol):
@@ -36,9 +33,6 @@ class Task(ABC):
     name: ClassVar[str]
     success: ClassVar[str] = "converged"
     suffix: ClassVar[str] = ".extxyz"  # of an output that has no name to tell its format
-
-    @abstractmethod
-    def stored_settings(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer: ...
@@ -60,9 +54,6 @@ class Relaxing(Task):
     name = "relax"
     settings: Settings
 
-    def stored_settings(self) -> dict[str, Any]:
-        return asdict(self.settings)
-
     def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
         return Runner(potential, self.settings, timers, record)
 
@@ -70,9 +61,6 @@ class Relaxing(Task):
 class Evaluating(Task):
     name = "evaluate"
     success = "evaluated"
-
-    def stored_settings(self) -> dict[str, Any]:
-        return {}
 
     def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
         return Runner(potential, SINGLE_POINT, timers, record)
@@ -84,10 +72,6 @@ class Straining(Task):
     suffix = ".json"
     settings: Settings
     strain: float
-
-    def stored_settings(self) -> dict[str, Any]:
-        stored = {name: getattr(self.settings, name) for name in ("fmax", "steps", "cell", "keep_symmetry")}
-        return stored | {"strain": self.strain}
 
     def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
         return Elastic(potential, self.settings, self.strain, timers)

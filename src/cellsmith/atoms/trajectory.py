@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from ase import Atoms
 
-from cellsmith.atoms.entries import Entry, result
+from cellsmith.atoms.entries import Entry
+from cellsmith.atoms.results import recorded_step
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_output, locking, replacing
 
@@ -53,7 +54,7 @@ class Trajectory:
 
     def add(self, atoms: Atoms, place: int, frames: Iterable[Sequence]) -> None:
         for step, frame in enumerate(frames):
-            self._writer.write(result(atoms, {"structure": place, "step": step}, *frame))
+            self._writer.write(recorded_step(atoms, {"structure": place, "step": step}, *frame))
 
     def add_packed(self, packed: bytes, place: int) -> None:
         from ase.io.trajectory import TrajectoryReader

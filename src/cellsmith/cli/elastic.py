@@ -1,12 +1,22 @@
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from cellsmith.cli import common, structures
 
 SHOWN = 20  # results printed, from a file small enough to hold no more than a few hundred
+
+
+def _moduli(result: dict[str, Any]) -> str:
+    if not result["stable"]:
+        return f"mechanically unstable, as {result['instability']}"
+    bulk, shear, young = (result[f"{name}_modulus_gpa"]["hill"] for name in ("bulk", "shear", "youngs"))
+    return (
+        f"K = {bulk:.1f} GPa, G = {shear:.1f} GPa, E = {young:.1f} GPa, "
+        f"nu = {result['poissons_ratio']['hill']:.3f} (Hill); asymmetry {result['asymmetry']:.1%}"
+    )
 
 
 def _table(path: Path) -> list[str]:
@@ -16,11 +26,7 @@ def _table(path: Path) -> list[str]:
     results = [result for result in stored["results"] if result["status"] == "converged"][:SHOWN]
     lines = []
     for result in results:
-        bulk, shear = (result[f"{name}_modulus_gpa"]["hill"] for name in ("bulk", "shear"))
-        moduli = (
-            f"K = {bulk:.1f} GPa, G = {shear:.1f} GPa (Hill)" if result["stable"] else "mechanically unstable"
-        )
-        lines.append(f"{result['id']} ({result['formula']}): {moduli}")
+        lines.append(f"{result['id']} ({result['formula']}): {_moduli(result)}")
     if len(results) == 1:
         lines.append(f"Stiffness ({stored['convention']})")
         lines += ["".join(f"{value:z9.1f}" for value in row) for row in results[0]["stiffness_gpa"]]
@@ -46,12 +52,14 @@ def elastic(
     as_json: common.JsonOption = False,
 ) -> None:
     """Relax crystals, then compute their relaxed-ion stiffness in GPa."""
+    from cellsmith.atoms.elastic import check_options
     from cellsmith.atoms.job import Request
     from cellsmith.atoms.outputs import Outputs
     from cellsmith.atoms.settings import Settings
     from cellsmith.atoms.tasks import Straining
 
     settings = Settings(fmax=fmax, steps=steps, cell=cell, keep_symmetry=keep_symmetry)
+    check_options(settings, strain)
     request = Request(
         inputs=inputs,
         outputs=Outputs(output),

@@ -19,9 +19,9 @@ def relax(
     cell_filter: Annotated[str, typer.Option(help="frechet or unit.")] = "frechet",
     keep_symmetry: structures.SymmetryOption = False,
     strain_mask: Annotated[
-        tuple[int, int, int, int, int, int],
+        tuple[int, int, int, int, int, int] | None,
         typer.Option(help="1 where xx yy zz yz xz xy may change, else 0."),
-    ] = (1, 1, 1, 1, 1, 1),
+    ] = None,
     hydrostatic_strain: Annotated[
         bool, typer.Option("--hydrostatic-strain", help="Keep the cell's shape.")
     ] = False,

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 TILE = 12  # atoms that share one pass over a weight matrix; rows come in whole tiles
 CLOSEST = 0.4  # A. Closer atoms overlap: H2 has 0.74, and no model is trained there
+COINCIDENT = 0.05  # A. Closer atoms are one atom that was listed twice, and are never parted
 
 
 class Status(IntEnum):
@@ -35,6 +36,7 @@ class Status(IntEnum):
     EXPLODED = 6
     NOT_FINITE = 7
     REFUSED = 8  # by an outside model, which left its reason in `Batch.reasons`
+    ISOLATED = 9  # its cell is free, and it came to rest with an atom that has no neighbour
 
 
 class Batch:
@@ -52,6 +54,7 @@ class Batch:
         self.strained = device.zeros(slots, dtype=torch.bool)  # the cell may move
         self.status = device.zeros(slots, dtype=i64)
         self.active = device.zeros(slots, dtype=torch.bool)  # running, and its neighbours fit this step
+        self.opening = device.zeros(slots, dtype=torch.bool)  # it is being opened up, so atoms may overlap
         # A potential writes these for active slots, and leaves the others as they are.
         self.energy = device.zeros(slots, dtype=f64)
         self.energies = device.zeros(atoms, dtype=f64)  # each atom's share, where the potential has one
@@ -60,6 +63,8 @@ class Batch:
         # On the host, for outside models.
         self.sources: dict[int, Atoms] = {}
         self.reasons: dict[int, str] = {}
+        self.extras: dict[int, dict[str, Any]] = {}  # their other results, such as magnetic moments
+        self.reports_stress = True  # false where stress is wanted only to move a cell
 
 
 def span(k: Trace, start: Number, count: Number) -> Iterator[tuple[Value, Value]]:

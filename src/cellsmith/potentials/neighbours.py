@@ -17,7 +17,7 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.kernel import blocks, kernel
 from cellsmith.core.trace import Pointer, Trace, Value
 from cellsmith.potentials import matrices
-from cellsmith.potentials.batch import CLOSEST, Batch, Status, span
+from cellsmith.potentials.batch import CLOSEST, COINCIDENT, Batch, Status, span
 from cellsmith.potentials.matrices import array, load_matrix, load_vector
 
 BIN_BITS = 13  # for each axis; a sort key is the structure's first row, then three bin numbers
@@ -25,10 +25,16 @@ OPEN_PERIOD = 60_000.0  # A
 FARTHEST = OPEN_PERIOD / 4  # no coordinate may pass this, so that open directions never meet an image
 MOST_IMAGES = 400  # along one axis; also bounds the image code
 DENSEST = 2.0  # atoms per cubic A around an atom; 11 times diamond's
+MOST_NEIGHBOURS = 65_536  # of an atom, as the time for its force grows with their square; copper at 56 A
+SKEWED = 0.1  # a cell whose squared volume is under this share of a box's with the same edges is reduced
 
 
 def most_neighbours(cutoff: float) -> int:
-    return min(max(round(DENSEST * sphere(cutoff)), 512), 16_384)
+    return min(max(round(DENSEST * sphere(cutoff)), 512), MOST_NEIGHBOURS)
+
+
+def too_many_neighbours(cutoff: float) -> str:
+    return f"an atom has over {MOST_NEIGHBOURS:,} neighbours within {cutoff:g} A: shorten the cutoff"
 
 
 def sphere(radius: float) -> float:
@@ -42,7 +48,7 @@ def search_lattice(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
     squareness = np.linalg.det(periods @ periods.T) / squares.prod() if squares.all() else 0.0
     if squareness < 1e-14:
         raise InputError("its periodic cell vectors are zero or lie in one plane")
-    if squareness < 0.1:
+    if squareness < SKEWED:
         periods = np.asarray(minkowski_reduce(cell, pbc)[0])[pbc]
     if len(periods) == 3:
         return periods
@@ -134,7 +140,7 @@ def _search(
         here = array(wrapped[axis * atoms + k.program] for axis in range(3))
         centre = here @ inverse
         sane = (reach[0] + reach[1] + reach[2] < MOST_IMAGES / 2) & (centre @ centre < 1)
-        sane &= reach[0] * reach[1] * reach[2] < 20_000
+        sane &= reach[0] * reach[1] * reach[2] < 20_000 + cutoff**3 / 2
         count = k.variable(k.where(sane, 0, 2**30), torch.int64)
         closest = k.variable(cutoff * cutoff, torch.float64, wide=True)
 
@@ -175,6 +181,9 @@ def _judge(
     status: Pointer,
     active: Pointer,
     needed: Pointer,
+    fewest: Pointer,
+    closest: Pointer,
+    opening: Pointer,
     counts: Pointer,
     nearest: Pointer,
     positions: Pointer,
@@ -184,17 +193,25 @@ def _judge(
     limit: Value,
 ) -> None:
     slot, before = k.program, status[k.program]
-    most, overlap, gone = (k.variable(0, torch.int32, wide=True) for _ in range(3))
+    most, gone = (k.variable(0, torch.int32, wide=True) for _ in range(2))
+    least = k.variable(MOST_NEIGHBOURS, torch.int32, wide=True)
+    distance = k.variable(CLOSEST, torch.float64, wide=True)
     size = k.where(before == Status.RUNNING, sizes[slot], 0)
     for atom, exists in span(k, starts[slot], size):
-        most.set(k.maximum(most, counts.load(atom, exists)))
-        overlap += exists & (nearest.load(atom, exists) < CLOSEST)
+        count = counts.load(atom, exists)
+        most.set(k.maximum(most, count))
+        least.set(k.where(exists, k.minimum(least, count), least))
+        distance.set(k.where(exists & (count > 0), k.minimum(distance, nearest.load(atom, exists)), distance))
+    shortest = -k.max(-distance)
+    overlap = (shortest < COINCIDENT) | ((shortest < CLOSEST) & ~opening[slot])
     for item, exists in span(k, 3 * starts[slot], 3 * size):
         gone += ~(abs(positions.load(item, exists)) < FARTHEST)
     after = k.where(k.max(most) > limit, Status.COLLAPSED, before)
-    after = k.where(k.sum(gone) > 0, Status.EXPLODED, k.where(k.sum(overlap) > 0, Status.OVERLAP, after))
+    after = k.where(k.sum(gone) > 0, Status.EXPLODED, k.where(overlap, Status.OVERLAP, after))
     k.barrier()
     status[slot] = after
+    fewest[slot] = -k.max(-least)
+    closest[slot] = shortest
     active[slot] = (after == Status.RUNNING) & (k.max(most) <= width)
     needed[slot] = k.where(after == Status.RUNNING, k.max(most), 0)
 
@@ -211,6 +228,8 @@ class Neighbours:
         self.vectors = zeros(atoms, 3, self.width)
         self.nearest = zeros(atoms, dtype=torch.float64)  # the cutoff, for an atom alone
         self.needed = zeros(batch.slots, dtype=torch.int64)
+        self.fewest = zeros(batch.slots, dtype=torch.int64)  # neighbours of any of a slot's atoms
+        self.closest = zeros(batch.slots, dtype=torch.float64)  # two of a slot's atoms; CLOSEST at most
         self._keys = zeros(atoms + 1, dtype=torch.int64)
         self._sorted = zeros(atoms + 1, dtype=torch.int64)
         self._order = zeros(atoms + 1, dtype=torch.int64)
@@ -232,4 +251,5 @@ class Neighbours:
             b.atoms, *lists, self._sorted, self._order, wrapped, *layout, b.atoms, self.width, self.cutoff
         )
         found = (self.counts, self.nearest, b.positions, b.start, b.size)
-        _judge(b.slots, b.status, b.active, self.needed, *found, self.width, most_neighbours(self.cutoff))
+        verdicts = (b.status, b.active, self.needed, self.fewest, self.closest)
+        _judge(b.slots, *verdicts, b.opening, *found, self.width, most_neighbours(self.cutoff))

@@ -115,7 +115,7 @@ def read_crystal(path: Path, choice: str) -> Material:
         stored = json.loads(read_text(path))
         if not isinstance(stored, dict) or stored.get("format") != "cellsmith-elastic":
             raise InputError("it was not written by `cellsmith elastic`")
-        if stored["format_version"] > 1:
+        if stored["format_version"] > 2:
             raise InputError(f"its format version, {stored['format_version']}, needs a newer cellsmith")
         result = _chosen_crystal(path, stored["results"], choice)
         if result["status"] != "converged":

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from cellsmith.core.device import Device, choose_device
-from cellsmith.core.errors import InputError
+from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.core.keywords import known_keywords
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
@@ -31,10 +31,6 @@ MOST_ITERATIONS = 5000  # of one load case, unless the user says otherwise
 HOST_BYTES = 16  # a voxel of the whole image, while labels are counted and pieces found
 SLENDER_CONTRAST = 300  # from here, the stiff phase stands as it would in void
 FLOOR = 1e-6  # a diagonal entry below this share of the softest phase has the tolerance of one that large
-
-
-class NotConverged(RuntimeWarning):
-    """A solve ended above its tolerance, and what follows from it is approximate."""
 
 
 def check_size(
