@@ -53,7 +53,7 @@ def test_evaluate_moves_nothing(run, tmp_path, model):
 
 def test_bad_files_and_structures_are_reported_and_the_rest_are_written(run, tmp_path):
     (tmp_path / "broken.cif").write_text("data_nothing\n_cell_length_a 3\n")
-    ase.io.write(tmp_path / "odd.extxyz", [Atoms("H2", [(0, 0, 0), (0, 0, 0.1)]), Atoms("Rn")])
+    ase.io.write(tmp_path / "odd.extxyz", [Atoms("H2", [(0, 0, 0), (0, 0, 0.01)]), Atoms("Rn")])
     status, text = run("relax", inputs=["broken.cif", "odd.extxyz", "in.extxyz"])
     assert status == 1
     assert all(words in text for words in ("broken.cif", "overlap", "lacks the element Rn", "4 converged"))

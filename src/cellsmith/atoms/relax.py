@@ -12,6 +12,7 @@ from ase import Atoms
 
 from cellsmith.atoms import files
 from cellsmith.atoms.files.fields import mark_results
+from cellsmith.atoms.outputs import Outputs
 from cellsmith.atoms.results import failure, snapshot
 from cellsmith.atoms.runner import Runner
 from cellsmith.atoms.settings import SINGLE_POINT, Settings
@@ -33,29 +34,40 @@ class Streamer(Protocol):
 
 
 def structures_of(
-    source: Any, format: str | None = None, types: Sequence[str] | None = None
+    source: Any, format: str | None = None, types: Sequence[str] | None = None, output: Path | None = None
 ) -> Iterator[Item]:
-    """One structure or path, or an iterable of them, lazily. Each structure is a copy of its own."""
+    """One structure or path, or an iterable of them, lazily. Each structure is a copy of its own.
+
+    `output` is a file that the run will write, and so must not read.
+    """
     single = (
         isinstance(source, str | Path | Atoms) or hasattr(source, "sites") or not isinstance(source, Iterable)
     )
     items = [source] if single else source
     if format is None and types is None:
-        return _converted(items, single)
+        return _converted(items, single, output)
     paths = []
     for item in items:
         if not isinstance(item, str | Path):
             raise InputError(
                 f"format and types describe files, but an input is of type {type(item).__name__}"
             )
-        paths.append(item)
+        paths.append(Path(item))
+    return _read(paths, format, types, output)
+
+
+def _read(
+    paths: list[Path], format: str | None, types: Sequence[str] | None, output: Path | None
+) -> Iterator[Item]:
+    if output is not None:
+        paths = Outputs(output).list_inputs(paths, format).files
     return files.read_structures(paths, format, types)
 
 
-def _converted(items: Iterable[Any], single: bool) -> Iterator[Item]:
+def _converted(items: Iterable[Any], single: bool, output: Path | None) -> Iterator[Item]:
     for item in items:
         if isinstance(item, str | Path):
-            yield from files.read_structures([item])
+            yield from _read([Path(item)], None, None, output)
             continue
         try:
             yield snapshot(files.convert(item))
@@ -100,7 +112,7 @@ def collect(results: Iterable[tuple[int, Atoms]]) -> list[Atoms]:
     if unfinished := [pair for pair in ordered if pair[1].info["status"] in UNFINISHED]:
         counts = Counter(UNFINISHED[atoms.info["status"]] for _, atoms in unfinished)
         tally = " and ".join(f"{count} {words}" for words, count in counts.items())
-        message = f"of {len(ordered)} structures, {tally} (see info['status']); {_trouble(*unfinished[0])}"
+        message = f"{_trouble(*unfinished[0])}. Of {len(ordered)} in all, {tally}; see info['status']"
         warnings.warn(message, NotConverged, stacklevel=CALLER)
     return [atoms for _, atoms in ordered]
 
@@ -177,7 +189,7 @@ def relax(
         constant_volume=constant_volume,
     )
     path = _checked_trajectory(trajectory, overwrite)
-    items = structures_of(structures, format, types)
+    items = structures_of(structures, format, types, path)
     potential = as_potential(model, device, precision, head)
     return collect(_relaxed(items, potential, settings, path, overwrite))
 
@@ -219,7 +231,7 @@ def relax_stream(
         constant_volume=constant_volume,
     )
     path = _checked_trajectory(trajectory, overwrite)
-    items = structures_of(structures, format, types)
+    items = structures_of(structures, format, types, path)
     potential = as_potential(model, device, precision, head)
     return _warning_once(_relaxed(items, potential, settings, path, overwrite))
 
