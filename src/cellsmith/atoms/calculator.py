@@ -1,30 +1,97 @@
 """A cellsmith model as an ASE calculator."""
 
+import copy
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from ase import Atoms
 from ase.calculators import calculator
 
 from cellsmith.atoms.runner import Runner
 from cellsmith.atoms.settings import SINGLE_POINT
+from cellsmith.core.errors import InputError
 from cellsmith.potentials.adapters import as_potential
+from cellsmith.potentials.extras import same_extras
+
+OPTIONS = ("device", "precision", "head")
 
 
 class Calculator(calculator.Calculator):
-    implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
+    """`model` is whatever `relax` takes. A name or a file is loaded with `device`, `precision` and `head`.
 
-    def __init__(self, model: Any = "sevennet-0", **options: Any) -> None:
-        super().__init__(**options)
-        self.potential = as_potential(model)
+    Copies share the model, and nothing else. Like any ASE calculator, one of these serves one thread.
+    """
+
+    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        model: Any = "sevennet-0",
+        *,
+        device: str | torch.device | None = None,
+        precision: str | None = None,
+        head: str | None = None,
+        atoms: Atoms | None = None,
+        **unknown: object,
+    ) -> None:
+        _refuse(set(unknown))
+        self._model = model.absolute() if isinstance(model, Path) else model
+        super().__init__()
+        self._use({"device": device, "precision": precision, "head": head})
+        if atoms is not None:
+            atoms.calc = self
+
+    def _use(self, options: dict[str, Any]) -> None:
+        self.potential = as_potential(self._model, **options)
+        given = {name: str(value) for name, value in options.items() if value is not None}
+        self.parameters = calculator.Parameters(given)
         self._runner: Runner | None = None  # kept, so that a call allocates nothing
+        if not self.potential.on_device:  # what an outside model gives is known only once it has run
+            self.implemented_properties = list(calculator.all_properties)
+        self.reset()
+
+    def set(self, **options: Any) -> dict[str, Any]:
+        """Load the model anew with another device, precision or head. Return the options that changed."""
+        _refuse(options.keys() - set(OPTIONS))
+        changed = {name: value for name, value in options.items() if value != self.parameters.get(name)}
+        if changed:
+            self._use(dict(self.parameters) | changed)
+        return changed
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A runner's kernels are bound to its own buffers, so a copy must make another."""
+        return vars(self) | {"_runner": None, "results": copy.deepcopy(self.results)}
+
+    def get_spin_polarized(self) -> bool:
+        """ASE would put a bound method here, and that cycle would keep a dropped model in memory."""
+        return False
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        changes = super().check_state(atoms, tol)
+        if changes or self.potential.on_device or same_extras(self.atoms, atoms):
+            return changes
+        return ["info"]  # such as the charge, which an outside model may read and ASE does not compare
 
     def calculate(
         self, atoms: Atoms | None = None, properties: Any = None, system_changes: Any = calculator.all_changes
     ) -> None:
         super().calculate(atoms, properties, system_changes)
-        runner, self._runner = self._runner or Runner(self.potential, SINGLE_POINT), None
+        self.results = {}
+        runner = self._runner or Runner(self.potential, SINGLE_POINT)
+        self._runner = None  # one that is interrupted still holds its structure, and is dropped
         ((_, done),) = runner.stream([(0, self.atoms)])
-        self._runner = runner  # one that was interrupted still holds its structure, and is dropped
+        self._runner = runner
         if done.info["status"] == "failed":
             raise calculator.CalculationFailed(done.info["reason"])
-        self.results = done.calc.results | {"free_energy": done.calc.results["energy"]}
+        self.results = {"free_energy": done.calc.results["energy"]} | done.calc.results
+        if np.isnan(self.results["stress"]).any():  # an outside model gave none
+            del self.results["stress"]
+        if self.potential.on_device:  # a lone structure has the batch's first rows
+            self.results["energies"] = runner.stepper.batch.energies[: len(done)].cpu().numpy().copy()
+
+
+def _refuse(unknown: set[str]) -> None:
+    if unknown:
+        raise InputError(f"unknown option {', '.join(sorted(unknown))}; the options are {', '.join(OPTIONS)}")

@@ -6,20 +6,26 @@ They take batches of changing size, so the host waits for them at every step.
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from copy import deepcopy
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from ase.calculators.calculator import PropertyNotImplementedError
-from ase.data import atomic_masses
+from ase import Atoms
+from ase.calculators.calculator import PropertyNotImplementedError, all_properties, compare_atoms
+from ase.geometry import complete_cell
 from torch import Tensor
 
 from cellsmith.core.device import choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.batch import Batch, Potential, Status
+from cellsmith.potentials.extras import Extras, atom_extras, same_extras, system_extras
 from cellsmith.potentials.loading import load_model
 from cellsmith.potentials.neighbours import Neighbours
+
+OTHER_RESULTS = [name for name in all_properties if name not in ("energy", "forces", "stress")]
 
 
 class Structures(NamedTuple):
@@ -73,6 +79,15 @@ class Outside(Potential):
         return call
 
 
+def _whole_cell(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
+    """The same lattice with a positive determinant, which models take for the volume.
+
+    A sheet or wire that lacks a vector gets one of unit length, so that it has a stress.
+    """
+    cell = complete_cell(cell) if pbc.any() else cell
+    return -cell if np.linalg.det(cell) < 0 else cell
+
+
 class TorchModel(Outside):
     """`model(structures)` returns a dict of energy [n], forces [atoms, 3] and stress [n, 3, 3]."""
 
@@ -81,46 +96,69 @@ class TorchModel(Outside):
         super().__init__(model, getattr(model, "device", "cpu" if first is None else first.device))
         self.dtype = getattr(model, "dtype", torch.float64 if first is None else first.dtype)
 
-    def predict(self, structures: Structures) -> dict[str, Tensor]:
+    def predict(self, structures: Structures, sources: list[Atoms]) -> dict[str, Tensor]:
         return self.model(structures)
 
     def compute(self, batch: Batch, slots: list[int]) -> None:
-        where, starts, sizes = self.device.where, batch.start[slots].tolist(), batch.size[slots]
-        spans = zip(starts, sizes.tolist(), strict=True)
+        where = self.device.where
+        sources = [batch.sources[slot] for slot in slots]
+        sizes = [len(atoms) for atoms in sources]
+        spans = zip(batch.start[slots].tolist(), sizes, strict=True)
         rows = torch.cat([torch.arange(start, start + size) for start, size in spans]).to(where)
+        pbc = np.array([atoms.pbc for atoms in sources])
+        cells = self.device.tensor(np.array(list(map(_whole_cell, batch.cell[slots].cpu().numpy(), pbc))))
+        volumes = cells.det()[:, None, None]
         structures = Structures(
             batch.positions[rows].to(self.dtype),
             batch.numbers[rows],
-            torch.repeat_interleave(sizes),
-            batch.cell[slots].to(self.dtype),
-            torch.tensor(np.array([batch.sources[slot].pbc for slot in slots]), device=where),
+            torch.repeat_interleave(batch.size[slots]),
+            cells.to(self.dtype),
+            torch.tensor(pbc, device=where),
         )
-        out = self.predict(structures)
+        out = self.predict(structures, sources)
         shapes = {"energy": (len(slots),), "forces": (len(rows), 3), "stress": (len(slots), 3, 3)}
-        if isinstance(out, dict) and "stress" not in out and not batch.strained[slots].any():
+        if isinstance(out, dict) and out.get("stress") is None and not batch.strained[slots].any():
             out = out | {"stress": torch.full(shapes["stress"], torch.nan)}
         for key, shape in shapes.items():
             if not isinstance(out, dict) or getattr(out.get(key), "shape", None) != shape:
                 raise InputError(f"{self.name} must return a dict whose {key!r} is a tensor of shape {shape}")
         energy, forces, stress = (out[key].detach().to(where, torch.float64) for key in shapes)
-        batch.energy[slots], batch.forces[rows] = energy, forces
-        batch.virial[slots] = stress * batch.cell[slots].det().abs()[:, None, None]
+        batch.energy[slots] = energy
+        batch.forces[rows] = forces
+        batch.virial[slots] = torch.where(volumes > 0, stress * volumes, 0.0)
+        if getattr(out.get("energies"), "shape", None) == (len(rows),):
+            shares = out["energies"].detach().to("cpu", torch.float64, copy=True).split(sizes)
+            for slot, share in zip(slots, shares, strict=True):
+                batch.extras[slot] = {"energies": share.numpy()}
 
 
 class TorchSimModel(TorchModel):
     def group(self, batch: Batch, slot: int) -> Hashable:
-        return tuple(batch.sources[slot].pbc)  # a SimState has one periodicity
+        """The structures of a SimState have one periodicity, and the same extras: no value is made up."""
+        atoms = batch.sources[slot]
+        of_system = frozenset((name, values.shape) for name, values in system_extras(atoms).items())
+        of_atoms = frozenset((name, values.shape[1:]) for name, values in atom_extras(atoms).items())
+        return tuple(atoms.pbc), of_system, of_atoms
 
-    def predict(self, structures: Structures) -> dict[str, Tensor]:
+    def predict(self, structures: Structures, sources: list[Atoms]) -> dict[str, Tensor]:
         from torch_sim import SimState
+
+        tensor = structures.positions.new_tensor
+        reserved = {*dir(SimState), *(field.name for field in fields(SimState))}
+
+        def gather(extras: list[Extras], join: Callable[[list[np.ndarray]], np.ndarray]) -> dict[str, Tensor]:
+            names = extras[0].keys() - reserved
+            return {name: tensor(join([own[name] for own in extras])) for name in names}
 
         state = SimState(
             positions=structures.positions,
-            masses=structures.positions.new_tensor(atomic_masses)[structures.numbers],
+            masses=tensor(np.concatenate([atoms.get_masses() for atoms in sources])),
             cell=structures.cells.mT,
             pbc=structures.pbc[0],
             atomic_numbers=structures.numbers,
             system_idx=structures.structure,
+            _system_extras=gather([system_extras(atoms) for atoms in sources], np.stack),
+            _atom_extras=gather([atom_extras(atoms) for atoms in sources], np.concatenate),
         )
         return self.model(state)
 
@@ -134,23 +172,42 @@ class AseCalculator(Outside):
     def group(self, batch: Batch, slot: int) -> Hashable:
         return slot
 
-    def compute(self, batch: Batch, slots: list[int]) -> None:
-        (slot,), atoms = slots, batch.sources[slots[0]].copy()
-        rows = slice(batch.start[slot], batch.start[slot] + len(atoms))
-        atoms.set_constraint()
-        atoms.cell, atoms.positions = batch.cell[slot].numpy(), batch.positions[rows].numpy()
-        atoms.calc, virial = self.model, np.zeros((3, 3))
+    def _forget_twin(self, atoms: Atoms) -> None:
+        """ASE would answer from its cache for a structure that differs from the last in its charge alone."""
+        last = getattr(self.model, "atoms", None)
+        if isinstance(last, Atoms) and not same_extras(last, atoms) and not compare_atoms(last, atoms):
+            self.model.atoms = None
+
+    def _virial(self, atoms: Atoms) -> np.ndarray | None:
         try:
-            if atoms.cell.rank == 3:
-                virial = atoms.get_stress(voigt=False) * atoms.cell.volume
+            return atoms.get_stress(voigt=False) * atoms.cell.volume
         except PropertyNotImplementedError:
-            if batch.strained[slot]:
-                raise InputError(
-                    f"{self.name} gives no stress, so the cell cannot move; use cell='fixed'"
-                ) from None
-            virial = np.full((3, 3), np.nan)
-        batch.virial[slot], batch.forces[rows] = torch.tensor(virial), torch.tensor(atoms.get_forces())
+            return None
+
+    def compute(self, batch: Batch, slots: list[int]) -> None:
+        (slot,) = slots
+        atoms = batch.sources[slot].copy()
+        rows = slice(batch.start[slot], batch.start[slot] + len(atoms))
+        strained = bool(batch.strained[slot])
+        cell = batch.cell[slot].numpy()
+        atoms.set_constraint()
+        atoms.cell = complete_cell(cell) if strained else cell
+        atoms.positions = batch.positions[rows].numpy()
+        self._forget_twin(atoms)
+        atoms.calc = self.model
+        # Stress goes first, since a calculator that is asked for it later may start over.
+        virial = np.zeros((3, 3)) if atoms.cell.rank < 3 else None
+        if virial is None and (strained or (batch.reports_stress and atoms.pbc.any())):
+            virial = self._virial(atoms)
+        if virial is None and strained:
+            raise InputError(f"{self.name} gives no stress, so the cell cannot move; use cell='fixed'")
+        batch.forces[rows] = torch.tensor(atoms.get_forces())
         batch.energy[slot] = float(atoms.get_potential_energy())
+        results = getattr(self.model, "results", {})
+        if virial is None and "stress" in results:  # it came unasked
+            virial = self._virial(atoms)
+        batch.virial[slot] = torch.nan if virial is None else torch.tensor(virial)
+        batch.extras[slot] = {name: deepcopy(results[name]) for name in OTHER_RESULTS if name in results}
 
 
 def _adapt(model: Any) -> Potential:
