@@ -4,17 +4,23 @@ import hashlib
 import json
 import os
 import pickle
+import re
 import shutil
+import subprocess
+import sys
 import threading
+import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
+import numpy as np
 import pytest
 import torch
 from support import command
+from support.make_sevennet import random_sevennet
 
 import cellsmith
-from cellsmith.potentials.catalogue import MODELS, Download, locate
+from cellsmith.potentials.catalogue import ALIASES, MODELS, Download, locate
 
 NAME = "2023-12-10-a_b.model"
 
@@ -50,7 +56,7 @@ def test_a_failed_download_says_where_to_put_the_file(served, tmp_path):
     (tmp_path / "site" / NAME).unlink()
     with pytest.raises(cellsmith.InputError) as error:
         Download(served[0], "MIT", served[1]).fetch()
-    assert served[0] in str(error.value)
+    assert f"{served[0]}: the server answered with status 404" in str(error.value)
     assert str(tmp_path / "cache/models" / NAME) in str(error.value)
 
 
@@ -67,7 +73,31 @@ def test_the_list_of_models():
     rows = {row["name"]: row for row in json.loads(command("models", "--json").stdout)["models"]}
     assert rows["sevennet-0"]["cached"].endswith(".pth")
     assert "non-commercial" in rows["mace-omat-0-medium"]["licence"]
-    assert "mace-mp-0b3" in command("models").stdout
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "cellsmith", "models"], capture_output=True, text=True
+    )
+    assert "mace-mp-0b3" in done.stdout
+    assert "catalogue" in done.stderr and not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+
+
+def test_every_download_has_its_own_checksum():
+    sums = [model.sha256 for model in MODELS.values() if isinstance(model, Download)]
+    assert all(re.fullmatch("[0-9a-f]{64}", checksum) for checksum in sums)
+    assert len(set(sums)) == len(sums) > 0
+    assert set(ALIASES.values()) <= MODELS.keys()
+
+
+@pytest.mark.parametrize("name", ["7net-0", "SevenNet-0_11July2024", "7net-l3i5", "7net-MF-0"])
+def test_the_makers_names_lead_to_the_makers_files(name):
+    from sevenn.util import pretrained_name_to_path
+
+    assert locate(name)[1].samefile(pretrained_name_to_path(name))
+
+
+def test_a_file_goes_before_a_makers_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "7net-0").touch()
+    assert locate("7net-0")[1].samefile(tmp_path / "7net-0")
 
 
 class Call:
@@ -108,3 +138,53 @@ def test_other_files_are_refused_with_the_cause(tmp_path):
     torch.save(torch.nn.Linear(2, 2).state_dict(), path)
     with pytest.raises(cellsmith.InputError, match="neither a SevenNet checkpoint nor"):
         cellsmith.load_model(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "instead"),
+    [
+        ("run_stagetwo_compiled.model", "run_stagetwo.model"),
+        ("run.model-lammps.pt", "run.model"),
+        ("deployed_serial.pt", "checkpoint_best.pth"),
+    ],
+)
+def test_an_export_names_the_file_to_give(tmp_path, name, instead):
+    torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), tmp_path / name)
+    with pytest.raises(cellsmith.InputError, match=f"TorchScript; give .*{instead}, which"):
+        cellsmith.load_model(tmp_path / name)
+
+
+def test_a_missing_weight_is_named(tmp_path):
+    checkpoint = torch.load(random_sevennet(tmp_path / "own.pth"), weights_only=False)
+    del checkpoint["model_state_dict"]["1_self_interaction_2.linear.weight"]
+    torch.save(checkpoint, tmp_path / "own.pth")
+    with pytest.raises(cellsmith.InputError, match=r"lacks the entry 1_self_interaction_2\.linear\.weight$"):
+        cellsmith.load_model(tmp_path / "own.pth")
+
+
+def test_random_damage_is_refused_in_plain_words(tmp_path):
+    """In the archive's bytes, or in its pickle with a checksum that fits. Some damage changes nothing."""
+    source = random_sevennet(tmp_path / "own.pth", num_convolution_layer=1)
+    path = tmp_path / "damaged.pth"
+    rng = np.random.default_rng(0)
+
+    def damaged(content):
+        content = bytearray(content)
+        for place in rng.integers(len(content), size=3):
+            content[place] = rng.integers(256)
+        return bytes(content)
+
+    messages = []
+    for attempt in range(200):
+        if attempt % 4 == 0:
+            path.write_bytes(damaged(source.read_bytes()))
+        else:
+            with zipfile.ZipFile(source) as whole, zipfile.ZipFile(path, "w") as archive:
+                for name in whole.namelist():
+                    archive.writestr(name, damaged(whole.read(name)) if ".pkl" in name else whole.read(name))
+        try:
+            cellsmith.load_model(path)
+        except cellsmith.InputError as error:
+            messages.append(str(error))
+    assert len(messages) > 150
+    assert not [text for text in messages if re.search("Error|object|codec|CRC|opcode", text)]

@@ -3,17 +3,22 @@
 import ase.io
 import numpy as np
 import pytest
+import torch
+from ase.build import bulk
 from ase.calculators.calculator import CalculationFailed
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.optimize import BFGS
+from e3nn import o3
 from scipy.spatial.transform import Rotation
 from sevenn.calculator import SevenNetCalculator
 from support import data
 from support.make_sevennet import random_sevennet
-from support.structures import assert_agree, attached, awkward, crystals
+from support.structures import assert_agree, attached, awkward, crystals, distorted
 
 import cellsmith
 from cellsmith.potentials.catalogue import locate
+from cellsmith.potentials.checkpoints import conventions
+from cellsmith.potentials.checkpoints.clebsch_gordan import clebsch_gordan
 
 TOLERANCES = (1e-5, 2e-4, 2e-5)  # eV/atom, eV/A, eV/A^3
 
@@ -68,6 +73,44 @@ def test_a_users_own_checkpoint(tmp_path, changes):
     for result in cellsmith.evaluate(crystals(2), cellsmith.load_model(path, "cpu")):
         assert np.abs(result.get_forces()).max() > 1e-3
         assert_agree(result, theirs, 2e-6, 1e-5, 2e-6)
+
+
+@pytest.mark.parametrize(
+    "library", [{"use_flash_tp": True}, {"use_oeq": True}, {"cuequivariance_config": {"use": True}}]
+)
+def test_a_checkpoint_trained_with_fused_kernels(tmp_path, library):
+    """Such a file holds the same weights, without e3nn's coefficients."""
+    checkpoint = torch.load(random_sevennet(tmp_path / "e3nn.pth", is_parity=True), weights_only=False)
+    weights = {
+        key: value for key, value in checkpoint["model_state_dict"].items() if ".convolution." not in key
+    }
+    assert any("_w3j" in key for key in checkpoint["model_state_dict"].keys() - weights.keys())
+    torch.save(
+        {"config": checkpoint["config"] | library, "model_state_dict": weights}, tmp_path / "fused.pth"
+    )
+    theirs = SevenNetCalculator(str(tmp_path / "fused.pth"), device="cpu")
+    for result in cellsmith.evaluate(crystals(2), tmp_path / "fused.pth"):
+        assert_agree(result, theirs, 2e-6, 1e-5, 2e-6)
+
+
+def test_a_checkpoint_in_flashtps_layout():
+    path = data("faults/sevennet_flash_layout.pth")
+    alloy = distorted(bulk("Cu", cubic=True), 0, rattle=0.2)
+    alloy.symbols = "AuNiCu2"
+    assert_agree(
+        cellsmith.evaluate(alloy, path)[0], SevenNetCalculator(str(path), device="cpu"), 1e-6, 2e-6, 1e-6
+    )
+
+
+def test_our_constants_are_e3nns():
+    from e3nn.math import normalize2mom
+
+    for l1, l2 in np.ndindex(5, 5):
+        for l3 in range(abs(l1 - l2), l1 + l2 + 1):
+            exact = o3.wigner_3j(l1, l2, l3, dtype=torch.float64)
+            np.testing.assert_allclose(clebsch_gordan(l1, l2, l3), exact, atol=1e-14)
+    for name, function in conventions.FUNCTIONS.items():
+        assert conventions.activation(name).gain == pytest.approx(normalize2mom(function).cst, rel=1e-12)
 
 
 def test_an_unsupported_part_is_named(tmp_path):
