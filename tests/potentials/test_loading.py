@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -162,29 +161,42 @@ def test_a_missing_weight_is_named(tmp_path):
         cellsmith.load_model(tmp_path / "own.pth")
 
 
-def test_random_damage_is_refused_in_plain_words(tmp_path):
-    """In the archive's bytes, or in its pickle with a checksum that fits. Some damage changes nothing."""
-    source = random_sevennet(tmp_path / "own.pth", num_convolution_layer=1)
-    path = tmp_path / "damaged.pth"
-    rng = np.random.default_rng(0)
-
-    def damaged(content):
-        content = bytearray(content)
-        for place in rng.integers(len(content), size=3):
-            content[place] = rng.integers(256)
-        return bytes(content)
-
+def refusals(path, damage, attempts):
+    """The messages for a file that `damage` writes again and again. Some damage changes nothing."""
     messages = []
-    for attempt in range(200):
-        if attempt % 4 == 0:
-            path.write_bytes(damaged(source.read_bytes()))
-        else:
-            with zipfile.ZipFile(source) as whole, zipfile.ZipFile(path, "w") as archive:
-                for name in whole.namelist():
-                    archive.writestr(name, damaged(whole.read(name)) if ".pkl" in name else whole.read(name))
+    for _ in range(attempts):
+        damage()
         try:
             cellsmith.load_model(path)
         except cellsmith.InputError as error:
-            messages.append(str(error))
-    assert len(messages) > 150
-    assert not [text for text in messages if re.search("Error|object|codec|CRC|opcode", text)]
+            messages.append(str(error).removeprefix(f"cannot load {path}"))
+    assert not [text for text in messages if re.search("Error|object|codec|CRC|NoneType", text)]
+    return messages
+
+
+def test_damaged_bytes_are_refused_in_plain_words(tmp_path):
+    path = random_sevennet(tmp_path / "own.pth", num_convolution_layer=1)
+    whole = np.fromfile(path, np.uint8)
+    rng = np.random.default_rng(0)
+
+    def damage():
+        damaged = whole.copy()
+        damaged[rng.integers(-2000, len(whole), size=4)] ^= 255  # the directory is at the end
+        damaged.tofile(path)
+
+    assert len(refusals(path, damage, 100)) > 80
+
+
+def test_entries_of_the_wrong_kind_are_refused_in_plain_words(tmp_path):
+    path = random_sevennet(tmp_path / "own.pth", num_convolution_layer=1)
+    whole = torch.load(path, weights_only=False)
+    rng = np.random.default_rng(0)
+    wrong = [None, "text", 0, -1, [], {}, torch.ones(2, 3)]
+
+    def damage():
+        damaged = {part: dict(entries) for part, entries in whole.items()}
+        for entries in damaged.values():
+            entries[rng.choice(list(entries))] = wrong[rng.integers(len(wrong))]
+        torch.save(damaged, path)
+
+    assert len(refusals(path, damage, 100)) > 30
