@@ -132,6 +132,22 @@ def test_a_spawned_process_needs_nothing_but_the_pickle(tiny, tmp_path):
         np.testing.assert_array_equal(forces, expected)
 
 
+def test_a_fork_after_work_on_several_threads(model):
+    atoms = crystals(1)[0] * 3
+    calculator = cellsmith.Calculator(model)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        exact = calculator.get_forces(atoms)
+        calculator.reset()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            forces = pool.apply_async(Atoms.get_forces, [attached(atoms, calculator)]).get(60)
+        np.testing.assert_array_equal(calculator.get_forces(atoms), exact)
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_allclose(forces, exact, atol=1e-6)
+
+
 def test_a_band_of_copied_calculators():
     start = fcc100("Al", (2, 2, 1), vacuum=5)
     add_adsorbate(start, "Al", 1.8, "hollow")

@@ -48,7 +48,15 @@ def _reference(path: Path, head: str | None) -> tuple[str, Any]:
 
 def check_model(name: str, device: str, precision: str, head: str | None) -> dict[str, Any]:
     model = load_model(name, device, precision, head)
-    package, calculator = _reference(locate(name)[1], model.describe().get("head"))
+    try:
+        package, calculator = _reference(locate(name)[1], model.describe().get("head"))
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"the model's own package could not load {name}, so there is nothing to compare with. "
+            "Install it afresh in an environment of its own: mace-torch and sevenn need different e3nn"
+        ) from error
     structures = _samples(model.numbers)
     ours, theirs = evaluate(structures, model), []
     for atoms in structures:

@@ -24,6 +24,7 @@ from typing import Any
 
 import torch
 
+from cellsmith.core import threads  # noqa: F401  it makes a fork safe, also before the first launch
 from cellsmith.core.device import native_lanes, uses_triton
 from cellsmith.core.fingerprint import digest, fingerprint
 from cellsmith.core.trace import Pointer, Trace

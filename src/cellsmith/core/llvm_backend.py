@@ -7,7 +7,6 @@ Callers build one kernel at a time. Launches may come from any number of threads
 
 import ctypes
 import logging
-import os
 import struct
 from array import array
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from llvmlite import binding
 
 from cellsmith.core.cache import recall, store, unwritable
 from cellsmith.core.fingerprint import IMPORTED_SOURCE, digest, source_digest
+from cellsmith.core.threads import run_on_threads
 from cellsmith.core.trace import Trace
 
 FOLDER = "cpu"
@@ -38,9 +38,6 @@ _LOWERING = digest(Path(__file__).with_name("llvm_lowering.py").read_bytes())
 VERSION = digest(repr((_LOWERING, llvmlite.__version__, binding.get_process_triple(), _CPU, _FEATURES)))
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
-# In PyTorch's stable C interface: (begin, end, grain, function, its argument).
-_parallel_for = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__).torch_parallel_for
-_parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
 
 
 def _machine() -> Any:
@@ -134,8 +131,7 @@ class Launcher:
             return
         job = array("q", bytes(8 * LINE_WORDS * (1 + threads)) + packed)  # as `compile_worker` lays it out
         job[:3] = array("q", (self._address, programs, threads))
-        if _parallel_for(0, threads, 1, self._worker, job.buffer_info()[0]):
-            raise RuntimeError("PyTorch could not run a kernel on its threads")
+        run_on_threads(threads, self._worker, job.buffer_info()[0])
 
 
 def build(traced: Callable[[str], tuple[str, Trace]], kinds: tuple[Any, ...], recipe: str | None) -> Launcher:
