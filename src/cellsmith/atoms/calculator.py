@@ -12,6 +12,7 @@ from ase.calculators import calculator
 from cellsmith.atoms.runner import Runner
 from cellsmith.atoms.settings import SINGLE_POINT
 from cellsmith.core.errors import InputError
+from cellsmith.core.keywords import known_keywords
 from cellsmith.potentials.adapters import as_potential
 from cellsmith.potentials.extras import same_extras
 
@@ -26,6 +27,7 @@ class Calculator(calculator.Calculator):
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
 
+    @known_keywords
     def __init__(
         self,
         model: Any = "sevennet-0",
@@ -34,9 +36,7 @@ class Calculator(calculator.Calculator):
         precision: str | None = None,
         head: str | None = None,
         atoms: Atoms | None = None,
-        **unknown: object,
     ) -> None:
-        _refuse(set(unknown))
         self._model = model.absolute() if isinstance(model, Path) else model
         super().__init__()
         self._use({"device": device, "precision": precision, "head": head})
@@ -54,7 +54,8 @@ class Calculator(calculator.Calculator):
 
     def set(self, **options: Any) -> dict[str, Any]:
         """Load the model anew with another device, precision or head. Return the options that changed."""
-        _refuse(options.keys() - set(OPTIONS))
+        if unknown := sorted(options.keys() - set(OPTIONS)):
+            raise InputError(f"unknown option {', '.join(unknown)}; the options are {', '.join(OPTIONS)}")
         changed = {name: value for name, value in options.items() if value != self.parameters.get(name)}
         if changed:
             self._use(dict(self.parameters) | changed)
@@ -90,8 +91,3 @@ class Calculator(calculator.Calculator):
             del self.results["stress"]
         if self.potential.on_device:  # a lone structure has the batch's first rows
             self.results["energies"] = runner.stepper.batch.energies[: len(done)].cpu().numpy().copy()
-
-
-def _refuse(unknown: set[str]) -> None:
-    if unknown:
-        raise InputError(f"unknown option {', '.join(sorted(unknown))}; the options are {', '.join(OPTIONS)}")
