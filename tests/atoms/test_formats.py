@@ -21,6 +21,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io.formats import ioformats
 from ase.units import Bohr, Rydberg
 from support import data
+from support.processes import call
 
 from cellsmith import InputError
 from cellsmith.atoms.files import (
@@ -50,6 +51,10 @@ TYPED = SITES.replace("label", "type_symbol")
 SALT = "Na1 0 0 0\nCl1 .5 .5 .5\n"
 RES = "TITL x\nCELL 1 5.6 5.6 5.6 90 90 90\nLATT {}\nSFAC Na Cl\nNa1 1 0 0 0 1\nCl1 2 5e-1 .5 .5 {}\nEND\n"
 PW = "&system\nibrav=1 A=4 nat=1\n/\nATOMIC_SPECIES\n{0} {1}\nATOMIC_POSITIONS angstrom\n{0} {2}\n"
+CASTEP = (
+    "%block lattice_abc\n{}\n4 4 4\n90 90 90\n%endblock lattice_abc\nkpoints_mp_grid 2 2 2\n"
+    "%block positions_frac\nCs 0 0 0\nCl .5 .5 .5 {}\n%endblock positions_frac\n"
+)
 BOX = "CRYST1    4.000    4.000    4.000  90.00  90.00  90.00 {}\n"
 PW_STEP = """
      Forces acting on atoms (cartesian axes, Ry/au):
@@ -187,10 +192,7 @@ def test_every_step_of_a_pw_output(read):
 def test_a_castep_cell_starts_no_program(read, monkeypatch):
     started = []
     monkeypatch.setattr(subprocess, "Popen", lambda *command, **_: started.append(command))
-    text = "%block lattice_abc\n4 4 4\n90 90 90\n%endblock lattice_abc\nkpoints_mp_grid 2 2 2\n"
-    (atoms,) = read(
-        "a.cell", text + "%block positions_frac\nCs 0 0 0\nCl .5 .5 .5\n%endblock positions_frac\n"
-    )
+    (atoms,) = read("a.cell", CASTEP.format("ANG", "! no mixture: ordered"))
     assert atoms == Atoms("CsCl", [(0, 0, 0), (2, 2, 2)], cell=[4, 4, 4], pbc=True)
     assert atoms.calc is None
     assert not started
@@ -273,6 +275,9 @@ REFUSED = [
     ("a.dump", DUMP.format("element", "Te", "Bi").replace(" pp", ""), "which axes are periodic"),
     ("a.pdb", pdb_atom("C", 0, "C") + " " + pdb_atom("O", 1.2, "O"), "does not start in column 1"),
     ("a.nwi", "geometry units au\n H 0 0 0\nend\n\n", "in angstroms"),
+    ("a.cell", CASTEP.format("a0", ""), "the unit a0"),
+    ("a.cell", CASTEP.format("ang", "MIXTURE=( 1 0.5 )"), "partial occupancies"),
+    ("a.out", PW_OUT + "        Os     6.00    15.99940     O ( 1.00)\n", "the species Os is O"),
     ("coord", "$coord\n0 0 0 h\n", "may be cut short"),
     ("a.nwi", "geometry units angstrom\n" + " H 0.00000000 0.00000000 0.00000000\n" * 9, "does not end"),
     ("a.res", RES.format(-1, 0.5), "partial occupancies"),
@@ -348,6 +353,13 @@ def test_frames_of_an_xdatcar_fail_alone(read):
     assert [a.positions[0, 0] for a in (first, third, grown)] == pytest.approx([0.4, 1.2, 0.8])
 
 
+def test_frames_of_old_xdatcars_and_of_joined_poscars(read):
+    old = VASP.format("t", "Si\n1", "0.1 0.0 0.0\n \n0.2 0.0 0.0\n \n0.3 0.0 0.0\n")
+    assert [atoms.positions[0, 0] for atoms in read("XDATCAR", old)] == pytest.approx([0.4, 0.8, 1.2])
+    poscar = VASP.format("t", "Si\n1 ! count", "0 0 0\n").replace("1.0", "1.0 ! scale")
+    assert outcomes(read("POSCAR", poscar + poscar.replace("Si", "Ge"))) == ["Si", "Ge"]
+
+
 def test_damage_gives_a_reason_in_plain_words(tmp_path, read, capsys):
     rng = np.random.default_rng(0)
     samples = [(name, text) for name, text, _ in READ] + [("a.out", PW_OUT)]
@@ -386,6 +398,17 @@ def test_inputs_that_once_went_wrong():
     volumes = [found[name][0].cell.volume for name in ("name_hm_full.cif", "no_angles.cif", "bi_te.data")]
     assert volumes == pytest.approx([179.41, 179.41, 27], abs=0.01)
     assert found["expression.pwi"][0].positions[1] == pytest.approx([1.3494] * 3, abs=1e-4)
+
+
+def test_the_command_takes_types_and_says_what_its_output_cannot_hold(tmp_path):
+    (tmp_path / "a.dump").write_text(DUMP.format("type", 2, 1))
+    (tmp_path / "POSCAR").write_text(VASP.format("t", "Si\n1\nSelective dynamics", "0 0 0 F F T\n"))
+    done = call(
+        "evaluate", tmp_path / "a.dump", tmp_path / "POSCAR", "--types", "Bi", "Te", "-o", tmp_path / "o.cif"
+    )
+    assert done.status == 0
+    assert "cannot hold these constraints" in done.err
+    assert outcomes(ase.io.read(tmp_path / "o.cif", ":")) == ["BiTe", "Si"]
 
 
 def archive(name, members):

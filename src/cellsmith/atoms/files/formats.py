@@ -108,7 +108,7 @@ _UNPICKLES = "it is a Python pickle, which could run any code; convert it to ext
 _CONNECTS = "cellsmith opens no connection to a server; copy the rows to a .db file with `ase db`"
 _REFUSED = {"mysql": _CONNECTS, "postgresql": _CONNECTS, "pickle": _UNPICKLES, "pickletrajectory": _UNPICKLES}
 _PICKLE = re.compile(rb"PickleTrajectory|\x80[\x02-\x05]")
-_COMMON = (".md", ".dat", ".config")  # suffixes that ASE takes for one program's
+_COMMON = (".md", ".dat")  # suffixes that ASE takes for one program's
 _DISTINCTIVE = [key for key in FORMATS if key not in ("vasp", "vasp-xdatcar", "dlp4", "dmol-car")]
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.io.espresso import label_to_symbol
 from ase.io.formats import ioformats
 
 from cellsmith.atoms.files.elements import numbers_of_names, numbers_of_types
@@ -51,6 +52,9 @@ _ENDS = {
     "runnerdata": r"(?m)^end\b(?!(?s:.*?)^begin)",
     "turbomole": r"(?m)^\$coord(?s:.*?)^\$",
 }
+_CASTEP_UNIT = re.compile(r"(?im)^[ \t]*%block[ \t]+(?:lattice_\w+|positions_abs)\s++([a-z]\w*)[ \t]*$")
+_CASTEP_UNITS = ("ang", "bohr", "nm", "pm", "cm", "m")  # ASE takes any other for angstrom
+_PW_SPECIES = re.compile(r"(?m)^ +(\S+) +[\d.]+ +[\d.]+ +([A-Za-z]{1,2}) ?\( ?1\.00\)")  # label, element
 _NWCHEM_GEOMETRY = re.compile(
     r"(?im)^[ \t]*+geometry\b(.*\n)((?:[ \t]*+system\b(?s:.*?)^[ \t]*+end\b.*\n|(?![ \t]*+end\b).*\n)*+)(.?)"
 )
@@ -98,6 +102,8 @@ def frames(source: Source, format: str) -> Iterator[Frame]:
         for block in _NWCHEM_GEOMETRY.findall(source.read_text()):
             yield partial(_read_nwchem, *block)
         return
+    if format == "espresso-out":
+        _check_pw_species(source.start.decode(errors="replace"))
     kind = ioformats[format]
     with source.on_disk() as path, ExitStack() as stack:
         if format in _ONCE or format in _ENDS:
@@ -159,9 +165,26 @@ def _check_count(atoms: Atoms, text: str, format: str) -> None:
 def _check_whole(text: str, format: str) -> None:
     if format in _ENDS and not re.search(_ENDS[format], text):
         raise InputError("the list of atoms does not end as it should, so the file may be cut short")
+    if format == "castep-cell":
+        _check_castep_cell(re.sub("[!#].*", "", text))
     count = len(re.findall(_ONCE[format], text)) if format in _ONCE else 1
     if count > 1:
         raise InputError(f"the file holds {count} structures, and {format} has room for one; split it")
+
+
+def _check_castep_cell(text: str) -> None:
+    if re.search(r"(?i)\smixture\s*[:=(]", text):
+        raise InputError("partial occupancies (MIXTURE): make an ordered structure, with one atom a site")
+    for unit in _CASTEP_UNIT.findall(text):
+        if unit.lower() not in _CASTEP_UNITS:
+            raise InputError(f"the unit {unit} is not read; use one of {', '.join(_CASTEP_UNITS)}")
+
+
+def _check_pw_species(start: str) -> None:
+    """ASE takes the element from the label, and pw.x from the pseudopotential."""
+    for label, element in _PW_SPECIES.findall(start):
+        if label_to_symbol(label) != element.capitalize():
+            raise InputError(f"the species {label} is {element}, which its label does not tell; rename it")
 
 
 def _check_molecule(text: str) -> None:

@@ -82,8 +82,9 @@ def _info_pairs(info: dict[Any, Any], extra: Extra) -> list[str]:
     for name, value in info.items():
         if name in stale:
             continue
-        if _is_ordinary(name) and type(value) in FORMATTERS:
-            pairs.append(f"{name}={FORMATTERS[type(value)](value)}")
+        formatter = FORMATTERS.get(type(value))
+        if formatter and _is_ordinary(name):
+            pairs.append(f"{name}={formatter(value)}")
             continue
         key = str(name)
         if _is_reserved(key):

@@ -26,12 +26,14 @@ from cellsmith.core.errors import InputError
 _NOTE = " cellsmith: "
 _TERM = r"([A-Z][a-z]?)(\d*)"
 _FLOAT = r"[ \t]*+[-+]?[\d.][\d.eEdD+-]*+"
+_REMARK = r"[ \t]*+(?:[^\d\s.+-].*+)?\n"  # and the end of the line
 _HEADER = re.compile(
-    rf"(?m)^.*+\n{_FLOAT}[ \t]*+\n(?:(?:{_FLOAT}){{3}}[ \t]*+\n){{3}}"
-    r"(?:[ \t]*+[A-Za-z].*+\n)*+(?:[ \t]*+\d[\d \t]*+\n)++(?=[ \t]*+[SsDdCcKk])"
+    rf"(?m)^.*+\n{_FLOAT}{_REMARK}(?:(?:{_FLOAT}){{3}}{_REMARK}){{3}}"
+    rf"(?:[ \t]*+[A-Za-z].*+\n)*+(?:[ \t]*+\d[\d \t]*+{_REMARK})++(?=[ \t]*+[SsDdCcKk])"
 )
 _CONFIGURATION = re.compile(r"(?im)^[ \t]*+(?:direct|cartesian)[ \t]+configuration")
 _MODE = re.compile(r"(?im)^[ \t]*+(?:direct|cartesian)\b")
+_BLANK_BEFORE_POSITIONS = re.compile(r"(?<=\d)[ \t]*+\n[ \t]*+\n(?=[ \t]*+-?\d?\.\d)")
 _ALIGNED = 1e-6  # radians
 _ENGLISH = ("Am", "As", "At", "Be", "He", "I", "In", "No")
 Rows = list[list[str]]
@@ -41,7 +43,10 @@ def frames(source: Source) -> Iterator[Frame]:
     """A header may come again before each frame, as where the cell changes or files were joined."""
     text = source.read_text()
     folder = source.file and source.file.parent
-    mark = _MODE if "xdatcar" in source.path.name.lower() else _CONFIGURATION
+    mark = _CONFIGURATION  # in a CONTCAR, velocities may follow a bare Direct
+    if "xdatcar" in source.path.name.lower():
+        mark = _MODE
+        text = _BLANK_BEFORE_POSITIONS.sub("\nDirect\n", text)  # as VASP 5.2 parts the frames
     second_line = len(text) - len(text.lstrip()) + 1
     starts = [0, *(match.start() for match in _HEADER.finditer(text) if match.start() >= second_line)]
     for start, end in pairwise([*starts, len(text)]):
