@@ -237,7 +237,7 @@ class Job:
             for key, atoms in streamer.stream(structures):
                 if outcome.first_result is None:
                     outcome.first_result = time.perf_counter()
-                atoms.info |= self.provenance
+                atoms.info[JOB_KEY] = self.id
                 yield key, atoms
 
         outcome = Outcome(Tally(), self.provenance, skipped, {})
