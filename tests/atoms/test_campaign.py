@@ -128,7 +128,8 @@ def test_a_second_job_is_refused_and_the_first_goes_on(job, expected):
         ["-o", link / "out.extxyz", "--resume"],
         ["--summary", link / "table.csv"],
     ):
-        ended = call("evaluate", other, "-o", link / "free.extxyz", *outputs, "--overwrite")
+        with run.paused():
+            ended = call("evaluate", other, "-o", link / "free.extxyz", *outputs, "--overwrite")
         assert ended.status == 2 and "another job is writing" in ended.err
     assert run.end()[0] == 0 and job.output.read_bytes() == expected
 
@@ -137,7 +138,10 @@ def test_without_locks_a_job_still_publishes_no_other_job(job):
     ase.io.write(other := job.log.with_name("other.extxyz"), crystals(1))
     run = job.start()
     assert run.until(job.saved)
-    with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
+    with (
+        run.paused(),
+        mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Function not implemented")),
+    ):
         ended = call("relax", other, "-o", job.output, "--overwrite")
     assert ended.status == 0 and "has no locks" in ended.err
     status, text = run.end()
@@ -151,7 +155,8 @@ def test_an_input_that_changes_stops_the_job_and_leaves_no_result_of_its_own(sou
     copy.touch()
     before = job.saved()
     assert run.until(lambda: job.saved() > before + 10_000)
-    copy.write_text(source.read_text().replace("id=c", "id=X"))
+    with run.paused():
+        copy.write_text(source.read_text().replace("id=c", "id=X"))
     status, text = run.end()
     assert status == 2 and "changed while the job ran" in text and not job.output.exists()
     shutil.copy(source, copy)

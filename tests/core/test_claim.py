@@ -1,7 +1,6 @@
 """Locks, and the files of `homogenize`, `design` and `export`."""
 
 import json
-import os
 import shutil
 import signal
 from pathlib import Path
@@ -88,14 +87,12 @@ def test_python_leaves_a_running_job_s_files_alone_until_it_is_killed(tmp_path):
     cell = cellsmith.Design.load("cell.nc")
     run = Forked(tmp_path / "log", "design", "--grid", 48, 48, "--target", "K=0.1,G=0.05", "-o", "new.nc")
     assert run.until(Path("new.nc.resume").exists)
-    os.kill(run.process.pid, signal.SIGSTOP)
-    try:
+    with run.paused():
         with pytest.raises(cellsmith.InputError, match="another job"):
             cell.save("new.nc")
         with pytest.raises(cellsmith.InputError, match="another job"):
             cellsmith.design((8, 8), target="k=0.3", checkpoint="new.nc.resume")
-    finally:
-        run.signal(signal.SIGKILL)
+    run.signal(signal.SIGKILL)
     cell.save("new.nc")
     assert cellsmith.Design.load("new.nc").objective == cell.objective
 

@@ -4,11 +4,12 @@ import io
 import multiprocessing
 import os
 import resource
+import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import NamedTuple
 from unittest import mock
 
@@ -104,6 +105,14 @@ class Forked:
         while self.process.is_alive() and not condition():
             time.sleep(0.002)
         return self.process.is_alive()
+
+    @contextmanager
+    def paused(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(self.process.pid, signal.SIGCONT)
 
     def signal(self, number):
         os.kill(self.process.pid, number)
