@@ -16,10 +16,11 @@ A kernel sees a tensor's memory from its first item on, and knows nothing of sha
 
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from importlib import import_module
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ Array = Any  # a Tensor, or a Pointer
 Count = Any  # an int, or a Value
 
 _building = threading.Lock()  # the compilers and the cache serve one thread at a time
+_rehearsing = ContextVar("rehearsing", default=False)
 
 
 def blocks(items: Any, size: int) -> Any:
@@ -41,11 +43,14 @@ def blocks(items: Any, size: int) -> Any:
     return (items + (size - 1)) // size
 
 
-@cache
-def _backend(name: str) -> tuple[Any, str]:
-    """A back end, and a version that retires cached kernels when it changes."""
-    module: Any = import_module(f"cellsmith.core.{name}_backend")
-    return module, digest(Path(module.__file__).read_text(encoding="utf-8"))
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """In this block kernels are prepared and not run, so that a GPU's compile side by side."""
+    token = _rehearsing.set(True)
+    try:
+        yield
+    finally:
+        _rehearsing.reset(token)
 
 
 def _symbol(k: Trace, position: int, kind: Any) -> Any:
@@ -84,14 +89,14 @@ class kernel:
     def _launcher(self, args: tuple, lanes: int | None, constants: dict[str, Any]) -> tuple[Any, tuple]:
         values, groups = _flatten(args)
         kinds = tuple([a.dtype if isinstance(a, torch.Tensor) else type(a) for a in values])
-        key = (kinds, groups, values[0].is_cuda, lanes, *constants.items())
+        key = (kinds, groups, values[0].device, lanes, *constants.items())
         if (launch := self.launchers.get(key)) is None:
             launch = self.launchers[key] = self._build(values[0].device, kinds, groups, lanes, constants)
         return launch, values
 
     def __call__(self, programs: int, *args: Any, lanes: int | None = None, **constants: Any) -> None:
         launch, values = self._launcher(args, lanes, constants)
-        if programs > 0:
+        if programs > 0 and not _rehearsing.get():
             launch(programs, values)
 
     def bind(
@@ -116,13 +121,11 @@ class kernel:
             content = digest(repr((version, k.lanes, kinds, [tuple(s) for s in k.statements])))
             return f"{self.body.__name__.strip('_')}_{content}", k
 
-        with _building:
+        recipe = self._recipe((kinds, groups), lanes, constants)
+        with _building:  # a job imports only the back end that it uses
             if triton:
-                backend, version = _backend("triton")
-                return backend.build(*traced(version), kinds, version)
-            from cellsmith.core import llvm_backend  # which a job on a GPU need not load
-
-            return llvm_backend.build(traced, kinds, self._recipe((kinds, groups), lanes, constants))
+                return import_module("cellsmith.core.triton_backend").build(traced, kinds, recipe, where)
+            return import_module("cellsmith.core.llvm_backend").build(traced, kinds, recipe)
 
     def _recipe(self, kinds: tuple, lanes: int, constants: dict[str, Any]) -> str | None:
         """All that decides the trace beside the package's source, or None where that cannot be said."""

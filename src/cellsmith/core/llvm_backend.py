@@ -10,7 +10,6 @@ import logging
 import struct
 from array import array
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,9 @@ import llvmlite
 import torch
 from llvmlite import binding
 
+from cellsmith.core import links
 from cellsmith.core.cache import recall, store, unwritable
-from cellsmith.core.fingerprint import IMPORTED_SOURCE, digest, source_digest
+from cellsmith.core.fingerprint import digest
 from cellsmith.core.threads import run_on_threads
 from cellsmith.core.trace import Trace
 
@@ -136,9 +136,8 @@ class Launcher:
 
 def build(traced: Callable[[str], tuple[str, Trace]], kinds: tuple[Any, ...], recipe: str | None) -> Launcher:
     """`traced(version)` gives the kernel's name and trace. It is called only if `recipe` leads to no code."""
-    link = f"{digest(repr((recipe, IMPORTED_SOURCE, VERSION)))}.link"
-    if recipe and (target := recall(FOLDER, link)):
-        name, stored_cost = target.decode().split()
+    if target := links.follow(FOLDER, recipe, VERSION):
+        name, stored_cost = target.split()
         if _load(name):
             return Launcher(_addresses[name], int(stored_cost), kinds)
     name, trace = traced(VERSION)
@@ -147,7 +146,5 @@ def build(traced: Callable[[str], tuple[str, Trace]], kinds: tuple[Any, ...], re
         from cellsmith.core.llvm_lowering import compile_kernel  # a warm start needs no compiler
 
         _keep(name, compile_kernel(name, trace, _machine()))
-    if recipe and source_digest() == IMPORTED_SOURCE:  # else the package was replaced while it ran
-        with suppress(OSError):  # a link only saves time
-            store(FOLDER, link, f"{name} {cost}".encode())
+    links.leave(FOLDER, recipe, VERSION, f"{name} {cost}")
     return Launcher(_addresses[name], cost, kinds)

@@ -173,7 +173,7 @@ def source(name: str, trace: Trace, kinds: tuple[Any, ...]) -> str:
         f"LANES = {trace.lanes}\n",
         "@triton.jit",
         f"def {name}({', '.join(arguments)}):",
-        *_Writer(trace).body(),
+        *(_Writer(trace).body() or ["    pass"]),
         f"\nentry = {name}",
     ]
     return "\n".join(lines) + "\n"

@@ -13,6 +13,7 @@ from ase.data import chemical_symbols
 
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
+from cellsmith.core.kernel import rehearsal
 from cellsmith.potentials.assembly import Assembly
 from cellsmith.potentials.batch import Batch, Potential
 from cellsmith.potentials.engine import network as described
@@ -113,6 +114,7 @@ class Model(Potential):
         self.device, self.cutoff, self.numbers = device, network.cutoff, network.numbers
         self.name, self._identity = identity["model"], identity
         self._launches, stages = _schedule(network, device)
+        self._rehearsed = not device.triton  # a CPU compiles one kernel at a time
         self._stores, self._sizes = _share_memory(self._launches)
         tabulated = [stage for stage in stages if getattr(stage, "radial", None)]
         self._tables = Tables(device, network, [stage.radial for stage in tabulated])
@@ -178,4 +180,8 @@ class Model(Potential):
             self._edges.close(graph, stores[self._stores[ENERGY]], assembly)
             assembly()
 
+        if not self._rehearsed:
+            with rehearsal():
+                call()
+            self._rehearsed = True
         return call
