@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 # Names load on first use, so that `cellsmith --help` does not wait for PyTorch.
 _HOMES = {
     "InputError": "core.errors",
+    "UntrustedGPU": "core.trust",
+    "join": "core.ranks",
     "load_model": "potentials.loading",
     "LennardJones": "potentials.pairs",
     "Morse": "potentials.pairs",

@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -100,10 +101,17 @@ def homogenize(
     from cellsmith.voxels import homogenize as library
     from cellsmith.voxels.images import read_image
     from cellsmith.voxels.phases import are_elastic, parse_phases
+    from cellsmith.voxels.trial import place_cell
 
     phases = parse_phases(phase or [])
     chosen, ranks = join(device, precision)
     timers = Timers()
+
+    def admit(size: Sequence[int]) -> None:
+        nonlocal chosen
+        chosen = place_cell(size, phases, chosen, ranks)
+        library.check_size(size, are_elastic(phases), chosen, ranks)
+
     with claiming(outputs, _files_of(image), overwrite, ranks) as claim:
         with timers("read"):
             found = read_image(
@@ -113,7 +121,7 @@ def homogenize(
                 variable=variable,
                 axes=axes,
                 known=phases,
-                admit=lambda size: library.check_size(size, are_elastic(phases), chosen, ranks),
+                admit=admit,
             )
         if found.material:
             phases = parse_phases({0: "void", 1: found.material}) | phases
@@ -134,7 +142,7 @@ def homogenize(
                 max_iterations=max_iterations,
                 preconditioner=preconditioner,
                 load=load,
-                device=chosen.where,
+                device=chosen,
                 precision=precision,
                 ranks=ranks,
                 progress=show if ranks.rank == 0 else None,

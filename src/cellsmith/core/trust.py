@@ -9,7 +9,6 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -27,8 +26,6 @@ from cellsmith.core.trace import Pointer, Trace
 
 START_SECONDS = 3.0  # of a GPU in a new process, with its kernels cached
 TOLERANCE = 1e-3  # of each result's largest value. Rounding gives 1e-5, and a race far more
-
-_on_trial = ContextVar("on_trial", default=False)
 
 
 class UntrustedGPU(RuntimeWarning):
@@ -75,14 +72,8 @@ def setting(where: torch.device) -> str:
 
 def difference(trial: Trial, device: Device) -> float:
     """The largest relative difference between the trial's results on this card and on the CPU."""
-    token = _on_trial.set(True)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            expected = trial.run(device.on_cpu())
-            found = trial.run(device)
-    finally:
-        _on_trial.reset(token)
+    expected = trial.run(device.on_cpu())
+    found = trial.run(device)
     errors = [np.abs(a - b).max() / np.abs(b).max() for a, b in zip(found, expected, strict=True)]
     return float(np.nan_to_num(errors, nan=math.inf).max())
 
@@ -123,7 +114,7 @@ def place(
 ) -> Device:
     """The device for a job that would take one core so long. Any `ranks` share a grid, and decide alike."""
     ranks = ranks or Ranks()
-    if device.where.type == "cpu" or _on_trial.get():
+    if device.where.type == "cpu":
         return device
     if device.automatic and ranks.size == 1 and too_small(core_seconds):
         return device.on_cpu()

@@ -15,6 +15,7 @@ from cellsmith.topology.objectives import TensorFunction
 from cellsmith.topology.problem import Problem
 from cellsmith.topology.settings import Settings
 from cellsmith.topology.slabs import new_field
+from cellsmith.topology.trial import place_problem
 from cellsmith.voxels.grid import ALONE
 
 TOLERANCES = {"single": 1e-8, "double": 1e-16}
@@ -64,7 +65,7 @@ class DesignProblem:
             density=density,
             phase_field=phase_field,
         )
-        chosen = choose_device(device, precision)
+        chosen = place_problem(settings, choose_device(device, precision))
         stages = plan.stages(settings, 0, started=True)
         plan.check_memory(settings, stages, chosen, ALONE)
         self.tolerance = tolerance or TOLERANCES[chosen.precision]

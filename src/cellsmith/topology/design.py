@@ -29,6 +29,7 @@ from cellsmith.topology.settings import Settings
 from cellsmith.topology.shapes import Ball
 from cellsmith.topology.slabs import new_field, resampled, to_host
 from cellsmith.topology.starts import as_start
+from cellsmith.topology.trial import place_design
 from cellsmith.topology.verdict import FLAT, Verdict, judge_cell, judge_grey, shortfalls
 from cellsmith.voxels.grid import ALONE
 from cellsmith.voxels.homogenize import check_hooks
@@ -109,7 +110,7 @@ def design(
         start=start,
     )
     check_hooks(ranks, stop=stop, progress=progress)
-    chosen = choose_device(device, precision)
+    chosen = place_design(settings, choose_device(device, precision), ranks)
     plan.check_memory(settings, plan.stages(settings, 0, start is not None), chosen, ranks)
     if not isinstance(checkpoint, str | Path | None):
         raise InputError(f"checkpoint must be a file's name; got {checkpoint!r}")

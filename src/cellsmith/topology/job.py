@@ -51,7 +51,7 @@ class DesignJob:
             with stopping() as stop, warnings.catch_warnings(action="ignore", category=MissedTarget):
                 result = design(
                     **options,
-                    device=self.device.where,
+                    device=self.device,
                     precision=self.device.precision,
                     ranks=self.ranks,
                     checkpoint=self.checkpoint,

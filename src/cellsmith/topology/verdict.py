@@ -95,7 +95,7 @@ def judge_cell(
             spacing=settings.spacing,
             plane=settings.plane if planar else None,
             tolerance=TOLERANCE,
-            device=device.where,
+            device=device,
             precision=device.precision,
             ranks=ranks,
         )

@@ -25,6 +25,7 @@ from cellsmith.voxels.labels import plane_runs
 from cellsmith.voxels.phases import are_elastic, parse_phases
 from cellsmith.voxels.result import Homogenized
 from cellsmith.voxels.solver import Progress, Solver, solver_bytes
+from cellsmith.voxels.trial import place_cell
 
 MOST_VOXELS = 2**33
 MOST_ITERATIONS = 5000  # of one load case, unless the user says otherwise
@@ -43,7 +44,7 @@ def check_size(
         raise InputError(f"the image has {size} voxels, and the limit is {MOST_VOXELS:,}")
     order, edges = solver_order(shape), as_spacing(spacing, len(shape))
     grid = Grid.of([shape[axis] for axis in order], device, [edges[axis] for axis in order], ranks)
-    host = replace(device, where=torch.device("cpu"))
+    host = device.on_cpu()
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if ranks.size > 1 else 1
     needs = {device: solver_bytes(grid, Element(len(shape), elastic), fft)}
     needs[host] = sharing * max(HOST_BYTES * voxels, needs.get(host, 0) + 2 * voxels) + extra * voxels
@@ -150,6 +151,7 @@ def homogenize(
     check_hooks(ranks, progress=progress)
     _check_options(tolerance, max_iterations, method, ranks)
     extra = 0 if load is None else 4 * element.cases * chosen.dtype.itemsize
+    chosen = place_cell(labels.shape, materials, chosen, ranks)
     check_size(labels.shape, element.elastic, chosen, ranks, edges, extra, method == "fft")
     timers = Timers(chosen.where)
     with timers("phases and paths"):
