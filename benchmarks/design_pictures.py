@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import cellsmith
-from cellsmith.topology.report import draw_cells
+from cellsmith.topology.files.report import draw_cells
 
 PANELS = [
     ((256, 256), {"target": "E=0.08,nu=-0.3", "symmetry": "mirror"}, "E = 0.08, nu = -0.3"),

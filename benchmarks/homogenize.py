@@ -27,9 +27,9 @@ from scipy import ndimage
 import cellsmith
 from cellsmith.core.device import choose_device
 from cellsmith.core.ranks import join
-from cellsmith.voxels.element import Element, isotropic
-from cellsmith.voxels.grid import Grid
-from cellsmith.voxels.operator import RESIDUAL, Operator
+from cellsmith.voxels.physics.element import Element, isotropic
+from cellsmith.voxels.solver.grid import Grid
+from cellsmith.voxels.solver.operator import RESIDUAL, Operator
 
 POROUS = ["0:void", "1:E=1,nu=0.3"]
 TOLERANCE = 1e-4

@@ -16,17 +16,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cellsmith.core import kernel as kernels
 from cellsmith.core.device import choose_device
+from cellsmith.core.kernels import launch as kernels
+from cellsmith.core.kernels.trace import Trace
 from cellsmith.core.ranks import Ranks
-from cellsmith.core.trace import Trace
-from cellsmith.topology import plan, problem
-from cellsmith.topology.goals import goal_of
-from cellsmith.topology.model import Model
-from cellsmith.topology.optimizers import MODEL_STEPS
+from cellsmith.topology import plan
+from cellsmith.topology.optimizers.model import Model
+from cellsmith.topology.optimizers.outer import MODEL_STEPS
+from cellsmith.topology.problem import problem
+from cellsmith.topology.problem.goals import goal_of
+from cellsmith.topology.problem.slabs import new_field
 from cellsmith.topology.settings import Settings
-from cellsmith.topology.slabs import new_field
-from cellsmith.voxels.operator import STRAINED
+from cellsmith.voxels.solver.operator import STRAINED
 
 # The assumed machine, in bytes a second and seconds. A link is its rate, and the delay of an exchange.
 MEMORY_RATE, LAUNCH_SECONDS = 1.6e12, 3e-6

@@ -21,7 +21,7 @@ from typer.testing import CliRunner
 import cellsmith
 from cellsmith import Design, InputError
 from cellsmith.cli import app
-from cellsmith.topology.checkpoint import Interrupted
+from cellsmith.topology.files.checkpoint import Interrupted
 
 pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.MissedTarget", "ignore::cellsmith.NotConverged")
 

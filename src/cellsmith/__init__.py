@@ -23,7 +23,7 @@ _HOMES = {
     "NotConverged": "core.errors",
     "design": "topology.design",
     "MissedTarget": "topology.design",
-    "export": "topology.export",
+    "export": "topology.files.export",
     "Design": "topology.result",
     "DesignProblem": "topology.derivatives",
 }

@@ -18,7 +18,7 @@ import cellsmith
 from cellsmith.atoms.problem import Problem
 from cellsmith.atoms.settings import SINGLE_POINT
 from cellsmith.atoms.stepper import Stepper
-from cellsmith.core.kernel import kernel
+from cellsmith.core.kernels.launch import kernel
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers
 

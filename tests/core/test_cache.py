@@ -15,7 +15,7 @@ from support.processes import Forked
 from support.structures import crystals
 
 from cellsmith.core.cache import cached_module
-from cellsmith.core.fingerprint import fingerprint
+from cellsmith.core.kernels.fingerprint import fingerprint
 
 pytestmark = pytest.mark.xdist_group("cache")  # one worker fills the cache
 
@@ -23,7 +23,8 @@ pytestmark = pytest.mark.xdist_group("cache")  # one worker fills the cache
 WATCHED = """
 import atexit, sys
 from cellsmith import cli
-from cellsmith.core import kernel, trace
+from cellsmith.core.kernels import launch as kernel
+from cellsmith.core.kernels import trace
 
 def traced(*args):
     print("traced-a-kernel")
@@ -103,8 +104,8 @@ def run_read_only(warm, folder):
 def test_a_warm_cache_may_be_read_only_and_spares_all_slow_work(warm, tmp_path):
     shutil.copytree(warm / "cache", tmp_path / "cache")
     printed, remarks = run_read_only(warm, tmp_path)
-    assert "cellsmith.core.llvm_backend" in printed
-    assert not printed & {"traced-a-kernel", "cellsmith.core.llvm_lowering", "scipy", "ase.io"}
+    assert "cellsmith.core.kernels.llvm_backend" in printed
+    assert not printed & {"traced-a-kernel", "cellsmith.core.kernels.llvm_lowering", "scipy", "ase.io"}
     assert "cache" not in remarks
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from support.gpu_path import compile_all, interpret
 
-from cellsmith.core.kernel import blocks, kernel
+from cellsmith.core.kernels.launch import blocks, kernel
 
 LANES = 32
 

@@ -1,7 +1,7 @@
 """A pretend GPU, so that the `cuda` branches run anywhere.
 
-Its tensors lie in host memory and its kernels are the CPU's, but it keeps CUDA's rules. Tensors of the card and
-the host do not mix. A capture runs nothing and may not wait, and a replay repeats it with the same arguments.
+Its tensors lie in host memory and its kernels are the CPU's, but it keeps CUDA's rules. Tensors of the card
+and the host do not mix. A capture runs nothing and may not wait, and a replay has the same arguments.
 """
 
 import gc
@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from cellsmith.core import device, kernel, trust
+from cellsmith.core import device, trust
+from cellsmith.core.kernels import launch as kernel
 
 from .audit import WAITING
 

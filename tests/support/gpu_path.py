@@ -30,7 +30,7 @@ def compile_all(folder):
     """Compile each kernel that `interpret` ran for sm_90 and gfx942. Return the kernels' names."""
     from triton.backends.compiler import GPUTarget
 
-    from cellsmith.core.triton_backend import compile_for
+    from cellsmith.core.kernels.triton_backend import compile_for
 
     names = set()
     for path in sorted((folder / "triton").glob("*.py")):

@@ -7,17 +7,19 @@ import torch
 
 from cellsmith import DesignProblem, design
 from cellsmith.core.device import choose_device
-from cellsmith.topology import finishing, newton, plan
+from cellsmith.topology import plan
 from cellsmith.topology.design import MissedTarget
-from cellsmith.topology.finishing import Finisher, binary
-from cellsmith.topology.goals import goal_of
-from cellsmith.topology.newton import Newton
-from cellsmith.topology.optimizers import Linearized
-from cellsmith.topology.problem import QUICK_ITERATIONS, Problem
+from cellsmith.topology.making import finishing
+from cellsmith.topology.making.finishing import Finisher, binary
+from cellsmith.topology.making.shapes import Ball
+from cellsmith.topology.optimizers import newton
+from cellsmith.topology.optimizers.newton import Newton
+from cellsmith.topology.optimizers.outer import Linearized
+from cellsmith.topology.problem.goals import goal_of
+from cellsmith.topology.problem.problem import QUICK_ITERATIONS, Problem
 from cellsmith.topology.settings import Settings
-from cellsmith.topology.shapes import Ball
-from cellsmith.voxels.grid import ALONE
 from cellsmith.voxels.homogenize import NotConverged, homogenize
+from cellsmith.voxels.solver.grid import ALONE
 
 pytestmark = pytest.mark.filterwarnings("error::cellsmith.voxels.homogenize.NotConverged")
 

@@ -11,11 +11,11 @@ from support.assembled import Assembled, hooke
 from cellsmith import DesignProblem, InputError
 from cellsmith.core.device import choose_device
 from cellsmith.topology import plan
-from cellsmith.topology.goals import goal_of
-from cellsmith.topology.problem import Problem
+from cellsmith.topology.problem.goals import goal_of
+from cellsmith.topology.problem.problem import Problem
+from cellsmith.topology.problem.slabs import new_field
 from cellsmith.topology.settings import Settings
-from cellsmith.topology.slabs import new_field
-from cellsmith.voxels.grid import ALONE
+from cellsmith.voxels.solver.grid import ALONE
 
 GRIDS = {2: ((7, 19), (1.0, 0.7)), 3: ((4, 3, 5), (1.0, 1.5, 0.8))}
 TARGETS = {"stiffness": "K=0.1,G=0.05", "conductivity": "k=0.3"}

@@ -12,12 +12,12 @@ from cellsmith import Design, DesignProblem, InputError, design, homogenize
 from cellsmith.core.device import choose_device
 from cellsmith.topology import plan
 from cellsmith.topology.design import MissedTarget
-from cellsmith.topology.finishing import Finisher, binary
-from cellsmith.topology.goals import goal_of
-from cellsmith.topology.problem import Problem
+from cellsmith.topology.making.finishing import Finisher, binary
+from cellsmith.topology.making.shapes import Ball, cavities, hinges, sound
+from cellsmith.topology.problem.goals import goal_of
+from cellsmith.topology.problem.problem import Problem
 from cellsmith.topology.settings import Settings
-from cellsmith.topology.shapes import Ball, cavities, hinges, sound
-from cellsmith.voxels.grid import ALONE
+from cellsmith.voxels.solver.grid import ALONE
 
 TARGET = "K=0.1,G=0.05"
 pytestmark = pytest.mark.filterwarnings("error::cellsmith.topology.design.MissedTarget")

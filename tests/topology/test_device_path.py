@@ -15,13 +15,13 @@ from cellsmith import DesignProblem, design
 from cellsmith.core.device import choose_device
 from cellsmith.core.loop import DeviceLoop, Download
 from cellsmith.topology import plan
-from cellsmith.topology.goals import goal_of
-from cellsmith.topology.newton import Newton
-from cellsmith.topology.optimizers import Linearized
-from cellsmith.topology.problem import Problem
+from cellsmith.topology.optimizers.newton import Newton
+from cellsmith.topology.optimizers.outer import Linearized
+from cellsmith.topology.problem.goals import goal_of
+from cellsmith.topology.problem.problem import Problem
 from cellsmith.topology.settings import Settings
-from cellsmith.voxels.grid import ALONE
-from cellsmith.voxels.solver import Solver
+from cellsmith.voxels.solver.grid import ALONE
+from cellsmith.voxels.solver.solver import Solver
 
 TARGET = "K=0.1,G=0.05"
 

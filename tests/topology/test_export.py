@@ -10,8 +10,8 @@ from scipy import ndimage
 from support import ROOT
 
 from cellsmith import Design, InputError, design, export, homogenize
-from cellsmith.topology.shapes import without_hinges
-from cellsmith.voxels.images import read_image
+from cellsmith.topology.making.shapes import without_hinges
+from cellsmith.voxels.files.images import read_image
 
 SAMPLE = ROOT / "tests" / "samples" / "design-1.nc"
 

@@ -15,9 +15,9 @@ from support.processes import Forked, forked_ranks, torchrun
 from cellsmith import Design, InputError, design
 from cellsmith.core.ranks import join
 from cellsmith.topology import plan
-from cellsmith.topology.checkpoint import Interrupted
 from cellsmith.topology.design import MissedTarget
-from cellsmith.voxels import grid
+from cellsmith.topology.files.checkpoint import Interrupted
+from cellsmith.voxels.solver import grid
 
 TARGET = "K=0.1,G=0.05"
 # Uneven slabs, a coarser start, mirrors and exchanges across slabs, filters wider than a slab, and flips.

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from cellsmith import Homogenized, InputError, homogenize
 from cellsmith.cli import app
-from cellsmith.voxels.images import read_image
+from cellsmith.voxels.files.images import read_image
 
 SAMPLES = ROOT / "tests" / "samples"
 CELL = (np.random.default_rng(0).random((6, 5, 4)) < 0.7).astype("u1")

@@ -10,10 +10,10 @@ from support.gpu_path import compile_all, interpret
 from cellsmith import homogenize
 from cellsmith.core.device import choose_device
 from cellsmith.core.loop import DeviceLoop
-from cellsmith.voxels import multigrid
-from cellsmith.voxels.element import isotropic
-from cellsmith.voxels.grid import Grid
-from cellsmith.voxels.solver import Solver
+from cellsmith.voxels.physics.element import isotropic
+from cellsmith.voxels.solver import multigrid
+from cellsmith.voxels.solver.grid import Grid
+from cellsmith.voxels.solver.solver import Solver
 
 LABELS = np.random.default_rng(0).integers(2, size=(9, 8, 7))
 PHASES = {0: "E=1,nu=0.3", 1: "E=30,nu=0.1"}

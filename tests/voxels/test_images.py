@@ -13,9 +13,9 @@ from PIL import Image
 from scipy.io import netcdf_file
 
 from cellsmith import InputError
-from cellsmith.voxels.images import read_image
-from cellsmith.voxels.phases import parse_label
-from cellsmith.voxels.vti import write_vti
+from cellsmith.voxels.files.images import read_image
+from cellsmith.voxels.files.vti import write_vti
+from cellsmith.voxels.physics.phases import parse_label
 
 CELL = np.random.default_rng(0).choice(np.array([0, 85, 255], "u1"), (5, 6, 11))
 PAGES = np.ascontiguousarray(CELL.T)

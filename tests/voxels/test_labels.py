@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from cellsmith.topology.shapes import Ball, hinges
+from cellsmith.topology.making.shapes import Ball, hinges
 from cellsmith.voxels import labels as passes
 from cellsmith.voxels.connectivity import find_parts, find_pieces
 

@@ -4,7 +4,7 @@ from scipy import ndimage
 
 from cellsmith import InputError
 from cellsmith.voxels.connectivity import find_pieces
-from cellsmith.voxels.phases import Material, parse_phases
+from cellsmith.voxels.physics.phases import Material, parse_phases
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support.processes import LOOPBACK, Forked, forked_ranks, free_port, torchru
 
 from cellsmith import homogenize
 from cellsmith.core.ranks import join
-from cellsmith.voxels import grid, multigrid
+from cellsmith.voxels.solver import grid, multigrid
 
 PHASES = {0: "void", 1: "E=1,nu=0.3", 2: "E=8,nu=0.1"}
 OPTIONS = [f"--phase={label}:{material}" for label, material in PHASES.items()]
@@ -64,7 +64,7 @@ def test_a_dead_rank_ends_the_job_with_a_message(tmp_path):
     env = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
     args = ["homogenize", tmp_path / "cell.npy", *OPTIONS]
     survivor = Forked(tmp_path / "log.txt", *args, env=env | {"RANK": "0", "LOCAL_RANK": "0"})
-    dying = "import os, cellsmith.cli as c, cellsmith.voxels.grid as g\n"
+    dying = "import os, cellsmith.cli as c, cellsmith.voxels.solver.grid as g\n"
     dying += "g.Halo.finish = lambda _: os.kill(os.getpid(), 9); c.main()"
     env = os.environ | env | {"RANK": "1", "LOCAL_RANK": "1"}
     assert subprocess.run([sys.executable, "-c", dying, *args], env=env, timeout=300).returncode == -9

@@ -6,8 +6,8 @@ import torch
 from support.assembled import Assembled, hooke
 
 from cellsmith.core.device import choose_device
-from cellsmith.voxels.grid import Grid
-from cellsmith.voxels.solver import Solver
+from cellsmith.voxels.solver.grid import Grid
+from cellsmith.voxels.solver.solver import Solver
 
 CELLS = [((5, 3, 18), (1, 1.5, 1.2), True), ((7, 35), (2, 1), True), ((4, 6, 5), (1, 1, 3), False)]
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from cellsmith.core.kernel import kernel
-from cellsmith.core.trace import Pointer, Trace, Value
-from cellsmith.potentials import matrices
-from cellsmith.potentials.matrices import IDENTITY, array, load_matrix, scaled
+from cellsmith.core.kernels import matrices
+from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.kernels.matrices import IDENTITY, array, load_matrix, scaled
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 
 HALVINGS, TERMS = 4, 12  # exact to rounding for |A| up to 5; a cell has failed long before
 

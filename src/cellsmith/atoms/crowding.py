@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from cellsmith.atoms.problem import Problem
-from cellsmith.core.kernel import kernel
-from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.batch import CLOSEST, span
 from cellsmith.potentials.neighbours import Neighbours
 

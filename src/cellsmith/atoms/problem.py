@@ -17,7 +17,7 @@ from cellsmith.atoms.results import volumes
 from cellsmith.atoms.rows import row_numbers
 from cellsmith.atoms.settings import Settings
 from cellsmith.atoms.vectors import Vectors
-from cellsmith.core.kernel import blocks
+from cellsmith.core.kernels.launch import blocks
 from cellsmith.potentials.batch import Batch, Status
 
 NO_STRAIN = np.zeros((9, 9))

@@ -10,7 +10,7 @@ the electron gas, and weak springs to the rest frame make the network definite. 
 gradients without a matrix, so the cost is linear in atoms. A lane is an atom.
 """
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +18,11 @@ from torch import Tensor
 
 from cellsmith.atoms.problem import Problem
 from cellsmith.atoms.vectors import Rows, dot, items, longest
-from cellsmith.core.kernel import Array, blocks, kernel
-from cellsmith.core.trace import Pointer, Trace, Value
-from cellsmith.potentials import matrices
+from cellsmith.core.kernels import matrices
+from cellsmith.core.kernels.launch import Array, blocks, kernel
+from cellsmith.core.kernels.matrices import IDENTITY, array, load_matrix, load_vector, scaled
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.batch import span
-from cellsmith.potentials.matrices import IDENTITY, array, load_matrix, load_vector, scaled
 from cellsmith.potentials.neighbours import Neighbours
 
 # Tuned for the fewest force calls; docs/performance-relax.md says on what.
@@ -75,7 +75,7 @@ def _connect(
     diagonal.store(atom + atoms, on_cell, inside)
 
 
-class Network(NamedTuple):
+class Network(NamedTuple, Generic[Array]):
     """As `_connect` leaves it."""
 
     bonds: Array
@@ -84,13 +84,13 @@ class Network(NamedTuple):
     diagonal: Array
 
 
-class Freedom(NamedTuple):
+class Freedom(NamedTuple, Generic[Array]):
     free: Array  # [atoms, 3, 3]: the projector on the directions in which each may move
     strains: Array  # [slots, 9, 9]: the projector on those allowed
     volumes: Array
 
 
-class Iterates(NamedTuple):
+class Iterates(NamedTuple, Generic[Array]):
     """Of conjugate gradients: solution, residual, direction, and a field for products."""
 
     x: Array
@@ -102,7 +102,9 @@ class Iterates(NamedTuple):
 class _Hessian:
     """One slot's springs, in a kernel. Its vectors hold the strain itself in the cell's rows."""
 
-    def __init__(self, k: Trace, network: Network, freedom: Freedom, rows: Rows) -> None:
+    def __init__(
+        self, k: Trace, network: Network[Pointer], freedom: Freedom[Pointer], rows: Rows[Pointer, Value]
+    ) -> None:
         self.k, self.network, self.freedom = k, network, freedom
         self.start, self.size = rows.starts[k.program], rows.sizes[k.program]
         self.atoms = rows.atoms
@@ -149,7 +151,9 @@ class _Hessian:
         return self.cell_diagonal if of_cell else self.network.diagonal.load(item // 3, exists) + 1e-30
 
 
-def _iterate(k: Trace, hessian: _Hessian, iterates: Iterates, tolerance: Value, rows: Rows) -> None:
+def _iterate(
+    k: Trace, hessian: _Hessian, iterates: Iterates[Pointer], tolerance: Value, rows: Rows[Pointer, Value]
+) -> None:
     """Add P^-1 r to x."""
     x, r, p, q = iterates
 
@@ -182,12 +186,12 @@ def _solve(
     k: Trace,
     out: Pointer,
     v: Pointer,
-    iterates: Iterates,
-    network: Network,
-    freedom: Freedom,
+    iterates: Iterates[Pointer],
+    network: Network[Pointer],
+    freedom: Freedom[Pointer],
     active: Pointer,
     tolerance: Value,
-    rows: Rows,
+    rows: Rows[Pointer, Value],
 ) -> None:
     """out = P^-1 v. In both, a cell's rows are its strain times its atoms."""
     with k.when(active[k.program]):
@@ -205,7 +209,7 @@ def _solve(
 
 
 @kernel
-def _length(k: Trace, out: Pointer, move: Pointer, rows: Rows) -> None:
+def _length(k: Trace, out: Pointer, move: Pointer, rows: Rows[Pointer, Value]) -> None:
     atoms = k.maximum(rows.sizes[k.program], 1).to(torch.float64)
     out[k.program] = longest(k, move, rows, cell_factor=BOND / atoms)
 

@@ -14,10 +14,10 @@ from cellsmith.atoms.optimizers.precon import Precon
 from cellsmith.atoms.problem import Problem
 from cellsmith.atoms.settings import Settings
 from cellsmith.atoms.springs import Springs
-from cellsmith.core.kernel import blocks, kernel
+from cellsmith.core.kernels.launch import blocks, kernel
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers
-from cellsmith.core.trace import Pointer, Trace, Value
 from cellsmith.potentials.batch import CLOSEST, Batch, Potential, Status
 from cellsmith.potentials.neighbours import MOST_NEIGHBOURS, Neighbours, most_neighbours, too_many_neighbours
 

@@ -4,19 +4,19 @@ The atoms' rows come first, then three rows for each slot's cell. Sums over a sl
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cellsmith.core.kernel import Array, Count, kernel
-from cellsmith.core.trace import Number, Pointer, Trace, Value
+from cellsmith.core.kernels.launch import Array, Count, kernel
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.potentials.batch import Batch, span
 
 GPU_LANES = 128  # of a kernel that gives a slot one program
 
 
-class Rows(NamedTuple):
+class Rows(NamedTuple, Generic[Array, Count]):
     """Where each slot's rows lie, as kernels get it."""
 
     starts: Array
@@ -24,7 +24,7 @@ class Rows(NamedTuple):
     atoms: Count  # the cells' rows start here
 
 
-def items(k: Trace, rows: Rows, per_row: int = 3) -> Iterator[tuple[Value, Value]]:
+def items(k: Trace, rows: Rows[Pointer, Value], per_row: int = 3) -> Iterator[tuple[Value, Value]]:
     """In a kernel with a program for each slot, walk that slot's numbers, or with `per_row=1` its rows.
 
     It yields twice: for the atoms, and then for the cell.
@@ -33,7 +33,7 @@ def items(k: Trace, rows: Rows, per_row: int = 3) -> Iterator[tuple[Value, Value
     yield from span(k, per_row * (rows.atoms + 3 * k.program), 3 * per_row)
 
 
-def dot(k: Trace, a: Pointer, b: Pointer, rows: Rows, offset: Value | int = 0) -> Value:
+def dot(k: Trace, a: Pointer, b: Pointer, rows: Rows[Pointer, Value], offset: Value | int = 0) -> Value:
     """In such a kernel, the slot's part of a[offset:] . b."""
     total = k.variable(0, a.dtype, wide=True)
     for item, exists in items(k, rows):
@@ -41,7 +41,7 @@ def dot(k: Trace, a: Pointer, b: Pointer, rows: Rows, offset: Value | int = 0) -
     return k.sum(total)
 
 
-def longest(k: Trace, v: Pointer, rows: Rows, cell_factor: Number = 1) -> Value:
+def longest(k: Trace, v: Pointer, rows: Rows[Pointer, Value], cell_factor: Number = 1) -> Value:
     """In such a kernel, the length of the slot's longest row."""
     square = k.variable(0, torch.float64, wide=True)
     for (row, exists), factor in zip(items(k, rows, per_row=1), (1, cell_factor), strict=True):
@@ -50,12 +50,12 @@ def longest(k: Trace, v: Pointer, rows: Rows, cell_factor: Number = 1) -> Value:
 
 
 @kernel
-def _dot(k: Trace, out: Pointer, a: Pointer, b: Pointer, rows: Rows) -> None:
+def _dot(k: Trace, out: Pointer, a: Pointer, b: Pointer, rows: Rows[Pointer, Value]) -> None:
     out[k.program] = dot(k, a, b, rows)
 
 
 @kernel
-def _longest(k: Trace, out: Pointer, v: Pointer, rows: Rows) -> None:
+def _longest(k: Trace, out: Pointer, v: Pointer, rows: Rows[Pointer, Value]) -> None:
     out[k.program] = longest(k, v, rows)
 
 

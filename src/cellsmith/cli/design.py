@@ -65,7 +65,7 @@ def design(
         "optimizer": optimizer, "frames": frames, "max_evaluations": max_evaluations,
     }  # fmt: skip
     from cellsmith.core.ranks import join
-    from cellsmith.topology.checkpoint import Interrupted
+    from cellsmith.topology.files.checkpoint import Interrupted
     from cellsmith.topology.job import DesignJob
 
     chosen, ranks = join(device, precision)

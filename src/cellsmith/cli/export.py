@@ -27,7 +27,7 @@ def export(
 ) -> None:
     """Write a designed cell for a printer, ParaView or NumPy, or draw a report of it."""
     counts = numbers("--tile", tile, int)
-    from cellsmith.topology import export as library
+    from cellsmith.topology.files import export as library
 
     began = time.perf_counter()
     facts = library.export(

@@ -99,8 +99,8 @@ def homogenize(
     from cellsmith.core.ranks import join
     from cellsmith.core.timers import Timers
     from cellsmith.voxels import homogenize as library
-    from cellsmith.voxels.images import read_image
-    from cellsmith.voxels.phases import are_elastic, parse_phases
+    from cellsmith.voxels.files.images import read_image
+    from cellsmith.voxels.physics.phases import are_elastic, parse_phases
     from cellsmith.voxels.trial import place_cell
 
     phases = parse_phases(phase or [])
@@ -167,7 +167,7 @@ def _outputs(by_suffixes: dict[str, Path | None]) -> list[Path]:
 
 def _files_of(image: Path) -> list[Path]:
     """The file itself, or a folder's slices."""
-    from cellsmith.voxels.images.pictures import PICTURES, TIFFS
+    from cellsmith.voxels.files.images.pictures import PICTURES, TIFFS
 
     if not image.is_dir():
         return [image]
@@ -181,7 +181,7 @@ def _write(
     if output:
         result.save(output)
     if fields:
-        from cellsmith.voxels.vti import write_vti
+        from cellsmith.voxels.files.vti import write_vti
 
         arrays = {"label": labels.astype("i8") if labels.dtype.kind == "f" else labels} | {
             f"{name}_{part}": field[..., i]

@@ -19,10 +19,10 @@ import torch
 from cellsmith.core.cache import recall, store
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
-from cellsmith.core.fingerprint import IMPORTED_SOURCE, digest
-from cellsmith.core.kernel import kernel
+from cellsmith.core.kernels.fingerprint import IMPORTED_SOURCE, digest
+from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.kernels.trace import Pointer, Trace
 from cellsmith.core.ranks import Ranks
-from cellsmith.core.trace import Pointer, Trace
 
 START_SECONDS = 3.0  # of a GPU in a new process, with its kernels cached
 TOLERANCE = 1e-3  # of each result's largest value. Rounding gives 1e-5, and a race far more

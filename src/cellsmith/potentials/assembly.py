@@ -6,8 +6,8 @@ Each atom fetches what its neighbours owe it, so there are no atomic additions a
 
 import torch
 
-from cellsmith.core.kernel import kernel
-from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.batch import Batch, span
 from cellsmith.potentials.neighbours import Neighbours
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from cellsmith.core.device import Device
-from cellsmith.core.kernel import blocks
-from cellsmith.core.trace import Number, Trace, Value
+from cellsmith.core.kernels.launch import blocks
+from cellsmith.core.kernels.trace import Number, Trace, Value
 
 if TYPE_CHECKING:
     from ase import Atoms

@@ -14,11 +14,11 @@ import torch
 from ase.geometry import minkowski_reduce
 
 from cellsmith.core.errors import InputError
-from cellsmith.core.kernel import blocks, kernel
-from cellsmith.core.trace import Pointer, Trace, Value
-from cellsmith.potentials import matrices
+from cellsmith.core.kernels import matrices
+from cellsmith.core.kernels.launch import blocks, kernel
+from cellsmith.core.kernels.matrices import array, load_matrix, load_vector
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.batch import CLOSEST, COINCIDENT, Batch, Status, span
-from cellsmith.potentials.matrices import array, load_matrix, load_vector
 
 BIN_BITS = 13  # for each axis; a sort key is the structure's first row, then three bin numbers
 OPEN_PERIOD = 60_000.0  # A

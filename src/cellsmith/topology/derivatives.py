@@ -10,13 +10,13 @@ from cellsmith.core.device import choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.topology import plan
-from cellsmith.topology.goals import goal_of
-from cellsmith.topology.objectives import TensorFunction
-from cellsmith.topology.problem import Problem
+from cellsmith.topology.problem.goals import goal_of
+from cellsmith.topology.problem.objectives import TensorFunction
+from cellsmith.topology.problem.problem import Problem
+from cellsmith.topology.problem.slabs import new_field
 from cellsmith.topology.settings import Settings
-from cellsmith.topology.slabs import new_field
 from cellsmith.topology.trial import place_problem
-from cellsmith.voxels.grid import ALONE
+from cellsmith.voxels.solver.grid import ALONE
 
 TOLERANCES = {"single": 1e-8, "double": 1e-16}
 

@@ -16,23 +16,23 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.core.ranks import Ranks
 from cellsmith.topology import plan
-from cellsmith.topology.checkpoint import Checkpoint, State, holding
-from cellsmith.topology.finishing import Finisher, binary
-from cellsmith.topology.goals import goal_of
+from cellsmith.topology.files.checkpoint import Checkpoint, State, holding
 from cellsmith.topology.logbook import Logbook, Progress, measured
-from cellsmith.topology.newton import Newton
-from cellsmith.topology.objectives import TensorFunction
-from cellsmith.topology.optimizers import Linearized, Optimizer
-from cellsmith.topology.problem import Problem
+from cellsmith.topology.making.finishing import Finisher, binary
+from cellsmith.topology.making.shapes import Ball
+from cellsmith.topology.making.verdict import FLAT, Verdict, judge_cell, judge_grey, shortfalls
+from cellsmith.topology.optimizers.newton import Newton
+from cellsmith.topology.optimizers.outer import Linearized, Optimizer
+from cellsmith.topology.problem.goals import goal_of
+from cellsmith.topology.problem.objectives import TensorFunction
+from cellsmith.topology.problem.problem import Problem
+from cellsmith.topology.problem.slabs import new_field, resampled, to_host
 from cellsmith.topology.result import Design
 from cellsmith.topology.settings import Settings
-from cellsmith.topology.shapes import Ball
-from cellsmith.topology.slabs import new_field, resampled, to_host
 from cellsmith.topology.starts import as_start
 from cellsmith.topology.trial import place_design
-from cellsmith.topology.verdict import FLAT, Verdict, judge_cell, judge_grey, shortfalls
-from cellsmith.voxels.grid import ALONE
 from cellsmith.voxels.homogenize import check_hooks
+from cellsmith.voxels.solver.grid import ALONE
 
 MOST_REJECTIONS = 12  # in a row
 SLOW = 0.01  # a shaping stage ends when three steps gain less than this share

@@ -13,8 +13,8 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_apart
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
-from cellsmith.topology.checkpoint import check_same, crystal_choice, input_files
 from cellsmith.topology.design import MissedTarget, described, design
+from cellsmith.topology.files.checkpoint import check_same, crystal_choice, input_files
 from cellsmith.topology.logbook import Progress
 from cellsmith.topology.result import Design
 from cellsmith.topology.settings import Settings

@@ -8,15 +8,15 @@ import torch
 
 from cellsmith.core.timers import Timers
 from cellsmith.topology import plan
-from cellsmith.topology.checkpoint import Checkpoint, State
-from cellsmith.topology.finishing import Finisher
-from cellsmith.topology.objectives import pair_numbers
-from cellsmith.topology.optimizers import Optimizer
+from cellsmith.topology.files.checkpoint import Checkpoint, State
+from cellsmith.topology.making.finishing import Finisher
+from cellsmith.topology.optimizers.outer import Optimizer
+from cellsmith.topology.problem.objectives import pair_numbers
+from cellsmith.topology.problem.slabs import resampled, to_host
+from cellsmith.topology.problem.targets import miss
 from cellsmith.topology.settings import Settings
-from cellsmith.topology.slabs import resampled, to_host
-from cellsmith.topology.targets import miss
-from cellsmith.voxels.grid import Grid
-from cellsmith.voxels.properties import mean_moduli
+from cellsmith.voxels.physics.properties import mean_moduli
+from cellsmith.voxels.solver.grid import Grid
 
 Progress = Callable[[int, str], None]  # evaluations so far, and a line of text
 

@@ -15,14 +15,14 @@ import numpy as np
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
 from cellsmith.core.ranks import Ranks
-from cellsmith.topology.filters import corner_mean, gaussian
-from cellsmith.topology.model import PAIRS
-from cellsmith.topology.objectives import Goal
-from cellsmith.topology.problem import Formulation, Law
+from cellsmith.topology.optimizers.model import PAIRS
+from cellsmith.topology.problem.filters import corner_mean, gaussian
+from cellsmith.topology.problem.objectives import Goal
+from cellsmith.topology.problem.problem import Formulation, Law
 from cellsmith.topology.settings import Settings
 from cellsmith.topology.starts import foam, noise
-from cellsmith.voxels.grid import ALONE, GATHERED_NODES, Grid
-from cellsmith.voxels.solver import solver_bytes
+from cellsmith.voxels.solver.grid import ALONE, GATHERED_NODES, Grid
+from cellsmith.voxels.solver.solver import solver_bytes
 
 COARSEST = {2: 64, 3: 32}  # voxels along the cell, on the grid where the first attempt begins
 REFINEMENT = 1.5  # from one attempt's grid to the next's

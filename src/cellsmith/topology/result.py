@@ -10,10 +10,10 @@ import numpy as np
 from cellsmith import __version__
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import saving
-from cellsmith.topology.targets import MODULI, miss, upper_bounds
-from cellsmith.voxels.element import Element
-from cellsmith.voxels.phases import Material, parse_material
-from cellsmith.voxels.properties import mean_moduli
+from cellsmith.topology.problem.targets import MODULI, miss, upper_bounds
+from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.phases import Material, parse_material
+from cellsmith.voxels.physics.properties import mean_moduli
 from cellsmith.voxels.result import Effective, tensor_lines
 
 FORMAT, FORMAT_VERSION = "cellsmith design", 1

@@ -9,14 +9,21 @@ from typing import Any
 import numpy as np
 
 from cellsmith.core.errors import InputError
-from cellsmith.topology.objectives import TensorFunction
-from cellsmith.topology.symmetry import exchanges, symmetric_tensor
-from cellsmith.topology.targets import MODULI, check_target, from_moduli, miss, parse_solid, parse_target
+from cellsmith.topology.problem.objectives import TensorFunction
+from cellsmith.topology.problem.symmetry import exchanges, symmetric_tensor
+from cellsmith.topology.problem.targets import (
+    MODULI,
+    check_target,
+    from_moduli,
+    miss,
+    parse_solid,
+    parse_target,
+)
 from cellsmith.voxels.cell import as_spacing
-from cellsmith.voxels.element import Element
 from cellsmith.voxels.homogenize import MOST_VOXELS, as_plane
-from cellsmith.voxels.phases import Material
-from cellsmith.voxels.properties import mean_moduli
+from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.phases import Material
+from cellsmith.voxels.physics.properties import mean_moduli
 
 CHOICES = {
     "maximize": tuple(MODULI),

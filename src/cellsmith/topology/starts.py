@@ -11,8 +11,8 @@ import torch
 from cellsmith.core.device import choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.memory import free_host_bytes
-from cellsmith.topology.symmetry import symmetrize
-from cellsmith.voxels.grid import Grid
+from cellsmith.topology.problem.symmetry import symmetrize
+from cellsmith.voxels.solver.grid import Grid
 
 OVERSHOOT = 0.05  # beyond 0 and 1 that is clipped, as is left by resampling
 READING_BYTES = 32  # for each value

@@ -10,14 +10,14 @@ from cellsmith.core.device import Device
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.trust import Trial, place
 from cellsmith.topology import plan
-from cellsmith.topology.goals import goal_of
-from cellsmith.topology.optimizers import Linearized
-from cellsmith.topology.problem import Problem
+from cellsmith.topology.optimizers.outer import Linearized
+from cellsmith.topology.problem.goals import goal_of
+from cellsmith.topology.problem.problem import Problem
+from cellsmith.topology.problem.slabs import new_field
 from cellsmith.topology.settings import Settings
-from cellsmith.topology.slabs import new_field
 from cellsmith.voxels import trial as homogenizing
-from cellsmith.voxels.element import Element
-from cellsmith.voxels.grid import ALONE
+from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.solver.grid import ALONE
 
 SHAPES = {2: (8, 40), 3: (8, 8, 40)}
 TOLERANCE = 1e-8  # of the solves, so that one iteration more or less does not show

@@ -8,9 +8,9 @@ import torch
 
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.connectivity import find_pieces, resisted
-from cellsmith.voxels.element import Element
 from cellsmith.voxels.labels import count_labels, index_labels, look_up
-from cellsmith.voxels.phases import Material, are_elastic, label_name
+from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.phases import Material, are_elastic, label_name
 
 MOST_PHASES = 65_535
 MOST_STRETCH = 1_000  # between a voxel's longest and shortest edge

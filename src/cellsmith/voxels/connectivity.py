@@ -9,8 +9,8 @@ from typing import Literal
 import cc3d
 import numpy as np
 
-from cellsmith.voxels.element import Element
 from cellsmith.voxels.labels import CACHED_VOXELS, look_up, plane_runs
+from cellsmith.voxels.physics.element import Element
 
 # A shift by whole cells is one integer, with a signed digit of this base for each axis, so that shifts add
 # as numbers do. A piece would have to wind through half as many cells to overflow a digit.

@@ -8,10 +8,10 @@ import torch
 
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.cell import Cell
-from cellsmith.voxels.element import Element
 from cellsmith.voxels.labels import plane_runs
-from cellsmith.voxels.solver import Solver
-from cellsmith.voxels.stencil import butterflies
+from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.solver.solver import Solver
+from cellsmith.voxels.solver.stencil import butterflies
 
 
 def as_load(load: Any, element: Element) -> np.ndarray:

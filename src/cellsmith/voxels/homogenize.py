@@ -17,14 +17,14 @@ from cellsmith.core.keywords import known_keywords
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
 from cellsmith.voxels.cell import Cell, as_labels, as_spacing, solver_order
-from cellsmith.voxels.cg import Outcome
-from cellsmith.voxels.element import Element
 from cellsmith.voxels.fields import as_load, local_fields
-from cellsmith.voxels.grid import ALONE, Grid
 from cellsmith.voxels.labels import plane_runs
-from cellsmith.voxels.phases import are_elastic, parse_phases
+from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.phases import are_elastic, parse_phases
 from cellsmith.voxels.result import Homogenized
-from cellsmith.voxels.solver import Progress, Solver, solver_bytes
+from cellsmith.voxels.solver.cg import Outcome
+from cellsmith.voxels.solver.grid import ALONE, Grid
+from cellsmith.voxels.solver.solver import Progress, Solver, solver_bytes
 from cellsmith.voxels.trial import place_cell
 
 MOST_VOXELS = 2**33

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cellsmith.core.output import replacing
-from cellsmith.voxels.properties import directional
+from cellsmith.voxels.physics.properties import directional
 
 
 def draw_section(

@@ -11,9 +11,9 @@ import numpy as np
 from cellsmith import __version__
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import saving
-from cellsmith.voxels import properties
-from cellsmith.voxels.element import Element
-from cellsmith.voxels.phases import Material, are_elastic, label_name, parse_label, parse_phases
+from cellsmith.voxels.physics import properties
+from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.phases import Material, are_elastic, label_name, parse_label, parse_phases
 
 FORMAT, FORMAT_VERSION = "cellsmith homogenize", 1
 

@@ -9,10 +9,10 @@ import numpy as np
 from cellsmith.core.device import Device
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.trust import Trial, place
-from cellsmith.voxels.element import Element, isotropic
-from cellsmith.voxels.grid import Grid
-from cellsmith.voxels.phases import Material, are_elastic
-from cellsmith.voxels.solver import Solver
+from cellsmith.voxels.physics.element import Element, isotropic
+from cellsmith.voxels.physics.phases import Material, are_elastic
+from cellsmith.voxels.solver.grid import Grid
+from cellsmith.voxels.solver.solver import Solver
 
 SHAPES = {2: (8, 72), 3: (4, 4, 72)}  # a row has whole runs of lanes and a part of one
 ITERATIONS = 4  # far from converged, so that every step shows in the result

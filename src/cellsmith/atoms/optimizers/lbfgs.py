@@ -5,28 +5,28 @@ change y that it made in the gradient (Nocedal's two loops). Each slot keeps its
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cellsmith.atoms.vectors import Rows, Vectors, dot, items
-from cellsmith.core.kernel import Array, Count, kernel
-from cellsmith.core.trace import Pointer, Trace
+from cellsmith.core.kernels.launch import Array, Count, kernel
+from cellsmith.core.kernels.trace import Pointer, Trace
 
 
-class State(NamedTuple):
+class State(NamedTuple, Generic[Array]):
     point: Array
     gradient: Array
 
 
-class Pair(NamedTuple):
+class Pair(NamedTuple, Generic[Array]):
     s: Array
     y: Array
     curvature: Array  # s.y
 
 
-class Ring(NamedTuple):
+class Ring(NamedTuple, Generic[Array, Count]):
     moves: Array  # [memory, rows, 3]
     changes: Array
     curvatures: Array  # [slots, memory]
@@ -36,7 +36,14 @@ class Ring(NamedTuple):
 
 
 @kernel
-def _difference(k: Trace, pair: Pair, last: State, now: State, moving: Pointer, rows: Rows) -> None:
+def _difference(
+    k: Trace,
+    pair: Pair[Pointer],
+    last: State[Pointer],
+    now: State[Pointer],
+    moving: Pointer,
+    rows: Rows[Pointer, Value],
+) -> None:
     with k.when(moving[k.program]):
         for item, exists in items(k, rows):
             for change, old, new in zip((pair.s, pair.y), last, now, strict=True):
@@ -49,11 +56,11 @@ def _difference(k: Trace, pair: Pair, last: State, now: State, moving: Pointer, 
 @kernel
 def _remember(
     k: Trace,
-    ring: Ring,
-    pair: Pair,
+    ring: Ring[Pointer, Value],
+    pair: Pair[Pointer],
     first: Pointer,
     moving: Pointer,
-    rows: Rows,
+    rows: Rows[Pointer, Value],
     *,
     memory: int,
     convex: bool,
@@ -80,9 +87,9 @@ def _sweep(
     q: Pointer,
     start: Pointer,
     scales: Pointer,
-    ring: Ring,
+    ring: Ring[Pointer, Value],
     moving: Pointer,
-    rows: Rows,
+    rows: Rows[Pointer, Value],
     *,
     memory: int,
     second: bool,
@@ -108,7 +115,9 @@ def _sweep(
 
 
 @kernel
-def _shorten(k: Trace, move: Pointer, lengths: Pointer, radii: Pointer, moving: Pointer, rows: Rows) -> None:
+def _shorten(
+    k: Trace, move: Pointer, lengths: Pointer, radii: Pointer, moving: Pointer, rows: Rows[Pointer, Value]
+) -> None:
     with k.when(moving[k.program]):
         share = k.minimum(radii[k.program] / lengths[k.program], 1.0)
         for item, exists in items(k, rows):
@@ -132,12 +141,12 @@ class History:
             stride=self._direction.numel(),
         )
 
-    def pair(self, point: Tensor, gradient: Tensor, moving: Tensor) -> Pair:
+    def pair(self, point: Tensor, gradient: Tensor, moving: Tensor) -> Pair[Tensor]:
         """Since the last call."""
         self.vectors.launch(_difference, self._pair, self._last, State(point, gradient), moving)
         return self._pair
 
-    def remember(self, pair: Pair, first: Tensor, moving: Tensor, convex: bool) -> None:
+    def remember(self, pair: Pair[Tensor], first: Tensor, moving: Tensor, convex: bool) -> None:
         """Slots that are `first` forget all. With `convex`, a pair of negative curvature is dropped."""
         self.vectors.launch(_remember, self._ring, pair, first, moving, memory=self.memory, convex=convex)
 

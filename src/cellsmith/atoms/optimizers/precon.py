@@ -3,14 +3,14 @@
 The constants were tuned together with the springs' for the fewest force calls.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol
 
 from torch import Tensor
 
 from cellsmith.atoms.optimizers.lbfgs import History, Pair, shorten
 from cellsmith.atoms.vectors import Rows, Vectors, dot, items
-from cellsmith.core.kernel import Array, kernel
-from cellsmith.core.trace import Number, Pointer, Trace, Value
+from cellsmith.core.kernels.launch import Array, kernel
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 
 MEMORY = 16  # pairs
 NOISE = 1e-4  # eV: a smaller rise is no rise
@@ -31,7 +31,7 @@ class Metric(Protocol):
     def length(self, move: Tensor) -> Tensor: ...
 
 
-class Trust(NamedTuple):
+class Trust(NamedTuple, Generic[Array]):
     """For each slot."""
 
     scale: Array
@@ -45,7 +45,13 @@ def _clamp(k: Trace, value: Value, low: Number, high: Number) -> Value:
 
 @kernel
 def _bend(
-    k: Trace, pair: Pair, gradient: Pointer, value: Pointer, trust: Trust, moving: Pointer, rows: Rows
+    k: Trace,
+    pair: Pair[Pointer],
+    gradient: Pointer,
+    value: Pointer,
+    trust: Trust[Pointer],
+    moving: Pointer,
+    rows: Rows,
 ) -> None:
     """s.y is the curvature halfway along s. The cubic through both ends tells how it changes from there to
     the new point, and the pair takes half of that change.
@@ -65,13 +71,13 @@ def _bend(
 @kernel
 def _adapt(
     k: Trace,
-    trust: Trust,
-    pair: Pair,
+    trust: Trust[Pointer],
+    pair: Pair[Pointer],
     solved: Pointer,
     value: Pointer,
     first: Pointer,
     moving: Pointer,
-    rows: Rows,
+    rows: Rows[Pointer, Value],
 ) -> None:
     """`solved` is P^-1 y."""
     slot = k.program

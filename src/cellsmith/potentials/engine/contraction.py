@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from cellsmith.core.device import Device
-from cellsmith.core.kernel import kernel
-from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.batch import span
 from cellsmith.potentials.engine import network
 from cellsmith.potentials.engine.edges import Record

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from cellsmith.core.device import Device
-from cellsmith.core.kernel import kernel
-from cellsmith.core.trace import Pointer, Trace, Value, Variable
+from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.kernels.trace import Pointer, Trace, Value, Variable
 from cellsmith.potentials.engine import network, shares
 from cellsmith.potentials.engine.edges import Record
 from cellsmith.potentials.engine.layout import Graph, Layout, Plan, combine

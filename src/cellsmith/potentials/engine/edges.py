@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from cellsmith.core.device import Device
-from cellsmith.core.kernel import blocks, kernel
-from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.launch import blocks, kernel
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.assembly import Assembly
 from cellsmith.potentials.batch import span
 from cellsmith.potentials.engine.harmonics import harmonics

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cellsmith.core.kernel import kernel
-from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.engine import network
 from cellsmith.potentials.engine.layout import Graph, Layout, Plan, node
 from cellsmith.potentials.engine.network import SCALAR, Activation

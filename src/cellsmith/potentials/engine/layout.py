@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from cellsmith.core.device import Device
-from cellsmith.core.fingerprint import fingerprint
-from cellsmith.core.kernel import blocks
-from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.fingerprint import fingerprint
+from cellsmith.core.kernels.launch import blocks
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.engine.network import Irrep, Space
 from cellsmith.potentials.neighbours import Neighbours
 

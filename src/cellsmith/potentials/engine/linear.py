@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from cellsmith.core.device import Device
-from cellsmith.core.kernel import kernel
-from cellsmith.core.trace import Pointer, Trace, Value, Variable
+from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.kernels.trace import Pointer, Trace, Value, Variable
 from cellsmith.potentials.batch import TILE
 from cellsmith.potentials.engine import shares
 from cellsmith.potentials.engine.layout import Graph, Layout, Plan, upload

@@ -13,7 +13,7 @@ from ase.data import chemical_symbols
 
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
-from cellsmith.core.kernel import rehearsal
+from cellsmith.core.kernels.launch import rehearsal
 from cellsmith.potentials.assembly import Assembly
 from cellsmith.potentials.batch import Batch, Potential
 from cellsmith.potentials.engine import network as described

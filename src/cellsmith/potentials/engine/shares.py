@@ -6,7 +6,7 @@ load in turn, so that is what makes a small batch fast, and it keeps what a warp
 
 from collections.abc import Iterator, Sequence
 
-from cellsmith.core.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 
 
 def programs(counts: Sequence[int], triton: bool) -> int:

@@ -1,0 +1,1 @@
+"""The kernel language, and its back ends for the CPU and for a GPU."""

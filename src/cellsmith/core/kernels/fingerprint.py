@@ -1,0 +1,48 @@
+"""Short names for content, which are the same in every process. They key the cache of kernels."""
+
+import hashlib
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+LITERALS = (int, float, str, type(None), torch.dtype, np.generic)  # whose repr is exact
+
+
+def digest(content: str | bytes) -> str:
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[:20]
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, LITERALS):
+        return repr(value)
+    if isinstance(value, tuple | list):
+        parts = value
+    elif isinstance(value, dict):
+        parts = list(value.items())
+    elif isinstance(value, torch.Tensor | np.ndarray):
+        array = np.asarray(value)
+        parts = (array.dtype.str, array.shape, digest(array.tobytes()))
+    elif is_dataclass(value):
+        parts = [getattr(value, field.name) for field in fields(value)]
+    elif hasattr(value, "fingerprint"):
+        parts = (value.fingerprint,)
+    else:
+        raise TypeError(f"a {type(value).__name__} is not plain data")
+    return f"{type(value).__name__}({','.join(map(_spell, parts))})"
+
+
+def fingerprint(value: Any) -> str:
+    """Of numbers, text, arrays, and containers and dataclasses of them. Anything else is a TypeError."""
+    return digest(_spell(value))
+
+
+def source_digest() -> str:
+    """Of the package's source, as it is on disk now."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"), key=str)
+    return digest(b"\0".join(file.read_bytes() for file in files))
+
+
+IMPORTED_SOURCE = source_digest()

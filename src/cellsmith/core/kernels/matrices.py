@@ -1,0 +1,44 @@
+"""3 x 3 algebra in closed form, for kernels. A matrix is a NumPy object array of traced values."""
+
+from typing import Any
+
+import numpy as np
+
+from cellsmith.core.kernels.trace import Pointer, Value
+
+IDENTITY = np.eye(3, dtype=int).astype(object)
+
+
+def array(items: Any) -> np.ndarray:
+    return np.array(list(items), dtype=object)
+
+
+def load_vector(source: Pointer, row: Value, mask: Value | None = None, length: int = 3) -> np.ndarray:
+    return array(source.load(length * row + i, mask) for i in range(length))
+
+
+def load_matrix(source: Pointer, row: Value, mask: Value | None = None) -> np.ndarray:
+    return load_vector(source, row, mask, 9).reshape(3, 3)
+
+
+def store(target: Pointer, row: Value, items: np.ndarray, mask: Value | None = None) -> None:
+    for i, item in enumerate(items.flat):
+        target.store(items.size * row + i, item, mask)
+
+
+def scaled(items: np.ndarray, factor: Any) -> np.ndarray:
+    return array(item * factor for item in items.flat).reshape(items.shape)
+
+
+def cofactors(m: np.ndarray) -> np.ndarray:
+    """Row i is the cross product of the other two rows."""
+    turns = ((1, 2), (2, 0), (0, 1))
+    return array([m[i, a] * m[j, b] - m[i, b] * m[j, a] for a, b in turns] for i, j in turns)
+
+
+def determinant(m: np.ndarray) -> Value:
+    return m[0] @ cofactors(m)[0]
+
+
+def inverse(m: np.ndarray) -> np.ndarray:
+    return scaled(cofactors(m).T, 1 / determinant(m))

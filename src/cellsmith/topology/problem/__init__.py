@@ -1,0 +1,1 @@
+"""What a design minimizes on one grid, with its derivatives."""

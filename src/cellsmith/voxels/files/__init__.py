@@ -1,0 +1,1 @@
+"""Images to read, and fields to write."""

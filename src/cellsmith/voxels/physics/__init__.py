@@ -1,0 +1,1 @@
+"""Materials, the finite element, and what follows from an effective tensor."""

@@ -1,0 +1,1 @@
+"""The matrix-free solver: a grid, its operator, preconditioners and conjugate gradients."""
