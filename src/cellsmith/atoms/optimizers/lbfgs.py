@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cellsmith.atoms.vectors import Rows, Vectors, dot, items
 from cellsmith.core.kernels.launch import Array, Count, kernel
-from cellsmith.core.kernels.trace import Pointer, Trace
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
 
 
 class State(NamedTuple, Generic[Array]):
