@@ -231,3 +231,14 @@ def test_a_model_may_use_autograd_under_inference_mode():
     with torch.inference_mode():
         (result,) = cellsmith.evaluate(Atoms("Ar", [(1, 2, 0)]), trap)
     np.testing.assert_array_equal(result.get_forces(), [(-1, -2, 0)])
+
+
+@pytest.mark.parametrize("kind", ["ase", "batched"])
+def test_a_sheet_without_a_third_vector_relaxes_in_its_plane(kind):
+    sheet = distorted(fcc111("Cu", (1, 1, 2)), 0)
+    assert sheet.cell.rank == 2
+    ours, theirs = lennard_jones()
+    options = {"cell": "free", "optimizer": "fire", "steps": 10}
+    (result,) = cellsmith.relax(sheet, theirs if kind == "ase" else batched, **options)
+    assert np.abs(result.cell - sheet.cell).max() > 0.01
+    np.testing.assert_allclose(result.cell, cellsmith.relax(sheet, ours, **options)[0].cell, atol=1e-7)
