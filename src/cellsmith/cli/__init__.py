@@ -14,10 +14,11 @@ import typer
 
 from cellsmith import __version__
 from cellsmith.cli import design, elastic, evaluate, export, models, relax
-from cellsmith.cli.common import note, on_signals
+from cellsmith.cli.common import note
 from cellsmith.cli.homogenize import Numbers, homogenize
 from cellsmith.cli.structures import Elements
 from cellsmith.core.errors import InputError
+from cellsmith.core.signals import exit_status, on_signals
 
 WRONG_PATH = (errno.ENAMETOOLONG, errno.ELOOP)  # faults of the call, and not of the machine
 
@@ -60,7 +61,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an id may have letters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with on_signals(lambda number: sys.exit(128 + number)), warnings.catch_warnings():
+        with on_signals(lambda number: sys.exit(exit_status(number))), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: note(f"warning: {message}")
             app(prog_name="cellsmith")
     except InputError as error:

@@ -1,7 +1,6 @@
 """Options and printing that all commands share. Results go to standard output, progress to standard error."""
 
 import json
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -25,18 +24,6 @@ def printable(value: object) -> str:
 
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
-
-
-@contextmanager
-def on_signals(action: Callable[[int], None]) -> Iterator[None]:
-    """SIGINT and SIGTERM call `action` with their number."""
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    before = {number: signal.signal(number, lambda caught, _: action(caught)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @contextmanager

@@ -15,10 +15,10 @@ from cellsmith.cli.common import (
     PrecisionOption,
     finish,
     note,
-    on_signals,
     progress,
 )
 from cellsmith.cli.homogenize import numbers
+from cellsmith.core.signals import on_signals
 
 Text = str | None
 Number = float | None

@@ -1,11 +1,18 @@
-"""The host's free memory. This imports no PyTorch, so commands without a device can ask too."""
+"""The host's free memory, and the refusal of work that does not fit.
 
+This imports no PyTorch, so commands without a device can ask too.
+"""
+
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from cellsmith.core.errors import InputError
+
+GIB = 2**30
 OWN_GROUPS = Path("/proc/self/cgroup")
 GROUPS = Path("/sys/fs/cgroup")
 
@@ -27,6 +34,26 @@ VERSION_2 = _Files("", "memory.max", "memory.current", ("active_file", "inactive
 
 def free_host_bytes() -> int:
     return max(min([psutil.virtual_memory().available, *_group_bytes(), *_address_bytes()]), 0)
+
+
+def ranks_on_host(ranks: int) -> int:
+    """How many of a job's ranks share this host's memory."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if ranks > 1 else 1
+
+
+def shortage(work: str, needed: float, free: float, remedy: str, place: str = "cpu") -> str:
+    """Why `work` does not fit in the memory of `place`, a device's type. Empty if it fits."""
+    if needed <= free:
+        return ""
+    return (
+        f"{work} would need about {needed / GIB:,.1f} GiB on the {place.upper()}, and {free / GIB:,.1f} GiB"
+        f" are free; {remedy}"
+    )
+
+
+def check_fits(work: str, needed: float, free: float, remedy: str, place: str = "cpu") -> None:
+    if cause := shortage(work, needed, free, remedy, place):
+        raise InputError(cause)
 
 
 def _group_bytes() -> Iterator[int]:
