@@ -36,7 +36,7 @@ def _moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray, info: dict[str
         new.arrays |= {name: array.copy() for name, array in atoms.arrays.items() if name not in new.arrays}
     if atoms.constraints:
         new.constraints = copy.deepcopy(atoms.constraints)
-    new.set_celldisp(atoms.get_celldisp())
+    new._celldisp = atoms.get_celldisp()
     return new
 
 
@@ -58,7 +58,9 @@ def _same_geometry(a: Atoms, b: Atoms) -> bool:
 
 
 def _info(atoms: Atoms, outcome: Mapping[str, Any]) -> dict[str, Any]:
-    info = {key: value for key, value in atoms.info.items() if key not in _REPLACED_KEYS}
+    info = atoms.info.copy()
+    for key in _REPLACED_KEYS.intersection(info):
+        del info[key]
     info.update(outcome)
     if "settings" in info:
         info["settings"] = dict(info["settings"])

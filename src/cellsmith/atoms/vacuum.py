@@ -42,7 +42,8 @@ LAYER_FACES = _elements("S Se Te Cl Br I")
 COVER = np.maximum(np.minimum(covalent_radii + 0.7, LONGEST_TOUCH / 2), covalent_radii + LEAST_CONTACT / 2)
 PLANES = np.indices((3, 3, 3)).reshape(3, -1).T[14:] - 1  # the 13 whose indices are 0, 1 or -1
 SLICES = 32  # of a plane spacing, a bit each
-LEAST_PACKING = 0.15  # of covalent spheres, for the quick test; silicon has 0.29
+LEAST_PACKING = 0.09  # the share of the volume in covalent spheres; silicon has 0.29
+FULL_PACKING = 0.45  # more than one layer of atoms has, with NARROW_VACUUM above it
 
 
 class Kind(Enum):
@@ -82,7 +83,7 @@ def surely_bulk(
     normals = _reduced(np.linalg.inv(lattices).transpose(2, 1, 0))
     shortest, second, _ = np.sort((normals * normals).sum(axis=1), axis=0)
     others_are_narrow = 2 * shortest + second > NARROW_VACUUM**-2  # bounds the planes with a higher index
-    too_full_for_a_gap = (2 * shortest + second > WIDE_VACUUM**-2) & (packings > 3 * LEAST_PACKING)
+    too_full_for_a_gap = (2 * shortest + second > WIDE_VACUUM**-2) & (packings > FULL_PACKING)
     candidates = (others_are_narrow & (packings > LEAST_PACKING)) | too_full_for_a_gap
     if not candidates.any():
         return candidates
