@@ -13,7 +13,10 @@ from support.structures import assert_agree, assert_identical, attached, awkward
 
 import cellsmith
 from cellsmith.atoms import runner, stepper
+from cellsmith.core.device import Device
 from cellsmith.core.loop import DeviceLoop
+
+pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
 
 
 @pytest.mark.parametrize("optimizer", ["precon", "fire", "lbfgs"])
@@ -148,6 +151,24 @@ def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
     assert_identical(results, expected[:5] + expected[6:])
 
 
+@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("megabytes", [200, 2_000])
+def test_a_dense_cell_does_not_make_its_batch_mates_fail_for_memory(monkeypatch, megabytes, lag):
+    """Its lists fit in the larger memory if it is nearly alone, and not in the smaller."""
+    potential, good = lennard_jones()[0], crystals(12)
+    dense = Atoms("H8", np.mgrid[:2, :2, :2].reshape(3, -1).T * 0.9, cell=[1.8] * 3, pbc=True)
+    structures = [*good[:1], dense, *good[1:]]
+    expected = cellsmith.evaluate(structures, potential)
+    potential.bytes_per_edge = 30_000
+    monkeypatch.setattr(Device, "free_bytes", lambda _: megabytes * 2**20)
+    monkeypatch.setitem(DeviceLoop.LAG, "cpu", lag)
+    results = cellsmith.evaluate(structures, potential)
+    if megabytes == 200:
+        assert "do not fit" in results.pop(1).info["reason"]
+        del expected[1]
+    assert_identical(results, expected)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -156,6 +177,16 @@ def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
         ({"steps": 2.5}, "whole number"),
         ({"pressure": 1}, "unknown option pressure.*pressure_gpa"),
         ({"pressure_gpa": 1, "cell": "fixed"}, "no effect"),
+        ({"strain_mask": (1, 1, 1, 1, 1, 1), "cell": "fixed"}, "no effect"),
+        ({"hydrostatic_strain": True, "cell": "fixed"}, "no effect"),
+        ({"constant_volume": True, "cell": "fixed"}, "no effect"),
+        ({"cell_filter": "unit", "cell": "fixed"}, "no effect"),
+        ({"constant_volume": True, "pressure_gpa": 1}, "no effect"),
+        ({"strain_mask": (0, 0, 0, 0, 0, 0)}, "no freedom"),
+        ({"strain_mask": (0, 0, 0, 1, 1, 1), "hydrostatic_strain": True}, "frees xx"),
+        ({"keep_symmetry": "no"}, "True or False"),
+        ({"overwrite": True}, "none was asked for"),
+        ({"steps": 10**30}, "whole number"),
         ({"strain_mask": (1, 1, 1)}, "six times"),
         ({"trajectory": "steps.xyz"}, "must end in .traj"),
     ],

@@ -22,6 +22,8 @@ from cellsmith.core.kernels.launch import kernel
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers
 
+pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
+
 OPTIMIZERS = ["precon", "lbfgs", "fire", "fire-vv"]
 
 

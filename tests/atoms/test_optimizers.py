@@ -3,7 +3,7 @@
 import ase.io
 import numpy as np
 import pytest
-from ase.constraints import FixAtoms, FixCartesian, FixCom
+from ase.constraints import FixAtoms, FixCartesian, FixCom, FixedLine, FixedPlane
 from ase.filters import FrechetCellFilter, UnitCellFilter
 from ase.optimize import FIRE, LBFGS
 from ase.units import GPa
@@ -12,6 +12,8 @@ from support.structures import attached, crystals, lennard_jones, residual
 
 import cellsmith
 from cellsmith.atoms import runner
+
+pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
 
 FILTERS = {"frechet": FrechetCellFilter, "unit": UnitCellFilter}
 ASE = {"fire": FIRE, "lbfgs": LBFGS}
@@ -53,6 +55,8 @@ def test_every_step_is_ases(tmp_path, monkeypatch, model64, optimizer, cell_filt
     [
         (FixAtoms([0, 2]), {}, {}),
         (FixCartesian([1, 3], (True, False, True)), {"cell": "fixed"}, None),
+        (FixedLine([1, 2], (1, 2, 3)), {"cell": "fixed"}, None),
+        (FixedPlane([0, 3], (1, -1, 2)), {"cell": "fixed"}, None),
         (FixCom(), {"cell": "fixed"}, None),
         (None, {"strain_mask": (1, 0, 1, 0, 1, 0)}, {"mask": (1, 0, 1, 0, 1, 0)}),
         (None, {"hydrostatic_strain": True}, {"hydrostatic_strain": True}),

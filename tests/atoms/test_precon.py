@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import bulk, molecule, mx2
+from ase.constraints import FixAtoms
 from ase.lattice.hexagonal import Graphite
+from ase.neighborlist import neighbor_list
 from support import data
-from support.structures import attached, crystals, distorted, residual
+from support.structures import attached, crystals, distorted, residual, scattered
 
 import cellsmith
 
@@ -71,3 +73,21 @@ def test_calls_do_not_grow_with_the_cell(model):
 
     small, large = (calls(cellsmith.relax(vacancy(n), model, fmax=0.005, cell="fixed")) for n in (2, 6))
     assert large <= small + 2
+
+
+def test_atoms_that_start_closer_than_any_bond_are_parted(model):
+    starts = crystals(6)[:3] + scattered(8, volume=14, closest=0.1) + [molecule("H2")]
+    for atoms, distance in zip(starts, np.linspace(0.06, 0.39, len(starts)), strict=True):
+        atoms.set_distance(0, 1, distance, fix=0)
+    results = cellsmith.relax(starts, model)
+    assert calls(results) < 60
+    assert all(len(neighbor_list("i", atoms, 0.7)) == 0 for atoms in results)
+    assert energies(results).min() > -10 and energies(results).max() < -1
+    assert results[-1].get_distance(0, 1) == pytest.approx(0.75, abs=0.02)
+
+
+@pytest.mark.parametrize("options", [{"steps": 0}, {"optimizer": "fire"}, {"constraint": FixAtoms([0, 1])}])
+def test_an_overlap_that_is_not_opened_up_fails(model, options):
+    atoms = Atoms("O2", [(0, 0, 0), (0, 0, 0.2)], constraint=options.pop("constraint", None))
+    with pytest.warns(cellsmith.NotConverged, match="overlap"):
+        cellsmith.relax(atoms, model, **options)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from ase import Atoms
+from ase.build import bulk
 from ase.calculators.morse import MorsePotential
 from ase.neighborlist import neighbor_list
 from support.structures import assert_agree, awkward, crystals, lennard_jones
@@ -64,3 +65,15 @@ def test_pair_potentials_match_ase():
     for ours, theirs in (lennard_jones(), (cellsmith.Morse(**morse, device="cpu"), MorsePotential(**morse))):
         for result in cellsmith.evaluate(structures, ours):
             assert_agree(result, theirs, 1e-10, 1e-9, 1e-10)
+
+
+@pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
+def test_a_long_cutoff_is_no_collapse():
+    """The lattice sums of an fcc crystal are 12.13188 and 14.45392."""
+    copper = bulk("Cu", a=3.6)
+    near, far = (
+        cellsmith.evaluate(copper, cellsmith.LennardJones(1, 2.3, cutoff))[0] for cutoff in (40, 500)
+    )
+    x = (2.3 / (3.6 / 2**0.5)) ** 6
+    assert near.get_potential_energy() == pytest.approx(2 * (12.13188 * x * x - 14.45392 * x), rel=1e-3)
+    assert "shorten the cutoff" in far.info["reason"]

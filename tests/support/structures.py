@@ -34,6 +34,21 @@ def crystals(count, seed=0):
     return made
 
 
+def scattered(count, volume, closest, seed=0):
+    """Random binary cells of 6 to 12 atoms, with this volume an atom, and none closer than `closest`."""
+    rng, made = np.random.default_rng(seed), []
+    while len(made) < count:
+        size, cell = rng.integers(6, 13), np.diag(rng.uniform(0.7, 1.4, 3)) + rng.uniform(-0.2, 0.2, (3, 3))
+        cell *= (size * volume / np.linalg.det(cell)) ** (1 / 3)
+        numbers = rng.choice(rng.choice([3, 8, 12, 13, 22, 25, 29], 2), size)
+        atoms = Atoms(numbers, scaled_positions=rng.random((size, 3)), cell=cell, pbc=True)
+        fractions = atoms.get_scaled_positions()
+        offsets = (fractions[:, None] - fractions + 0.5) % 1 - 0.5
+        if np.linalg.norm(offsets @ cell, axis=2)[np.triu_indices(size, 1)].min() > closest:
+            made.append(atoms)
+    return made
+
+
 def awkward():
     """The cells that neighbour searches get wrong, by name."""
     salt = distorted(bulk("MgO", "rocksalt", a=4.25) * (2, 1, 1), 1)

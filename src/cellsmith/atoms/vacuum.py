@@ -4,7 +4,7 @@ A structure is bulk if the graph of its contacts is periodic along every periodi
 the width of the gap and the kind of thing that it parts decide. Lengths are in A, between the atoms' centres.
 """
 
-from enum import Enum
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +46,7 @@ LEAST_PACKING = 0.09  # the share of the volume in covalent spheres; silicon has
 FULL_PACKING = 0.45  # more than one layer of atoms has, with NARROW_VACUUM above it
 
 
-class Kind(Enum):
+class Kind(StrEnum):
     BULK = "bulk"
     VACUUM = "vacuum"
     AMBIGUOUS = "ambiguous"
