@@ -10,7 +10,7 @@ from ase.calculators.emt import EMT
 from ase.optimize import BFGS
 from ase.spacegroup import crystal
 from ase.units import GPa
-from cellsmith.topology.targets import parse_material, read_crystal
+from cellsmith.topology.problem.targets import parse_material, read_crystal
 from pymatgen.analysis.elasticity import ElasticTensor
 from support import ROOT, command, data
 from support.structures import attached
