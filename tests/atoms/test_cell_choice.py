@@ -9,6 +9,7 @@ import pytest
 from ase import Atoms
 from ase.build import (
     add_adsorbate,
+    bcc100,
     bcc110,
     bulk,
     diamond100,
@@ -68,7 +69,7 @@ def in_vacuum():
         bcc110("Na", (1, 2, 3)),
         fcc211("Ni", (3, 2, 3)),
     ]
-    slabs += [diamond100("Si", (1, 1, 6)), graphene(vacuum=1) * (4, 4, 1), magnesia, covered]
+    slabs += [bcc100("Ba", (1, 1, 4)), diamond100("Si", (1, 1, 6)), graphene(vacuum=1) * (4, 4, 1), magnesia, covered]
     for slab in slabs:
         slab.center(vacuum=2.5, axis=2)
     tubes = [nanotube(6, 0, vacuum=2.5), nanotube(10, 10, vacuum=2.5)]
@@ -146,7 +147,7 @@ def test_the_graph_against_ase_and_networkx(seed):
 
 def test_what_is_ambiguous_asks_for_the_option():
     pair = molecule("H2O") + molecule("NH3")
-    pair.positions[3:] += 4
+    pair.positions[3:, 0] += 5.2
     pair.center(vacuum=2.6)
     doubtful = [
         fcc111("Cu", (1, 1, 3), vacuum=2.25),

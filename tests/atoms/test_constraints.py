@@ -143,9 +143,10 @@ def test_lines_and_planes_reach_ases_minimum(optimizer, cell):
     (result,) = cellsmith.relax(atoms, ours, optimizer=optimizer, cell=cell, fmax=1e-4)
     assert result.info["status"] == "converged"
     assert np.abs(attached(result, theirs).get_forces()).max() < 1.1e-4
+    assert cell == "fixed" or np.abs(FrechetCellFilter(attached(result, theirs)).get_forces()).max() < 2e-4
     reference = attached(atoms, theirs)
     assert BFGS(FrechetCellFilter(reference) if cell == "free" else reference, logfile=None).run(1e-4, 500)
-    tolerance = 1e-3 if cell == "free" else 1e-7  # in ASE a line's place depends on the cell's path
+    tolerance = 5e-3 if cell == "free" else 1e-7  # in ASE, where a line ends up depends on the path
     assert result.get_potential_energy() == pytest.approx(reference.get_potential_energy(), abs=tolerance)
     moved = result.get_scaled_positions(wrap=False) @ atoms.cell - atoms.positions
     np.testing.assert_allclose([*np.cross(moved[1], (1, 2, 3)), moved[2] @ (1, -1, 2)], 0, atol=1e-10)

@@ -38,8 +38,8 @@ NONMETALS = _elements("H He B C N O F Ne P S Cl Ar As Se Br Kr Te I Xe Rn")
 NOBLE_GASES = _elements("He Ne Ar Kr Xe Rn")
 LAYER_FACES = _elements("S Se Te Cl Br I")
 
-# For `surely_bulk`: an atom covers this far along a plane's normal. Two covers that meet are in contact.
-COVER = np.maximum(np.minimum(covalent_radii + 0.7, LONGEST_TOUCH / 2), covalent_radii + LEAST_CONTACT / 2)
+# For `surely_bulk`: an atom covers this far along a plane's normal. Atoms whose covers meet are near enough.
+COVER = np.minimum(covalent_radii + 0.7, LONGEST_TOUCH / 2)
 PLANES = np.indices((3, 3, 3)).reshape(3, -1).T[14:] - 1  # the 13 whose indices are 0, 1 or -1
 SLICES = 32  # of a plane spacing, a bit each
 LEAST_PACKING = 0.09  # the share of the volume in covalent spheres; silicon has 0.29
