@@ -69,7 +69,13 @@ def in_vacuum():
         bcc110("Na", (1, 2, 3)),
         fcc211("Ni", (3, 2, 3)),
     ]
-    slabs += [bcc100("Ba", (1, 1, 4)), diamond100("Si", (1, 1, 6)), graphene(vacuum=1) * (4, 4, 1), magnesia, covered]
+    slabs += [
+        bcc100("Ba", (1, 1, 4)),
+        diamond100("Si", (1, 1, 6)),
+        graphene(vacuum=1) * (4, 4, 1),
+        magnesia,
+        covered,
+    ]
     for slab in slabs:
         slab.center(vacuum=2.5, axis=2)
     tubes = [nanotube(6, 0, vacuum=2.5), nanotube(10, 10, vacuum=2.5)]

@@ -10,12 +10,12 @@ from ase.calculators.emt import EMT
 from ase.optimize import BFGS
 from ase.spacegroup import crystal
 from ase.units import GPa
-from cellsmith.topology.problem.targets import parse_material, read_crystal
 from pymatgen.analysis.elasticity import ElasticTensor
 from support import ROOT, command, data
 from support.structures import attached
 
 import cellsmith
+from cellsmith.topology.problem.targets import parse_material, read_crystal
 
 pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
 
