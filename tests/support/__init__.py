@@ -11,13 +11,16 @@ import torch
 ROOT = Path(__file__).parents[2]
 DATA = Path(os.environ.get("CELLSMITH_TEST_DATA", ROOT.parent / "shared" / "data"))
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+NO_GPU = "needs a GPU"
+NO_DATA = "needs public data"
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
 
 
 def data(name):
     """A public data file that the repository does not hold. The test is skipped without it."""
     if not (DATA / name).exists():
-        pytest.skip(f"{name} is not in {DATA}")
+        pytest.skip(f"{NO_DATA}: {name} is not in {DATA}")
     return DATA / name
 
 

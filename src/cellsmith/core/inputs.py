@@ -14,21 +14,21 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.output import STANDARD_STREAM, is_stream, scratch_path
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     inode: int
     size: int
     modified: int  # ns
 
 
-UNREADABLE = Stamp(0, 0, 0)  # its reader reports such a file, while the others run
+UNREADABLE = FileStamp(0, 0, 0)  # its reader reports such a file, while the others run
 
 
-def _stamp(path: Path) -> Stamp:
+def _stamp(path: Path) -> FileStamp:
     try:
         status = path.stat()
     except OSError:
         return UNREADABLE
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+    return FileStamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def _digest(path: Path) -> str:
@@ -43,7 +43,7 @@ def _digest(path: Path) -> str:
 class Input:
     name: Path  # as it was given
     path: Path  # where to read it: for a pipe, a copy
-    stamp: Stamp
+    stamp: FileStamp
     digest: str | None = None
 
     def fingerprint(self) -> str:
