@@ -5,11 +5,17 @@ So there geometry alone gives the first moves: a cell that is far too dense swel
 close part. Lengths are in units of the sum of two atoms' covalent radii.
 """
 
+import math
+from typing import Generic, NamedTuple
+
 import torch
 from torch import Tensor
 
+from cellsmith.atoms.cell import Cells, own_slots, store_allowed
 from cellsmith.atoms.problem import Problem
-from cellsmith.core.kernels.launch import kernel
+from cellsmith.atoms.vectors import Rows, items, longest
+from cellsmith.core.kernels.launch import Array, blocks, kernel
+from cellsmith.core.kernels.matrices import IDENTITY, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.batch import CLOSEST, span
 from cellsmith.potentials.neighbours import Neighbours
@@ -22,6 +28,7 @@ TOO_STEEP, SQUEEZED = 10.0, 0.6  # above this residual in eV/A, that packing is 
 LEAST_APART = 1.1 * CLOSEST  # A
 LEAST_SWELLING = 0.15  # of a length, in one move
 MOST_MOVES = 10
+LEAST_MOVE = 1e-6  # A. A shorter one is rounding
 
 
 @kernel
@@ -56,27 +63,79 @@ def _part(
             moves[3 * atom + a] = k.sum(move[a])
 
 
+class Symptoms(NamedTuple, Generic[Array]):
+    """Of each slot."""
+
+    moving: Array
+    crowded: Array
+    calls: Array
+    strained: Array
+    filled: Array  # the volume of the covalent spheres
+    residual: Array
+
+
+@kernel
+def _swell(
+    k: Trace,
+    moves: Pointer,
+    parting: Pointer,
+    too_dense: Pointer,
+    symptoms: Symptoms[Pointer],
+    cells: Cells[Pointer, Value],
+    pressure: Value,
+) -> None:
+    """Set the cells' moves. Under pressure, density may be meant. A lane is a slot."""
+    slot, exists = own_slots(k, cells)
+    moving, crowded, calls, strained, filled, residual = (field.load(slot, exists) for field in symptoms)
+    starting = moving & crowded & (calls <= MOST_MOVES)
+    packing = filled / cells.volume.load(slot, exists)
+    swells = strained & (pressure <= 0)
+    squeezed = swells & (packing > SQUEEZED) & (residual > TOO_STEEP)
+    dense = ((packing > TOO_DENSE) | squeezed) & (packing < math.inf)
+    parting.store(slot, starting, exists)
+    too_dense.store(slot, dense, exists)
+    strain = k.maximum(k.log(packing / ROOMY) / 3, LEAST_SWELLING)
+    move = k.where(starting & dense & swells, strain * cells.sizes.load(slot, exists), 0.0)
+    store_allowed(k, cells, moves, scaled(IDENTITY, move))
+
+
+@kernel
+def _overrule(
+    k: Trace,
+    move: Pointer,
+    relief: Pointer,
+    crowded: Pointer,
+    parting: Pointer,
+    moving: Pointer,
+    rows: Rows[Pointer, Value],
+) -> None:
+    slot = k.program
+    with k.when(moving[slot]):
+        still = parting[slot] & (longest(k, relief, rows) > LEAST_MOVE)
+        crowded[slot] = still
+        with k.when(still):
+            for item, exists in items(k, rows):
+                move.store(item, relief.load(item, exists), exists)
+
+
 class Crowding:
-    """A structure is `crowded` when it is admitted, and until `relief` finds no move for it."""
+    """A structure is `crowded` when it is admitted, and until `overrule` finds no move for it."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.crowded = problem.batch.opening
-        self._identity = torch.eye(3, dtype=torch.float64, device=problem.batch.device.where)
+        self._relief = problem.vectors.zeros()
+        self._parting = problem.vectors.numbers(dtype=torch.bool)
+        self._dense = problem.vectors.numbers(dtype=torch.bool)
 
-    def relief(self, neighbours: Neighbours, calls: Tensor, moving: Tensor) -> Tensor:
-        """Set `crowded`, and return the moves of those slots. A slot that once is not crowded stays so."""
+    def overrule(self, move: Tensor, neighbours: Neighbours, calls: Tensor, moving: Tensor) -> None:
+        """Set `crowded`, and replace the moves of those slots. A slot that once is not crowded stays so."""
         problem, b, vectors, n = self.problem, self.problem.batch, self.problem.vectors, neighbours
-        starting = moving & self.crowded & (calls <= MOST_MOVES)
-        packing = problem.filled / problem.volume
-        swells = b.strained & (problem.settings.pressure_gpa <= 0)  # under pressure, density may be meant
-        squeezed = swells & (packing > SQUEEZED) & (problem.residual > TOO_STEEP)
-        dense = ((packing > TOO_DENSE) | squeezed) & packing.isfinite()
-        moves = vectors.zeros()
+        symptoms = Symptoms(moving, self.crowded, calls, b.strained, problem.filled, problem.residual)
+        verdicts = (self._parting, self._dense)
+        pressure = float(problem.settings.pressure_gpa)
+        programs = blocks(b.slots, b.device.lanes)
+        _swell(programs, vectors.cells(self._relief), *verdicts, symptoms, problem.cells, pressure)
         lists = (n.counts, n.index, n.vectors)
-        _part(b.atoms, moves, *lists, problem.radii, b.slot, starting, dense, calls, n.width)
-        strain = ((packing / ROOMY).log() / 3).clamp(min=LEAST_SWELLING)
-        cells = torch.where(starting & dense & swells, strain * b.size, 0.0)[:, None, None] * self._identity
-        vectors.cells(moves).copy_(problem.project_strain(cells))
-        torch.where(moving, vectors.longest(moves) > 1e-6, self.crowded, out=self.crowded)
-        return moves
+        _part(b.atoms, self._relief, *lists, problem.radii, b.slot, *verdicts, calls, n.width)
+        vectors.launch(_overrule, move, self._relief, self.crowded, self._parting, moving)

@@ -17,7 +17,7 @@ from cellsmith.atoms.results import volumes
 from cellsmith.atoms.rows import row_numbers
 from cellsmith.atoms.settings import Settings
 from cellsmith.atoms.vectors import Vectors
-from cellsmith.core.kernels.launch import blocks
+from cellsmith.core.kernels.launch import blocks, kernel
 from cellsmith.potentials.batch import Batch, Status
 
 NO_STRAIN = np.zeros((9, 9))
@@ -34,7 +34,7 @@ class Problem:
         numbers, f64 = self.vectors.numbers, torch.float64
         self.point, self.gradient = self.vectors.zeros(), self.vectors.zeros()
         self.first_cell, self.first_lattice, self.deformation = (numbers(3, 3) for _ in range(3))
-        self.first_volume, self.growth, self.value, self.residual = (numbers() for _ in range(4))
+        self.first_volume, self.volume, self.growth, self.value, self.residual = (numbers() for _ in range(5))
         self.strains = numbers(9, 9)
         self.radii = batch.device.zeros(batch.atoms, dtype=f64)  # covalent
         self.filled = numbers()  # the volume of the covalent spheres
@@ -44,11 +44,18 @@ class Problem:
         self.orbit = torch.arange(batch.atoms, device=batch.device.where)
         self.shifts, self.shares = torch.zeros_like(self.free), torch.zeros_like(self.free)
         self.in_cell = batch.device.zeros(batch.atoms, 1, dtype=torch.bool)
-        self._pressure = settings.pressure_gpa * GPa * torch.eye(3, dtype=f64, device=batch.device.where)
-
-    @property
-    def volume(self) -> Tensor:
-        return self.first_volume * self.growth
+        self._imbalance = (
+            self.vectors.zeros()
+        )  # minus the forces that are left, and the virial over the atoms
+        self.cells = cell.Cells(
+            coordinates=self.vectors.cells(self.point),
+            sizes=batch.size,
+            strains=self.strains,
+            deformation=self.deformation,
+            growth=self.growth,
+            volume=self.volume,
+            slots=batch.slots,
+        )
 
     def admit(self, entries: list[Entry], slots: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> None:
         """Start structures in free slots and rows."""
@@ -86,48 +93,45 @@ class Problem:
                 target.index_copy_(0, index, upload(np.asarray(values), target.dtype))
         b.sources.update(zip(slots.tolist(), structures, strict=True))
 
-    def _launch(self, kernel: cell.kernel, *args: Tensor) -> None:
-        b, frechet = self.batch, self.settings.cell_filter == "frechet"
-        kernel(blocks(b.slots, b.device.lanes), *args, b.size, b.slots, frechet=frechet)
+    def _launch(self, each_cell: kernel, *args: object) -> None:
+        b = self.batch
+        each_cell(blocks(b.slots, b.device.lanes), *args, frechet=self.settings.cell_filter == "frechet")
+
+    def _carry(self, out: Tensor, v: Tensor, back: bool) -> Tensor:
+        b = self.batch
+        cell.carry(blocks(b.atoms, b.device.lanes), out, v, self.deformation, b.slot, b.atoms, back=back)
+        return out
 
     def place(self) -> None:
         """Set the batch's geometry from the point."""
-        b, coordinates = self.batch, self.vectors.cells(self.point)
-        first = (self.first_cell, self.first_lattice)
-        self._launch(cell.deform, self.deformation, b.cell, b.lattice, self.growth, coordinates, *first)
-        b.positions.copy_(_product(self.deformation[b.slot], self.vectors.atoms(self.point)))
+        b = self.batch
+        first = cell.Shape(self.first_cell, self.first_lattice)
+        self._launch(cell.deform, self.cells, cell.Shape(b.cell, b.lattice), first, self.first_volume)
+        self._carry(b.positions, self.point, back=False)
 
     def differentiate(self) -> None:
         """From the batch's results, set the value, the gradient, and the residual that fmax is tested on."""
         b, vectors = self.batch, self.vectors
-        volume = self.volume
-        torch.add(b.energy, volume, alpha=self.settings.pressure_gpa * GPa, out=self.value)
-        virial = torch.where(
-            b.strained[:, None, None], b.virial + volume[:, None, None] * self._pressure, 0.0
-        )
-        virial = self.project_strain(virial)
-        uphill = self._differentiate_atoms()
-        by_cell = vectors.cells(self.gradient)
-        self._launch(cell.pull_back, by_cell, virial, self.deformation, vectors.cells(self.point))
-        by_cell.copy_(self.project_strain(by_cell))
-        true = vectors.join(uphill, virial / b.size.clamp(min=1)[:, None, None])
-        self.residual.copy_(vectors.longest(self.gradient if self.settings.follows_ase else true))
+        enthalpy = cell.Enthalpy(self.value, vectors.cells(self.gradient), vectors.cells(self._imbalance))
+        response = cell.Response(b.energy, b.virial, b.strained)
+        self._launch(cell.pull_back, enthalpy, response, self.cells, float(self.settings.pressure_gpa * GPa))
+        self._differentiate_atoms()
+        self.residual.copy_(vectors.longest(self.gradient if self.settings.follows_ase else self._imbalance))
 
-    def _differentiate_atoms(self) -> Tensor:
-        """Set the atoms' rows of the gradient, and return the forces that are left, with the other sign.
+    def _differentiate_atoms(self) -> None:
+        """Set the atoms' rows of the gradient and of the imbalance.
 
         A constraint in Cartesian axes acts on the forces as they are. One along the cell's vectors acts only
         in the first cell, where those vectors stand still.
         """
         gradient = self.vectors.atoms(self.gradient)
-        pull = self.deformation[self.batch.slot].mT
-        uphill = -self.batch.forces
+        uphill = torch.neg(self.batch.forces, out=self.vectors.atoms(self._imbalance))
         if not self.constrained:
-            gradient.copy_(_product(pull, uphill))
-            return uphill
-        uphill = torch.where(self.in_cell, uphill, self._project_forces(uphill))
-        gradient.copy_(self._project_forces(_product(pull, uphill)))
-        return torch.where(self.in_cell, gradient, uphill)
+            self._carry(gradient, uphill, back=True)
+            return
+        projected = torch.where(self.in_cell, uphill, self._project_forces(uphill))
+        gradient.copy_(self._project_forces(self._carry(gradient, projected, back=True)))
+        torch.where(self.in_cell, gradient, projected, out=uphill)
 
     def move(self, step: Tensor, moving: Tensor) -> None:
         vectors = self.vectors
@@ -135,10 +139,7 @@ class Problem:
             atoms = self._project(vectors.atoms(step))
             drift = self._total(_product(self.shares, atoms))
             step = vectors.join(atoms - _product(self.shifts, drift), vectors.cells(step))
-        self.point += torch.where(vectors.spread(moving), step, 0.0)
-
-    def project_strain(self, strain: Tensor) -> Tensor:
-        return _product(self.strains, strain.view(-1, 9)).view(-1, 3, 3)
+        vectors.add(self.point, step, moving)
 
     def _project(self, v: Tensor) -> Tensor:
         terms = torch.where((self.batch.slot > 0)[:, None], _product(self.basis.mT, v), 0.0)

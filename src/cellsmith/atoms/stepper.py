@@ -172,10 +172,9 @@ class Stepper:
         # What the optimizer saw of a crowded structure tells it nothing.
         first = moving & (crowding.crowded if crowding else self.calls == 1)
         move = optimizer.step(problem.point, problem.gradient, problem.value, first, moving)
-        if not crowding:
-            return move
-        relief = crowding.relief(self.neighbours, self.calls, moving)
-        return torch.where(problem.vectors.spread(crowding.crowded), relief, move)
+        if crowding:
+            crowding.overrule(move, self.neighbours, self.calls, moving)
+        return move
 
     def _judge(self) -> torch.Tensor:
         """Count the force call, and end the structures that are done. Return which of them move on."""

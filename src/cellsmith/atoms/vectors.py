@@ -59,6 +59,13 @@ def _longest(k: Trace, out: Pointer, v: Pointer, rows: Rows[Pointer, Value]) -> 
     out[k.program] = longest(k, v, rows)
 
 
+@kernel
+def _add(k: Trace, target: Pointer, v: Pointer, chosen: Pointer, rows: Rows[Pointer, Value]) -> None:
+    with k.when(chosen[k.program]):
+        for item, exists in items(k, rows):
+            target.store(item, target.load(item, exists) + v.load(item, exists), exists)
+
+
 class Vectors:
     def __init__(self, batch: Batch) -> None:
         self.batch, self.slots = batch, batch.slots
@@ -91,6 +98,10 @@ class Vectors:
     def spread(self, numbers: Tensor) -> Tensor:
         """Each slot's number on its rows, as a column."""
         return numbers.index_select(0, self.owner)[:, None]
+
+    def add(self, target: Tensor, v: Tensor, chosen: Tensor) -> None:
+        """In the chosen slots only."""
+        self.launch(_add, target, v, chosen)
 
     def dot(self, a: Tensor, b: Tensor) -> Tensor:
         out = self.numbers()

@@ -159,6 +159,14 @@ def _search(
                         k.compress(vectors, (3 * atom + axis) * width + count, vector[axis], keep)
                 count.set(count + found)
 
+        def rows_between(low: Value, high: Value) -> tuple[Value, Value]:
+            """A small cell is one bin, which needs no search."""
+            whole = bins[0] * bins[1] * bins[2] == 1
+            searched = k.where(whole, 0, size)
+            return _bisect(k, keys, start, searched, low), _bisect(
+                k, keys, start + size - searched, searched, high
+            )
+
         with k.when(sane):
             along = [(k, centre[axis], reach[axis], bins[axis]) for axis in range(3)]
             for a, x0, x1 in _images(*along[0]):
@@ -167,10 +175,7 @@ def _search(
                         for x in k.range(x0, x1 + 1):
                             for y in k.range(y0, y1 + 1):
                                 column = ((((start << BIN_BITS) + x) << BIN_BITS) + y) << BIN_BITS
-                                first, stop = (
-                                    _bisect(k, keys, start, size, column + z) for z in (z0, z1 + 1)
-                                )
-                                scan(array((a, b, c)), first, stop)
+                                scan(array((a, b, c)), *rows_between(column + z0, column + z1 + 1))
         counts[atom] = count
         nearest[atom] = k.sqrt(-k.max(-closest))
 
