@@ -9,11 +9,11 @@ import torch
 from ase import Atoms
 from ase.calculators import calculator
 
+from cellsmith.atoms.placement import placed
 from cellsmith.atoms.runner import Runner
 from cellsmith.atoms.settings import SINGLE_POINT
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
-from cellsmith.potentials.adapters import as_potential
 from cellsmith.potentials.extras import same_extras
 
 OPTIONS = ("device", "precision", "head")
@@ -44,7 +44,7 @@ class Calculator(calculator.Calculator):
             atoms.calc = self
 
     def _use(self, options: dict[str, Any]) -> None:
-        self.potential = as_potential(self._model, **options)
+        self.potential = placed(self._model, *(options.get(name) for name in OPTIONS), SINGLE_POINT)
         given = {name: str(value) for name, value in options.items() if value is not None}
         self.parameters = calculator.Parameters(given)
         self._runner: Runner | None = None  # kept, so that a call allocates nothing

@@ -18,6 +18,7 @@ from ase import Atoms
 from ase.units import GPa
 
 from cellsmith.atoms.constraints import VOIGT
+from cellsmith.atoms.placement import placed, sized
 from cellsmith.atoms.relax import collect, run, structures_of
 from cellsmith.atoms.results import failure, provenance
 from cellsmith.atoms.runner import Runner
@@ -26,10 +27,10 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.core.output import check_output, replacing
 from cellsmith.core.timers import Timers
-from cellsmith.potentials.adapters import as_potential
 from cellsmith.potentials.batch import Potential
 
 FORMAT = {"format": "cellsmith-elastic", "format_version": 2}
+EXPECTED_CALLS = 60  # of a typical crystal, with its strained copies
 CONVENTION = "GPa; Voigt order xx yy zz yz xz xy, with engineering shear"
 MEASURED_KEY = "cellsmith_elastic"  # in the info of a streamed result
 STRAINED_COPIES, RATTLED_COPIES = 12, 2
@@ -234,7 +235,8 @@ def elastic(
     settings = Settings(fmax=fmax, steps=steps, cell=cell, keep_symmetry=keep_symmetry)
     check_options(settings, strain)
     items = structures_of(structures, format, types)
-    streamer = Elastic(as_potential(model, device, precision, head), settings, strain)
+    seconds, items = sized(items, EXPECTED_CALLS, model, device)
+    streamer = Elastic(placed(model, device, precision, head, settings, seconds), settings, strain)
     return list(map(elasticity, collect(run(streamer, items))))
 
 

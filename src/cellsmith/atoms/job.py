@@ -6,6 +6,7 @@ settings and input. Every output carries it, which is how `resume` knows a finis
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import sys
@@ -25,6 +26,7 @@ from cellsmith.atoms.entries import Entry
 from cellsmith.atoms.files.fields import to_json
 from cellsmith.atoms.journal import Journal, Record, difference
 from cellsmith.atoms.outputs import JOB_KEY, Outputs, is_made_by, is_occupied
+from cellsmith.atoms.placement import placed, sized
 from cellsmith.atoms.tally import Tally, note_of, note_of_unreadable
 from cellsmith.atoms.tasks import Streamer, Task
 from cellsmith.core.claim import on_first_rank
@@ -34,7 +36,6 @@ from cellsmith.core.inputs import taking
 from cellsmith.core.output import STANDARD_STREAM, is_stream, locking
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
-from cellsmith.potentials.loading import load_model
 
 Progress = Callable[[int | None], AbstractContextManager[Callable[[int], None]]]  # from the total, if known
 
@@ -74,7 +75,7 @@ class Job:
         self.device = device
         self.ranks = ranks
         self.outputs = request.outputs
-        self.timers = Timers(device.where)
+        self.timers = Timers()
         self.resumable = False  # whether a stop now would leave results in the journal
         self._held = ExitStack()
 
@@ -93,7 +94,9 @@ class Job:
         self.journal = Journal(self.outputs.results, steps=self.outputs.trajectory is not None)
         listing = on_first_rank(self.ranks, self._hold_outputs)
         with self.timers("loading the model"):
-            model = load_model(request.model, self.device.where, self.device.precision, request.head)
+            options = (self.device, self.device.precision, request.head)
+            model = placed(request.model, *options, self.task.settings, self._core_seconds(listing.files))
+        self.device = model.device
         steps: dict[int, bytes] = {}
 
         def keep_steps(entry: Entry) -> None:
@@ -117,6 +120,14 @@ class Job:
         if piped:
             _send(self.outputs.results, request.outputs.results)
         return replace(outcome, stages=self.timers.seconds())
+
+    def _core_seconds(self, paths: list[Path]) -> float:
+        """A job on several ranks counts as large, and so does a pipe, which cannot be read twice."""
+        request = self.request
+        if not self.device.automatic or self.ranks.size > 1 or any(map(is_stream, paths)):
+            return math.inf
+        items = files.read_structures(paths, request.format, request.types)
+        return sized(items, self.task.expected_calls, request.model, self.device)[0]
 
     def _stand_in(self) -> Path:
         """A temporary file, for results that go to a pipe."""

@@ -13,13 +13,13 @@ from ase import Atoms
 from cellsmith.atoms import files
 from cellsmith.atoms.files.fields import mark_results
 from cellsmith.atoms.outputs import Outputs
+from cellsmith.atoms.placement import expected_calls, placed, sized
 from cellsmith.atoms.results import failure, snapshot
 from cellsmith.atoms.runner import Runner
 from cellsmith.atoms.settings import SINGLE_POINT, Settings
 from cellsmith.atoms.trajectory import check_trajectory, recording
 from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.core.keywords import known_keywords
-from cellsmith.potentials.adapters import as_potential
 from cellsmith.potentials.batch import Potential
 
 Item = Atoms | files.Unreadable
@@ -190,7 +190,8 @@ def relax(
     )
     path = _checked_trajectory(trajectory, overwrite)
     items = structures_of(structures, format, types, path)
-    potential = as_potential(model, device, precision, head)
+    seconds, items = sized(items, expected_calls(settings), model, device)
+    potential = placed(model, device, precision, head, settings, seconds)
     return collect(_relaxed(items, potential, settings, path, overwrite))
 
 
@@ -232,7 +233,8 @@ def relax_stream(
     )
     path = _checked_trajectory(trajectory, overwrite)
     items = structures_of(structures, format, types, path)
-    potential = as_potential(model, device, precision, head)
+    seconds, items = sized(items, expected_calls(settings), model, device)
+    potential = placed(model, device, precision, head, settings, seconds)
     return _warning_once(_relaxed(items, potential, settings, path, overwrite))
 
 
@@ -249,4 +251,6 @@ def evaluate(
 ) -> list[Atoms]:
     """Copies of the structures, in input order, with their energy, forces and stress. Nothing moves."""
     items = structures_of(structures, format, types)
-    return collect(run(Runner(as_potential(model, device, precision, head), SINGLE_POINT), items))
+    seconds, items = sized(items, 1, model, device)
+    potential = placed(model, device, precision, head, SINGLE_POINT, seconds)
+    return collect(run(Runner(potential, SINGLE_POINT), items))

@@ -61,8 +61,11 @@ class Runner:
         self.record = record
         self.needs_stress = needs_stress or settings is SINGLE_POINT
         self.provenance = provenance(potential, settings.stored())
-        self.timers = timers or Timers(potential.device.where)
+        self.timers = timers or Timers()
         gpu = potential.device.where.type == "cuda"
+        # The host sees no stages inside a step on a GPU, only its own wait for the whole.
+        self._step_timers = Timers() if gpu else self.timers
+        self._step_stage = "waiting for the GPU" if gpu else "batching"
         self.budget = float(GPU_EDGES if gpu else THREAD_EDGES * torch.get_num_threads())
         self.stepper: Any = None
         self._loop: DeviceLoop | None = None
@@ -143,11 +146,11 @@ class Runner:
                 break
         if not self._fits(atoms, width):
             raise MemoryError
-        self.stepper = Stepper(self.potential, self.settings, atoms, width, self.timers)
+        self.stepper = Stepper(self.potential, self.settings, atoms, width, self._step_timers)
         self.stepper.batch.reports_stress = self.needs_stress
         self._rows = Rows(self.stepper.batch.atoms, self.stepper.batch.slots)
         self._quota = count if cramped else math.inf  # those that come later get a batch of the usual shape
-        self._queued = self._reported = 0
+        self._queued = self._reported = self._last_admission = 0
 
     def _may_join(self, entry: Entry) -> bool:
         return self._quota > 0 and not entry.alone and entry.width <= self.stepper.neighbours.width
@@ -181,6 +184,7 @@ class Runner:
         starts = np.array([self.running[slot].rows.start for slot in new])
         sizes = np.array([entry.size for entry in entries])
         self._rows.assign(slots, starts, sizes)
+        self._last_admission = self._queued
         constrained = self.stepper.problem.constrained
         self.stepper.admit(entries, slots, starts, sizes, self._rows.owner)
         if self.stepper.problem.constrained != constrained:
@@ -195,13 +199,16 @@ class Runner:
     def _advance(self) -> None:
         self._loop = self._loop or self.stepper.loop()
         self._queued += 1
-        if (arrays := self._loop.advance()) is None:
-            return
-        report = Report(*arrays)
-        self._harvest(report)
-        if report.needed.max() > self.stepper.neighbours.width:
+        with self.timers(self._step_stage):
+            late = self._loop.advance()
+            reports = [] if late is None else [Report(*late)]
+            if self._queued - self._last_admission > self.settings.steps:  # another step would find no work
+                reports += [Report(*arrays) for arrays in self._loop.drain()]
+        for report in reports:
+            self._harvest(report)
+        if reports and reports[-1].needed.max() > self.stepper.neighbours.width:
             self._retire_loop()
-            self._widen(report.needed)
+            self._widen(reports[-1].needed)
 
     def _widen(self, needed: np.ndarray) -> None:
         """Where the wider lists do not fit, start again with batches that allow for the dense structures."""

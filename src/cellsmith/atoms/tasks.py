@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Protocol
 from ase import Atoms
 
 from cellsmith.atoms import files
-from cellsmith.atoms.elastic import Elastic, JsonWriter
+from cellsmith.atoms.elastic import EXPECTED_CALLS, Elastic, JsonWriter
 from cellsmith.atoms.entries import Entry
 from cellsmith.atoms.outputs import Outputs
+from cellsmith.atoms.placement import expected_calls
 from cellsmith.atoms.relax import Streamer
 from cellsmith.atoms.runner import Runner
 from cellsmith.atoms.settings import SINGLE_POINT, Settings
@@ -33,6 +34,12 @@ class Task(ABC):
     name: ClassVar[str]
     success: ClassVar[str] = "converged"
     suffix: ClassVar[str] = ".extxyz"  # of an output that has no name to tell its format
+    settings: Settings
+
+    @property
+    def expected_calls(self) -> int:
+        """Of a typical structure."""
+        return expected_calls(self.settings)
 
     @abstractmethod
     def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer: ...
@@ -61,6 +68,7 @@ class Relaxing(Task):
 class Evaluating(Task):
     name = "evaluate"
     success = "evaluated"
+    settings = SINGLE_POINT
 
     def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
         return Runner(potential, SINGLE_POINT, timers, record)
@@ -72,6 +80,10 @@ class Straining(Task):
     suffix = ".json"
     settings: Settings
     strain: float
+
+    @property
+    def expected_calls(self) -> int:
+        return EXPECTED_CALLS
 
     def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
         return Elastic(potential, self.settings, self.strain, timers)

@@ -51,7 +51,7 @@ def _cannot_launch(device: Device) -> str:
     """Why no kernel runs on this card, or nothing."""
     try:
         lanes = device.zeros(device.lanes, dtype=torch.int32)
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:  # the second, from a build without CUDA
         return f"PyTorch cannot use it ({str(error).strip().splitlines()[0]})"
     try:
         _probe(1, lanes)

@@ -18,7 +18,7 @@ from ase.calculators.calculator import PropertyNotImplementedError, all_properti
 from ase.geometry import complete_cell
 from torch import Tensor
 
-from cellsmith.core.device import choose_device
+from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.batch import Batch, Potential, Status
 from cellsmith.potentials.extras import Extras, atom_extras, same_extras, system_extras
@@ -226,7 +226,7 @@ def _adapt(model: Any) -> Potential:
 
 
 def _refuse_conflicts(
-    potential: Potential, device: str | torch.device | None, precision: str | None, head: str | None
+    potential: Potential, device: str | torch.device | Device | None, precision: str | None, head: str | None
 ) -> None:
     """An object has its device, precision and head already. A value that is given must agree."""
 
@@ -258,7 +258,7 @@ def _refuse_conflicts(
 
 def as_potential(
     model: Any,
-    device: str | torch.device | None = None,
+    device: str | torch.device | Device | None = None,
     precision: str | None = None,
     head: str | None = None,
 ) -> Potential:

@@ -91,6 +91,10 @@ class Potential(ABC):
     def bind(self, batch: Batch, neighbours: "Neighbours") -> Callable[[], None]:
         """Allocate what a call needs, and return the call. It runs after `neighbours.update`."""
 
+    def on_cpu(self) -> "Potential":
+        """The same potential there. One that cellsmith placed on a GPU by itself must have this."""
+        raise NotImplementedError
+
     def describe(self) -> dict[str, Any]:
         """What identifies the model in a stored result."""
         return {"model": self.name}

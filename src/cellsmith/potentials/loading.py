@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from cellsmith.core.device import choose_device
+from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
+from cellsmith.core.trust import place
 from cellsmith.potentials.catalogue import locate
 from cellsmith.potentials.checkpoints import mace, sevennet
 from cellsmith.potentials.checkpoints.unpickle import Stub, is_script, read_archive
@@ -38,9 +39,9 @@ def _choose_head(heads: list[str], head: str | None) -> int:
     return 0
 
 
-def _build(data: bytes, name: str, device: str, precision: str, head: str | None) -> Model:
+def _build(data: bytes, name: str, head: str | None, device: Device) -> Model:
     """From a checkpoint's bytes. A pickled model is a call of this function."""
-    chosen = choose_device(device, precision)
+    chosen = place(device, [])
     identity = {"model": name, "model_sha256": hashlib.sha256(data).hexdigest()}
     checkpoint = read_archive(data)
     reader = _reader(checkpoint)
@@ -48,7 +49,7 @@ def _build(data: bytes, name: str, device: str, precision: str, head: str | None
     number = _choose_head(heads, head)
     if len(heads) > 1:
         identity["head"] = heads[number]
-    rebuild = partial(_build, data, name, device, precision, head)
+    rebuild = partial(_build, data, name, head)
     with torch.inference_mode(False):  # tensors made in that mode could not be filled outside it
         return Model(reader.read(checkpoint, number), chosen, identity, rebuild)
 
@@ -65,12 +66,12 @@ def _refuse_script(data: bytes, path: Path) -> None:
 
 def load_model(
     model: str | Path = "sevennet-0",
-    device: str | torch.device | None = None,
+    device: str | torch.device | Device | None = None,
     precision: str = "single",
     head: str | None = None,
 ) -> Model:
     """Load a SevenNet or MACE model, by name or from a file. No code in the file is run."""
-    chosen = choose_device(device, precision)
+    chosen = place(choose_device(device, precision), [])
     name, path = locate(model)
     try:
         data = path.read_bytes()
@@ -78,7 +79,7 @@ def load_model(
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     try:
         _refuse_script(data, path)
-        return _build(data, name, str(chosen.where), chosen.precision, None if head is None else str(head))
+        return _build(data, name, None if head is None else str(head), chosen)
     except InputError as error:
         raise InputError(f"cannot load {model}: {error}") from error
     except torch.OutOfMemoryError:

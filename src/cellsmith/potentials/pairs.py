@@ -1,5 +1,6 @@
 """Pair potentials, the same for every element. Both agree with ASE's calculators of the same name."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cellsmith.core.device import choose_device
+from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
+from cellsmith.core.trust import place
 from cellsmith.potentials.assembly import Assembly
 from cellsmith.potentials.batch import Batch, Potential
 from cellsmith.potentials.neighbours import Neighbours
@@ -17,8 +19,12 @@ from cellsmith.potentials.neighbours import Neighbours
 class PairPotential(Potential):
     bytes_per_edge = 120
 
-    def __init__(self, cutoff: float, device: str | None, precision: str, **parameters: float) -> None:
-        self.device, self.cutoff, self.parameters = choose_device(device, precision), cutoff, parameters
+    def __init__(
+        self, cutoff: float, device: str | torch.device | Device | None, precision: str, **parameters: float
+    ) -> None:
+        self.device = place(choose_device(device, precision), [])
+        self.cutoff = cutoff
+        self.parameters = parameters
         for name, value in (parameters | {"cutoff": cutoff}).items():
             if not 0 < value < float("inf"):
                 raise InputError(f"{name} must be positive, not {value}")
@@ -26,6 +32,11 @@ class PairPotential(Potential):
     @abstractmethod
     def pair(self, r: Tensor) -> tuple[Tensor, Tensor]:
         """A pair's energy and its slope."""
+
+    def on_cpu(self) -> Potential:
+        twin = copy.copy(self)
+        twin.device = self.device.on_cpu()
+        return twin
 
     def describe(self) -> dict[str, Any]:
         return {"model": self.name, "cutoff": self.cutoff, **self.parameters}
@@ -56,7 +67,7 @@ class LennardJones(PairPotential):
         epsilon: float = 1.0,
         sigma: float = 1.0,
         cutoff: float | None = None,
-        device: str | None = None,
+        device: str | torch.device | Device | None = None,
         precision: str = "double",
     ) -> None:
         super().__init__(
@@ -81,7 +92,7 @@ class Morse(PairPotential):
         rho0: float = 6.0,
         rcut1: float = 1.9,
         rcut2: float = 2.7,
-        device: str | None = None,
+        device: str | torch.device | Device | None = None,
         precision: str = "double",
     ) -> None:
         super().__init__(rcut2 * r0, device, precision, epsilon=epsilon, r0=r0, rho0=rho0, rcut1=rcut1)

@@ -108,8 +108,9 @@ class Model(Potential):
     learned = True
 
     def __init__(
-        self, network: Network, device: Device, identity: dict[str, Any], rebuild: Callable[[], "Model"]
+        self, network: Network, device: Device, identity: dict[str, Any], rebuild: Callable[[Device], "Model"]
     ) -> None:
+        self._twin: Model | None = None
         self._rebuild = rebuild
         self.device, self.cutoff, self.numbers = device, network.cutoff, network.numbers
         self.name, self._identity = identity["model"], identity
@@ -137,8 +138,12 @@ class Model(Potential):
     def __repr__(self) -> str:
         return f"<cellsmith model {self.name}, {self.device.precision} precision, on {self.device.where}>"
 
-    def __reduce__(self) -> tuple[Callable[[], "Model"], tuple[()]]:
-        return self._rebuild, ()
+    def __reduce__(self) -> tuple[Callable[[Device], "Model"], tuple[Device]]:
+        return self._rebuild, (self.device,)
+
+    def on_cpu(self) -> "Model":
+        self._twin = self._twin or self._rebuild(self.device.on_cpu())
+        return self._twin
 
     def __copy__(self) -> "Model":
         return self

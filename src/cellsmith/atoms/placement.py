@@ -1,0 +1,113 @@
+"""Where a job of atoms runs, and the tiny cases that a GPU must first compute as the CPU does."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from ase import Atoms
+
+from cellsmith.atoms.runner import Runner
+from cellsmith.atoms.settings import SINGLE_POINT, Settings
+from cellsmith.core.device import Device, choose_device
+from cellsmith.core.trust import Trial, place, too_small
+from cellsmith.potentials.adapters import as_potential
+from cellsmith.potentials.batch import Potential
+from cellsmith.potentials.engine.model import Model
+from cellsmith.potentials.pairs import Morse
+
+CALL_SECONDS = 8e-5  # of one core for one atom, with the default model
+PRECON_CALLS, OTHER_CALLS = 6, 25  # of a typical relaxation
+BOND = 2.5  # A, in the trials' crystals
+STEPS = 3  # one is launched plainly, and the others are replayed
+
+Item = TypeVar("Item")
+
+
+def _crystals(numbers: list[int]) -> list[Atoms]:
+    """Of 4 and of 48 atoms, which is more than a warp has lanes."""
+    rng = np.random.default_rng(0)
+    corners = [(0, 0, 0), (0, 0.5, 0.5), (0.5, 0, 0.5), (0.5, 0.5, 0)]
+    small = Atoms(np.resize(numbers, 4), scaled_positions=corners, cell=[BOND * 2**0.5] * 3, pbc=True)
+    crystals = [small, small * (3, 2, 2)]
+    for crystal in crystals:
+        crystal.rattle(0.05, rng=rng)
+    return crystals
+
+
+def _results(runner: Runner, crystals: list[Atoms]) -> list[np.ndarray]:
+    finished = dict(runner.stream(enumerate(crystals)))
+    properties = ("energy", "forces", "stress")
+    return [np.array(finished[n].calc.results[name]) for n in range(len(crystals)) for name in properties]
+
+
+def _evaluate(model: Model, device: Device) -> list[np.ndarray]:
+    """Twice, since the first step of a batch is no graph."""
+    runner = Runner(model.on_cpu() if device.where.type == "cpu" else model, SINGLE_POINT)
+    crystals = _crystals(model.numbers[:: max(len(model.numbers) // 3, 1)])
+    return _results(runner, crystals) + _results(runner, crystals)
+
+
+def _relax(optimizer: str, device: Device) -> list[np.ndarray]:
+    morse = Morse(r0=BOND, rcut1=1.5, rcut2=1.8, device=device, precision=device.precision)
+    settings = Settings(optimizer=optimizer, steps=STEPS, fmax=1e-9, cell="free")
+    return _results(Runner(morse, settings), _crystals([29]))
+
+
+def trials(potential: Potential, settings: Settings) -> list[Trial]:
+    """An optimizer is tried on a pair potential. On a model's surface, rounding could lead it astray."""
+    found = [Trial(f"relaxing with {settings.optimizer}", partial(_relax, settings.optimizer))]
+    if isinstance(potential, Model):
+        name = " ".join(value[:24] for value in potential.describe().values())
+        found.append(Trial(f"the model {name}", partial(_evaluate, potential)))
+    return found
+
+
+def expected_calls(settings: Settings) -> int:
+    return min(PRECON_CALLS if settings.optimizer == "precon" else OTHER_CALLS, settings.steps + 1)
+
+
+def sized(
+    items: Iterable[Item], calls: int, model: object, device: str | torch.device | Device | None
+) -> tuple[float, Iterator[Item]]:
+    """One core's seconds for a job, as far as they decide its device, and the same items again.
+
+    A model that is already loaded stays where it is, so then nothing is read ahead.
+    """
+    rest = iter(items)
+    if not (isinstance(model, str | Path) and choose_device(device).automatic):
+        return math.inf, rest
+    seconds = 0.0
+    seen = []
+    for item in rest:
+        seen.append(item)
+        if isinstance(item, Atoms):
+            seconds += CALL_SECONDS * calls * len(item)
+        if not too_small(seconds):
+            break
+    return seconds, chain(seen, rest)
+
+
+def placed(
+    model: Any,
+    device: str | torch.device | Device | None,
+    precision: str | None,
+    head: str | None,
+    settings: Settings,
+    core_seconds: float = math.inf,
+) -> Potential:
+    """Whatever `relax` takes as a model, on a device that suits the job and is trusted with it."""
+    asked = choose_device(device)
+    if asked.automatic and too_small(core_seconds):
+        device = "cpu"
+    potential = as_potential(model, device, precision, head)
+    if potential.device.where.type == "cpu":
+        return potential
+    may_move = asked.automatic and potential.device.automatic
+    chosen = place(replace(potential.device, automatic=may_move), trials(potential, settings))
+    return potential if chosen == potential.device else potential.on_cpu()
