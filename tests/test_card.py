@@ -1,0 +1,308 @@
+"""Every entry point through the `cuda` branches and replayed graphs, on a pretend card; and the card's trial."""
+
+import json
+
+import ase.build
+import ase.io
+import numpy as np
+import pytest
+import torch
+from ase.constraints import FixAtoms, FixCom
+from support.card import NAME, pretend_card
+from support.processes import call
+from support.structures import crystals
+
+import cellsmith
+from cellsmith import InputError, UntrustedGPU
+from cellsmith.core import loop, trust
+from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.loop import DeviceLoop, NotCaptured
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::cellsmith.NotConverged", "ignore::cellsmith.MissedTarget"),
+    pytest.mark.filterwarnings("error::cellsmith.UntrustedGPU", "error::cellsmith.core.loop.NotCaptured"),
+]
+
+LABELS = np.random.default_rng(0).integers(2, size=(12, 10))
+PHASES = {0: "E=1,nu=0.3", 1: "E=30,nu=0.1"}
+TARGET = "K=0.1,G=0.05"
+SHORT = {"max_evaluations": 2, "attempts": 1}
+
+
+@pytest.fixture(scope="module")
+def remembered():
+    return {}
+
+
+@pytest.fixture
+def verdicts(monkeypatch):
+    """The pretend card's, which must never reach the real cache."""
+    stored = {}
+    monkeypatch.setattr(trust, "store", lambda _, name, content: stored.update({name: content}))
+    monkeypatch.setattr(trust, "recall", lambda _, name: stored.get(name))
+    return stored
+
+
+@pytest.fixture
+def trusted(verdicts, remembered):
+    """Each trial runs in the first test that needs it."""
+    verdicts.update(remembered)
+    yield
+    remembered.update(verdicts)
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setattr(trust, "START_SECONDS", 0.0)
+
+
+def numbers(results):
+    return [x for atoms in results for x in (atoms.positions, atoms.cell.array, *atoms.calc.results.values())]
+
+
+def held():
+    structures = crystals(3)
+    structures[1].set_constraint(FixAtoms([0]))
+    structures[2].set_constraint(FixCom())
+    return structures
+
+
+def relaxed_with(optimizer):
+    def job(device):
+        morse = cellsmith.Morse(r0=2.4, device=device)
+        return numbers(cellsmith.relax(held(), morse, optimizer=optimizer, steps=4, pressure_gpa=1))
+
+    return job
+
+
+def calculated(device):
+    calculator = cellsmith.Calculator(device=device)
+    return [
+        calculator.get_property(name, atoms) for atoms in crystals(3)[::-1] for name in ("forces", "energies")
+    ]
+
+
+class Bowl(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
+    def forward(self, structures):
+        energy = structures.cells.new_zeros(len(structures.cells))
+        energy.index_add_(0, structures.structure, structures.positions.square().sum(1))
+        return {"energy": energy, "forces": -2 * structures.positions}
+
+
+def homogenized(**options):
+    def job(device):
+        result = cellsmith.homogenize(LABELS, PHASES, device=device, **options)
+        return [result.tensor, *result.fields.values()]
+
+    return job
+
+
+def designed(**options):
+    def job(device):
+        result = cellsmith.design((16, 16), device=device, **SHORT, **options)
+        return [result.tensor, result.density]
+
+    return job
+
+
+def differentiated(device):
+    problem = cellsmith.DesignProblem((12, 10), TARGET, device=device)
+    density = torch.from_numpy(np.random.default_rng(0).uniform(0.2, 0.8, (12, 10)))
+    return [x.numpy() for x in (*problem.value_and_gradient(density), problem.hessian_product(density))]
+
+
+JOBS = {
+    "relax": lambda device: numbers(cellsmith.relax(crystals(3), device=device)),
+    "symmetry": lambda device: numbers(cellsmith.relax(crystals(1), device=device, keep_symmetry=True)),
+    **{name: relaxed_with(name) for name in ("precon", "lbfgs", "fire", "fire-vv")},
+    "evaluate": lambda device: numbers(cellsmith.evaluate(crystals(3), device=device)),
+    "elastic": lambda device: [cellsmith.elastic(ase.build.bulk("Cu"), device=device)[0].stiffness],
+    "calculator": calculated,
+    "outside model": lambda device: numbers(
+        cellsmith.relax(crystals(2), Bowl(device), steps=2, cell="fixed")
+    ),
+    "multigrid": homogenized(load="xx"),
+    "fft": homogenized(preconditioner="fft"),
+    "design": designed(target=TARGET, frames=2),
+    "maximize": designed(maximize="bulk", volume=0.5, symmetry="mirror"),
+    "objective": designed(objective=lambda c: ((c - 0.1 * torch.eye(3)) ** 2).sum(), volume=0.5),
+    "newton": designed(target=TARGET, phase_field=1, optimizer="newton"),
+    "problem": differentiated,
+}
+UNREPLAYED = ("evaluate", "outside model")
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_card_gives_what_the_cpu_does(name, trusted, monkeypatch):
+    expected = JOBS[name]("cpu")
+    with pretend_card() as card:
+        difference = trust.difference
+        monkeypatch.setattr(trust, "difference", lambda *args: (difference(*args), card.counts.clear())[0])
+        found = JOBS[name]("cuda")
+    assert (card.counts["replays"] == 0) == (name in UNREPLAYED)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_the_commands_run_on_the_card(trusted, tmp_path):
+    ase.io.write(tmp_path / "in.extxyz", crystals(2))
+    np.save(tmp_path / "in.npy", LABELS)
+    commands = [
+        ("relax", tmp_path / "in.extxyz", "-o", tmp_path / "out.extxyz"),
+        ("homogenize", tmp_path / "in.npy", "--phase", "0:k=1", "--phase", "1:k=5"),
+        ("design", "--grid", 12, 12, "--target", "k=0.3", "--phase-field", 1, "-o", tmp_path / "out.nc"),
+    ]
+    with pretend_card() as card:
+        for command in commands:
+            card.counts.clear()
+            done = call(*command, "--device", "cuda", "--json")
+            assert done.status == 0 and card.counts["replays"], done.err
+            if command[0] == "relax":
+                summary = json.loads(done.out)
+    assert summary["device"] == NAME
+    assert "waiting for the GPU" in summary["stages"] and "model" not in summary["stages"]
+
+
+def test_a_step_of_a_relaxation_has_few_pytorch_operations(trusted):
+    with pretend_card() as card:
+        cellsmith.relax(crystals(2), device="cuda")
+    assert 0 < sum(not name.startswith("kernel") for name in card.graphs[-1]) <= 50
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x + torch.ones(2),
+        lambda x: x.numpy(),
+        lambda x: torch.ones(2).add_(x),
+    ],
+)
+def test_the_card_refuses_to_mix_devices(mistake):
+    with pretend_card(), pytest.raises((RuntimeError, TypeError), match=r"same device|cuda tensor"):
+        mistake(torch.ones(2, device="cuda"))
+
+
+def test_a_graph_keeps_the_numbers_that_it_was_captured_with():
+    steps = iter([1, 10, 100, 1000])
+    with pretend_card():
+        total = torch.zeros(1, device="cuda")
+        assert DeviceLoop(lambda: total.add_(next(steps)), total).run(lambda _: False, 4)[0] == 31
+
+
+def test_a_step_that_cannot_be_captured_is_launched_plainly():
+    with pretend_card() as card, pytest.warns(NotCaptured, match="not permitted"):
+        count = torch.zeros(1, device="cuda")
+        report = DeviceLoop(lambda: count.add_(count.item() < 5), count).run(lambda seen: seen == 5, 100)
+    assert report[0] == 5 and not card.counts["replays"]
+
+
+def test_among_ranks_a_wait_has_a_deadline(monkeypatch):
+    monkeypatch.setattr(loop, "_among_ranks", lambda: True)
+    monkeypatch.setattr(loop, "PATIENCE_SECONDS", 0.01)
+    with pretend_card():
+        download = loop.Download(torch.zeros(1, device="cuda"))
+        download._done.query = lambda: False
+        with pytest.raises(ConnectionError, match="not answered"):
+            download.arrays()
+
+
+def test_graphs_are_released_though_something_holds_them():
+    with pretend_card():
+        count = torch.zeros(1, device="cuda")
+        held = DeviceLoop(lambda: count.add_(1), count)
+        held.run(lambda _: False, 3)
+        loop.release_graphs()
+    assert held._graph.calls is None
+
+
+def corrupt(kernel_name):
+    def fault(name, args):
+        if name == f"kernel {kernel_name}":
+            args[0].mul_(1.02)
+
+    return fault
+
+
+FAULTS = {
+    "relax": "convolve_back",
+    "calculator": "linear",
+    "precon": "solve",
+    "fft": "interpolate",
+    "design": "pull",
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_card_that_computes_wrongly_gets_no_job(name, verdicts, any_size):
+    expected = JOBS[name]("cpu")
+    with pretend_card() as card:
+        card.fault = corrupt(FAULTS[name])
+        with pytest.warns(UntrustedGPU, match="differs from the CPU's"):
+            found = JOBS[name]("auto")
+        card.counts.clear()
+        with pytest.raises(InputError, match="differs from the CPU's"):
+            JOBS[name]("cuda")
+    assert not card.counts, "the verdict was not remembered"
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_other_libraries_need_a_new_verdict(verdicts, monkeypatch):
+    with pretend_card():
+        for setting in ("Triton 1", "Triton 1", "Triton 2"):
+            with monkeypatch.context() as patch:
+                patch.setattr(trust, "setting", lambda _, text=setting: text)
+                JOBS["fft"]("cuda")
+    assert list(verdicts.values()) == [b"", b""]
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (ModuleNotFoundError("No module named 'triton'", name="triton"), "triton is not installed"),
+        (RuntimeError("Failed to find C compiler."), "Failed to find C compiler"),
+    ],
+)
+@pytest.mark.parametrize("name", ["evaluate", "multigrid"])
+def test_without_a_working_triton_the_cpu_takes_over(error, cause, name, verdicts, any_size, monkeypatch):
+    with pretend_card(), monkeypatch.context() as patch:
+        build = kernel._build
+
+        def broken(self, where, *rest):
+            if where.type == "cuda":
+                raise error
+            return build(self, where, *rest)
+
+        patch.setattr(kernel, "_build", broken)
+        with pytest.warns(UntrustedGPU, match=cause) as caught:
+            JOBS[name]("auto")
+        with pytest.raises(InputError, match=cause):
+            JOBS[name]("cuda")
+    assert len(caught) == 1 and not verdicts
+
+
+@pytest.mark.parametrize("name", ["relax", "evaluate", "elastic", "multigrid", "design", "problem"])
+def test_only_a_large_job_goes_to_the_card_unasked(name, trusted, monkeypatch):
+    with pretend_card() as card:
+        launched = []
+        card.fault = lambda kernel_name, _: launched.append(kernel_name)
+        monkeypatch.setattr(trust, "START_SECONDS", 3.0)
+        JOBS[name]("auto")
+        assert not launched
+        monkeypatch.setattr(trust, "START_SECONDS", 1e-6)
+        JOBS[name]("auto")
+        assert len(set(launched)) > 5
+
+
+def test_reading_ahead_for_the_size_loses_no_structure(trusted, monkeypatch):
+    monkeypatch.setattr(trust, "START_SECONDS", 1e-4)
+    structures = crystals(5)
+    with pretend_card():
+        results = cellsmith.evaluate(iter(structures))
+    assert [atoms.get_chemical_formula() for atoms in results] == [
+        a.get_chemical_formula() for a in structures
+    ]
