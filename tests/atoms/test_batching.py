@@ -151,6 +151,15 @@ def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
     assert_identical(results, expected[:5] + expected[6:])
 
 
+def test_an_input_that_runs_out_of_memory_is_not_taken_for_ended(model):
+    def source():
+        yield from crystals(100)
+        raise MemoryError
+
+    with pytest.raises(cellsmith.InputError, match="memory ran out"):
+        cellsmith.evaluate(source(), model)
+
+
 @pytest.mark.parametrize("lag", [0, 1])
 @pytest.mark.parametrize("megabytes", [200, 2_000])
 def test_a_dense_cell_does_not_make_its_batch_mates_fail_for_memory(monkeypatch, megabytes, lag):

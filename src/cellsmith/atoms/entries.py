@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from ase import Atoms
 from ase.data import chemical_symbols, covalent_radii
 
@@ -54,6 +55,11 @@ class Refusal(NamedTuple):
     key: Any
     atoms: Atoms
     reason: str
+
+
+def _refusal(key: Any, atoms: Atoms, error: Exception) -> Refusal:
+    reason = str(error) if isinstance(error, InputError) else "there is not enough memory to prepare it"
+    return Refusal(key, atoms, reason)
 
 
 class _Measures(NamedTuple):
@@ -118,15 +124,15 @@ def prepare(
     """In order. A block that holds a structure that cannot run is halved until that one is alone."""
     try:
         measured = _measure([atoms for _, atoms in block], potential, settings)
-    except InputError as error:
+    except (InputError, MemoryError, torch.OutOfMemoryError) as error:
         if len(block) == 1:
-            return [Refusal(*block[0], str(error))]
+            return [_refusal(*block[0], error)]
         half = len(block) // 2
         return prepare(block[:half], potential, settings) + prepare(block[half:], potential, settings)
     prepared: list[Entry | Refusal] = []
     for (key, atoms), measures in zip(block, measured, strict=True):
         try:
             prepared.append(_entry(key, atoms, measures, potential, settings))
-        except InputError as error:
-            prepared.append(Refusal(key, atoms, str(error)))
+        except (InputError, MemoryError, torch.OutOfMemoryError) as error:
+            prepared.append(_refusal(key, atoms, error))
     return prepared

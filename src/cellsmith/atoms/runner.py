@@ -16,6 +16,7 @@ from cellsmith.atoms.results import extents, failure, provenance, result, stress
 from cellsmith.atoms.rows import Rows
 from cellsmith.atoms.settings import SINGLE_POINT, Settings
 from cellsmith.atoms.stepper import Report, Stepper, bytes_per_atom
+from cellsmith.core.errors import InputError
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers
 from cellsmith.potentials.batch import Potential, Status
@@ -99,11 +100,14 @@ class Runner:
         """Take a block of structures from the input, if it has any left."""
         block = []
         room = BLOCK_SHARE * self.budget
-        for item in self._source:
-            block.append(item)
-            room -= len(item[1])
-            if room <= 0 or len(block) == BLOCK:
-                break
+        try:
+            for item in self._source:
+                block.append(item)
+                room -= len(item[1])
+                if room <= 0 or len(block) == BLOCK:
+                    break
+        except (MemoryError, torch.OutOfMemoryError) as error:  # a smaller batch cannot bring the input back
+            raise InputError("memory ran out while the input was read") from error
         for prepared in prepare(block, self.potential, self.settings) if block else ():
             if isinstance(prepared, Entry):
                 self.waiting.append(prepared)
