@@ -1,4 +1,4 @@
-"""Every entry point through the `cuda` branches and replayed graphs, on a pretend card; and the card's trial."""
+"""Every entry point through the `cuda` branches and replayed graphs, on a pretend card."""
 
 import json
 

@@ -44,7 +44,8 @@ class Calculator(calculator.Calculator):
             atoms.calc = self
 
     def _use(self, options: dict[str, Any]) -> None:
-        self.potential = placed(self._model, *(options.get(name) for name in OPTIONS), SINGLE_POINT)
+        device, precision, head = (options.get(name) for name in OPTIONS)
+        self.potential = placed(self._model, device, precision, head, SINGLE_POINT)
         given = {name: str(value) for name, value in options.items() if value is not None}
         self.parameters = calculator.Parameters(given)
         self._runner: Runner | None = None  # kept, so that a call allocates nothing

@@ -15,7 +15,7 @@ from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.solver import Solver
 
 SHAPES = {2: (8, 72), 3: (4, 4, 72)}  # a row has whole runs of lanes and a part of one
-ITERATIONS = 4  # far from converged, so that every step shows in the result
+ITERATIONS = 2  # the second is replayed. More would converge, and hide a fault in the preconditioner
 UNKNOWN_SECONDS = 4.5e-8  # on one core, for each voxel, component and load case of a typical cell
 
 
