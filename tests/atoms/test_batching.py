@@ -12,7 +12,7 @@ from support import ROOT
 from support.structures import assert_agree, assert_identical, attached, awkward, crystals, lennard_jones
 
 import cellsmith
-from cellsmith.atoms import runner, stepper
+from cellsmith.atoms.driver import runner, stepper
 from cellsmith.core.device import Device
 from cellsmith.core.loop import DeviceLoop
 

@@ -18,9 +18,9 @@ from support import ROOT
 from support.processes import Forked, call, forked_ranks, torchrun
 from support.structures import crystals
 
-from cellsmith.atoms.campaign import Turns
 from cellsmith.atoms.files import Writer
-from cellsmith.atoms.journal import Journal
+from cellsmith.atoms.jobs.campaign import Turns
+from cellsmith.atoms.jobs.journal import Journal
 
 COUNT = 240
 

@@ -31,8 +31,8 @@ from support import data
 from support.structures import attached, crystals, scattered
 
 import cellsmith
-from cellsmith.atoms import entries
-from cellsmith.atoms.contacts import connect, find_contacts
+from cellsmith.atoms.driver import entries
+from cellsmith.atoms.space.contacts import connect, find_contacts
 from cellsmith.potentials.neighbours import search_lattice
 
 pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")

@@ -15,9 +15,9 @@ from support.make_sevennet import random_sevennet
 from support.structures import crystals
 
 import cellsmith
-from cellsmith.atoms.problem import Problem
-from cellsmith.atoms.settings import SINGLE_POINT
-from cellsmith.atoms.stepper import Stepper
+from cellsmith.atoms.driver.stepper import Stepper
+from cellsmith.atoms.relax.problem import Problem
+from cellsmith.atoms.relax.settings import SINGLE_POINT
 from cellsmith.core.kernels.launch import kernel
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers

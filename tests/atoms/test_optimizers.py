@@ -11,7 +11,7 @@ from support import data
 from support.structures import attached, crystals, lennard_jones, residual
 
 import cellsmith
-from cellsmith.atoms import runner
+from cellsmith.atoms.driver import runner
 
 pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
 

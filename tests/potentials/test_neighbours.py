@@ -9,8 +9,8 @@ from ase.neighborlist import neighbor_list
 from support.structures import assert_agree, awkward, crystals, lennard_jones
 
 import cellsmith
-from cellsmith.atoms.runner import Runner
-from cellsmith.atoms.settings import SINGLE_POINT
+from cellsmith.atoms.driver.runner import Runner
+from cellsmith.atoms.relax.settings import SINGLE_POINT
 
 
 def listed(structures, cutoff):

@@ -30,8 +30,8 @@ SERVER.set_forkserver_preload(
         "filelock",
         "ase.io",
         "cellsmith.cli",
-        "cellsmith.atoms.job",
-        "cellsmith.atoms.relax",
+        "cellsmith.atoms.jobs.job",
+        "cellsmith.atoms.calls",
         "cellsmith.topology.design",
     ]
 )

@@ -9,9 +9,9 @@ import torch
 from ase import Atoms
 from ase.calculators import calculator
 
+from cellsmith.atoms.driver.runner import Runner
 from cellsmith.atoms.placement import placed
-from cellsmith.atoms.runner import Runner
-from cellsmith.atoms.settings import SINGLE_POINT
+from cellsmith.atoms.relax.settings import SINGLE_POINT
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.potentials.extras import same_extras

@@ -9,7 +9,7 @@ from ase import Atoms
 from ase.build import bulk
 from ase.data import covalent_radii
 
-from cellsmith.atoms.relax import evaluate
+from cellsmith.atoms.calls import evaluate
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.catalogue import locate
 from cellsmith.potentials.checkpoints.unpickle import read_archive

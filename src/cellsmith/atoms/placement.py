@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from ase import Atoms
 
-from cellsmith.atoms.runner import Runner
-from cellsmith.atoms.settings import SINGLE_POINT, Settings
+from cellsmith.atoms.driver.runner import Runner
+from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.trust import Trial, place, too_small
 from cellsmith.potentials.adapters import as_potential

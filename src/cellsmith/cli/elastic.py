@@ -52,11 +52,11 @@ def elastic(
     as_json: common.JsonOption = False,
 ) -> None:
     """Relax crystals, then compute their relaxed-ion stiffness in GPa."""
-    from cellsmith.atoms.elastic import check_options
-    from cellsmith.atoms.job import Request
-    from cellsmith.atoms.outputs import Outputs
-    from cellsmith.atoms.settings import Settings
-    from cellsmith.atoms.tasks import Straining
+    from cellsmith.atoms.jobs.job import Request
+    from cellsmith.atoms.jobs.outputs import Outputs
+    from cellsmith.atoms.jobs.tasks import Straining
+    from cellsmith.atoms.relax.settings import Settings
+    from cellsmith.atoms.studies.elastic import check_options
 
     settings = Settings(fmax=fmax, steps=steps, cell=cell, keep_symmetry=keep_symmetry)
     check_options(settings, strain)

@@ -19,9 +19,9 @@ def evaluate(
     as_json: common.JsonOption = False,
 ) -> None:
     """Compute energy, forces and stress. Nothing moves."""
-    from cellsmith.atoms.job import Request
-    from cellsmith.atoms.outputs import Outputs
-    from cellsmith.atoms.tasks import Evaluating
+    from cellsmith.atoms.jobs.job import Request
+    from cellsmith.atoms.jobs.outputs import Outputs
+    from cellsmith.atoms.jobs.tasks import Evaluating
 
     request = Request(
         inputs=inputs,

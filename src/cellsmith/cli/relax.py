@@ -40,10 +40,10 @@ def relax(
     as_json: common.JsonOption = False,
 ) -> None:
     """Relax atomic structures with a machine-learned potential."""
-    from cellsmith.atoms.job import Request
-    from cellsmith.atoms.outputs import Outputs
-    from cellsmith.atoms.settings import Settings
-    from cellsmith.atoms.tasks import Relaxing
+    from cellsmith.atoms.jobs.job import Request
+    from cellsmith.atoms.jobs.outputs import Outputs
+    from cellsmith.atoms.jobs.tasks import Relaxing
+    from cellsmith.atoms.relax.settings import Settings
 
     settings = Settings(
         optimizer=optimizer,

@@ -15,9 +15,9 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.output import STANDARD_STREAM, identity
 
 if TYPE_CHECKING:
-    from cellsmith.atoms.job import Job, Outcome, Request
-    from cellsmith.atoms.tally import Group, Note, Tally
-    from cellsmith.atoms.tasks import Task
+    from cellsmith.atoms.jobs.job import Job, Outcome, Request
+    from cellsmith.atoms.jobs.tally import Group, Note, Tally
+    from cellsmith.atoms.jobs.tasks import Task
 
 Inputs = Annotated[
     list[Path],
@@ -78,7 +78,7 @@ def run(
     details: Callable[[Path], list[str]] = lambda _: [],
 ) -> None:
     """Run the job, print its summary and exit. `details` gives more lines, from the file of results."""
-    from cellsmith.atoms.job import Job
+    from cellsmith.atoms.jobs.job import Job
     from cellsmith.core.ranks import join
 
     @contextmanager

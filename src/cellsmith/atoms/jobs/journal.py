@@ -23,7 +23,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from cellsmith.atoms.tally import Note
+from cellsmith.atoms.jobs.tally import Note
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import replacing, scratch_path
 

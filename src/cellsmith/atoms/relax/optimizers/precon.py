@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, Protocol
 
 from torch import Tensor
 
-from cellsmith.atoms.optimizers.lbfgs import History, Pair, shorten
-from cellsmith.atoms.vectors import Rows, Vectors, dot, items
+from cellsmith.atoms.relax.optimizers.lbfgs import History, Pair, shorten
+from cellsmith.atoms.space.vectors import Rows, Vectors, dot, items
 from cellsmith.core.kernels.launch import Array, kernel
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 

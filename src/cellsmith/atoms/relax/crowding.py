@@ -11,9 +11,9 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from cellsmith.atoms.cell import Cells, own_slots, store_allowed
-from cellsmith.atoms.problem import Problem
-from cellsmith.atoms.vectors import Rows, items, longest
+from cellsmith.atoms.relax.problem import Problem
+from cellsmith.atoms.space.cell import Cells, own_slots, store_allowed
+from cellsmith.atoms.space.vectors import Rows, items, longest
 from cellsmith.core.kernels.launch import Array, blocks, kernel
 from cellsmith.core.kernels.matrices import IDENTITY, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value

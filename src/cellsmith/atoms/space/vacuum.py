@@ -11,7 +11,7 @@ import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers, covalent_radii
 
-from cellsmith.atoms.contacts import Contacts, TooDense, connect, find_contacts
+from cellsmith.atoms.space.contacts import Contacts, TooDense, connect, find_contacts
 
 # Each of these is added to the sum of two covalent radii.
 BOND = 0.5

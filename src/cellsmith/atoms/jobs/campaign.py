@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from ase import Atoms
 
 from cellsmith.atoms import files
-from cellsmith.atoms.journal import Appender, Journal
-from cellsmith.atoms.tally import Note, note_of, note_of_unreadable
+from cellsmith.atoms.jobs.journal import Appender, Journal
+from cellsmith.atoms.jobs.tally import Note, note_of, note_of_unreadable
 from cellsmith.core.inputs import Input
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers

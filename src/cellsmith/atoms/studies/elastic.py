@@ -17,12 +17,12 @@ import torch
 from ase import Atoms
 from ase.units import GPa
 
-from cellsmith.atoms.constraints import VOIGT
+from cellsmith.atoms.calls import collect, run, structures_of
+from cellsmith.atoms.driver.results import failure, provenance
+from cellsmith.atoms.driver.runner import Runner
 from cellsmith.atoms.placement import placed, sized
-from cellsmith.atoms.relax import collect, run, structures_of
-from cellsmith.atoms.results import failure, provenance
-from cellsmith.atoms.runner import Runner
-from cellsmith.atoms.settings import Settings
+from cellsmith.atoms.relax.settings import Settings
+from cellsmith.atoms.space.constraints import VOIGT
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.core.output import check_output, replacing

@@ -20,15 +20,16 @@ from typing import Any
 
 from ase import Atoms
 
-from cellsmith.atoms import files, trajectory
-from cellsmith.atoms.campaign import Campaign, Sources
-from cellsmith.atoms.entries import Entry
+from cellsmith.atoms import files
+from cellsmith.atoms.driver import trajectory
+from cellsmith.atoms.driver.entries import Entry
 from cellsmith.atoms.files.fields import to_json
-from cellsmith.atoms.journal import Journal, Record, difference
-from cellsmith.atoms.outputs import JOB_KEY, Outputs, is_made_by, is_occupied
+from cellsmith.atoms.jobs.campaign import Campaign, Sources
+from cellsmith.atoms.jobs.journal import Journal, Record, difference
+from cellsmith.atoms.jobs.outputs import JOB_KEY, Outputs, is_made_by, is_occupied
+from cellsmith.atoms.jobs.tally import Tally, note_of, note_of_unreadable
+from cellsmith.atoms.jobs.tasks import Streamer, Task
 from cellsmith.atoms.placement import placed, sized
-from cellsmith.atoms.tally import Tally, note_of, note_of_unreadable
-from cellsmith.atoms.tasks import Streamer, Task
 from cellsmith.core.claim import on_first_rank
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError

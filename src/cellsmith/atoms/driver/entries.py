@@ -12,11 +12,11 @@ import torch
 from ase import Atoms
 from ase.data import chemical_symbols, covalent_radii
 
-from cellsmith.atoms.constraints import Constraints, read_constraints, symmetrized
-from cellsmith.atoms.freedom import Freedom, cell_freedom
-from cellsmith.atoms.results import volumes
-from cellsmith.atoms.settings import SINGLE_POINT, Settings
-from cellsmith.atoms.vacuum import surely_bulk
+from cellsmith.atoms.driver.results import volumes
+from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
+from cellsmith.atoms.space.constraints import Constraints, read_constraints, symmetrized
+from cellsmith.atoms.space.freedom import Freedom, cell_freedom
+from cellsmith.atoms.space.vacuum import surely_bulk
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.batch import Potential
 from cellsmith.potentials.neighbours import (

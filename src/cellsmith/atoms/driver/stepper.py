@@ -5,15 +5,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cellsmith.atoms.crowding import Crowding
-from cellsmith.atoms.entries import Entry
-from cellsmith.atoms.optimizers import Optimizer
-from cellsmith.atoms.optimizers.fire import Fire
-from cellsmith.atoms.optimizers.lbfgs import Lbfgs
-from cellsmith.atoms.optimizers.precon import Precon
-from cellsmith.atoms.problem import Problem
-from cellsmith.atoms.settings import Settings
-from cellsmith.atoms.springs import Springs
+from cellsmith.atoms.driver.entries import Entry
+from cellsmith.atoms.relax.crowding import Crowding
+from cellsmith.atoms.relax.optimizers import Optimizer
+from cellsmith.atoms.relax.optimizers.fire import Fire
+from cellsmith.atoms.relax.optimizers.lbfgs import Lbfgs
+from cellsmith.atoms.relax.optimizers.precon import Precon
+from cellsmith.atoms.relax.problem import Problem
+from cellsmith.atoms.relax.settings import Settings
+from cellsmith.atoms.relax.springs import Springs
 from cellsmith.core.kernels.launch import blocks, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.loop import DeviceLoop

@@ -11,13 +11,13 @@ import torch
 from ase import Atoms
 
 from cellsmith.atoms import files
+from cellsmith.atoms.driver.results import failure, snapshot
+from cellsmith.atoms.driver.runner import Runner
+from cellsmith.atoms.driver.trajectory import check_trajectory, recording
 from cellsmith.atoms.files.fields import mark_results
-from cellsmith.atoms.outputs import Outputs
+from cellsmith.atoms.jobs.outputs import Outputs
 from cellsmith.atoms.placement import expected_calls, placed, sized
-from cellsmith.atoms.results import failure, snapshot
-from cellsmith.atoms.runner import Runner
-from cellsmith.atoms.settings import SINGLE_POINT, Settings
-from cellsmith.atoms.trajectory import check_trajectory, recording
+from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
 from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.core.keywords import known_keywords
 from cellsmith.potentials.batch import Potential

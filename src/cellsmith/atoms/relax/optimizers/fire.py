@@ -7,7 +7,7 @@ Otherwise v <- 0 and dt halves. Between tests, ASE takes an Euler step and the p
 import torch
 from torch import Tensor
 
-from cellsmith.atoms.vectors import Vectors, assign
+from cellsmith.atoms.space.vectors import Vectors, assign
 
 FIRST_DT, LONGEST_DT, GROW, SHRINK = 0.1, 1.0, 1.1, 0.5
 FIRST_MIXING, MIXING_DECAY, DELAY = 0.1, 0.99, 5

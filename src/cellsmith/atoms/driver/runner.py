@@ -10,12 +10,12 @@ import torch
 from ase import Atoms
 from ase.units import GPa
 
-from cellsmith.atoms.entries import Entry, prepare
-from cellsmith.atoms.freedom import remember_kind
-from cellsmith.atoms.results import extents, failure, provenance, result, stresses, volumes
-from cellsmith.atoms.rows import Rows
-from cellsmith.atoms.settings import SINGLE_POINT, Settings
-from cellsmith.atoms.stepper import Report, Stepper, bytes_per_atom
+from cellsmith.atoms.driver.entries import Entry, prepare
+from cellsmith.atoms.driver.results import extents, failure, provenance, result, stresses, volumes
+from cellsmith.atoms.driver.rows import Rows
+from cellsmith.atoms.driver.stepper import Report, Stepper, bytes_per_atom
+from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
+from cellsmith.atoms.space.freedom import remember_kind
 from cellsmith.core.errors import InputError
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers

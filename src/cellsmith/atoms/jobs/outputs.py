@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from cellsmith.atoms import files, trajectory
+from cellsmith.atoms import files
+from cellsmith.atoms.driver import trajectory
 from cellsmith.atoms.files.streams import open_bytes
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_apart, identity

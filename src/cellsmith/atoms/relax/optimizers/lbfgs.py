@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from cellsmith.atoms.vectors import Rows, Vectors, dot, items
+from cellsmith.atoms.space.vectors import Rows, Vectors, dot, items
 from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 

@@ -10,13 +10,13 @@ from ase.data import covalent_radii
 from ase.units import GPa
 from torch import Tensor
 
-from cellsmith.atoms import cell
-from cellsmith.atoms.constraints import unconstrained
-from cellsmith.atoms.entries import Entry
-from cellsmith.atoms.results import volumes
-from cellsmith.atoms.rows import row_numbers
-from cellsmith.atoms.settings import Settings
-from cellsmith.atoms.vectors import Vectors
+from cellsmith.atoms.driver.entries import Entry
+from cellsmith.atoms.driver.results import volumes
+from cellsmith.atoms.driver.rows import row_numbers
+from cellsmith.atoms.relax.settings import Settings
+from cellsmith.atoms.space import cell
+from cellsmith.atoms.space.constraints import unconstrained
+from cellsmith.atoms.space.vectors import Vectors
 from cellsmith.core.kernels.launch import blocks, kernel
 from cellsmith.potentials.batch import Batch, Status
 

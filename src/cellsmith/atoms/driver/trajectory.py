@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from ase import Atoms
 
-from cellsmith.atoms.entries import Entry
-from cellsmith.atoms.results import recorded_step
+from cellsmith.atoms.driver.entries import Entry
+from cellsmith.atoms.driver.results import recorded_step
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_output, locking, replacing
 

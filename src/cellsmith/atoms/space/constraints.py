@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from cellsmith.atoms.settings import Settings
+from cellsmith.atoms.relax.settings import Settings
 from cellsmith.core.errors import InputError
 
 VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])

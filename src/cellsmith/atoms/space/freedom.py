@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 
-from cellsmith.atoms.constraints import Constraints, strain_projector
 from cellsmith.atoms.files.fields import VERSION_KEY
-from cellsmith.atoms.settings import Settings
-from cellsmith.atoms.vacuum import Kind, shape_of
+from cellsmith.atoms.relax.settings import Settings
+from cellsmith.atoms.space.constraints import Constraints, strain_projector
+from cellsmith.atoms.space.vacuum import Kind, shape_of
 from cellsmith.core.errors import InputError
 
 # A result has its volume under the key of what it was taken for. While it has that volume it is taken for the

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cellsmith.atoms.problem import Problem
-from cellsmith.atoms.vectors import Rows, dot, items, longest
+from cellsmith.atoms.relax.problem import Problem
+from cellsmith.atoms.space.vectors import Rows, dot, items, longest
 from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, blocks, kernel
 from cellsmith.core.kernels.matrices import IDENTITY, array, load_matrix, load_vector, scaled

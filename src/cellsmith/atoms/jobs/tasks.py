@@ -10,13 +10,13 @@ from typing import Any, ClassVar, Protocol
 from ase import Atoms
 
 from cellsmith.atoms import files
-from cellsmith.atoms.elastic import EXPECTED_CALLS, Elastic, JsonWriter
-from cellsmith.atoms.entries import Entry
-from cellsmith.atoms.outputs import Outputs
+from cellsmith.atoms.calls import Streamer
+from cellsmith.atoms.driver.entries import Entry
+from cellsmith.atoms.driver.runner import Runner
+from cellsmith.atoms.jobs.outputs import Outputs
 from cellsmith.atoms.placement import expected_calls
-from cellsmith.atoms.relax import Streamer
-from cellsmith.atoms.runner import Runner
-from cellsmith.atoms.settings import SINGLE_POINT, Settings
+from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
+from cellsmith.atoms.studies.elastic import EXPECTED_CALLS, Elastic, JsonWriter
 from cellsmith.core.errors import InputError
 from cellsmith.core.timers import Timers
 from cellsmith.potentials.batch import Potential

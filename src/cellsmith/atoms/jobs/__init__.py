@@ -1,0 +1,1 @@
+"""Jobs from files to files, which resume, and which ranks share."""

@@ -1,0 +1,1 @@
+"""Relaxation: the minimization of the enthalpy."""

@@ -1,0 +1,1 @@
+"""The coordinates that atoms and cells move in, and what holds them."""
