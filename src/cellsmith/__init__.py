@@ -1,7 +1,7 @@
 """Optimize periodic unit cells, of atoms or of voxels, with the whole loop on the device."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
@@ -27,13 +27,49 @@ _HOMES = {
     "Design": "topology.result",
     "DesignProblem": "topology.derivatives",
 }
-__all__ = sorted(_HOMES)
+__all__ = [
+    "Calculator",
+    "Design",
+    "DesignProblem",
+    "Homogenized",
+    "InputError",
+    "LennardJones",
+    "MissedTarget",
+    "Morse",
+    "NotConverged",
+    "UntrustedGPU",
+    "design",
+    "elastic",
+    "evaluate",
+    "export",
+    "homogenize",
+    "join",
+    "load_model",
+    "relax",
+    "relax_stream",
+]
 
+if TYPE_CHECKING:  # editors and type checkers see each name, and no name besides
+    from cellsmith.atoms.calculator import Calculator
+    from cellsmith.atoms.elastic import elastic
+    from cellsmith.atoms.relax import evaluate, relax, relax_stream
+    from cellsmith.core.errors import InputError, NotConverged
+    from cellsmith.core.ranks import join
+    from cellsmith.core.trust import UntrustedGPU
+    from cellsmith.potentials.loading import load_model
+    from cellsmith.potentials.pairs import LennardJones, Morse
+    from cellsmith.topology.derivatives import DesignProblem
+    from cellsmith.topology.design import MissedTarget, design
+    from cellsmith.topology.files.export import export
+    from cellsmith.topology.result import Design
+    from cellsmith.voxels.homogenize import homogenize
+    from cellsmith.voxels.result import Homogenized
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'cellsmith' has no attribute {name!r}")
-    return getattr(import_module(f"cellsmith.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'cellsmith' has no attribute {name!r}")
+        return getattr(import_module(f"cellsmith.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

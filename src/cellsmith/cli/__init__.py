@@ -21,6 +21,7 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.signals import exit_status, on_signals
 
 WRONG_PATH = (errno.ENAMETOOLONG, errno.ELOOP)  # faults of the call, and not of the machine
+GC_THRESHOLD = 200_000  # objects. Collecting while PyTorch and SciPy load frees nothing, and takes 0.5 s
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -56,8 +57,7 @@ def _cause(error: OSError) -> str:
 
 
 def main() -> None:
-    # Collecting while PyTorch and SciPy load frees nothing, and takes half a second.
-    gc.set_threshold(200_000)
+    gc.set_threshold(GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an id may have letters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -75,4 +75,4 @@ def main() -> None:
         sys.exit(1)
     finally:
         if "triton" not in sys.modules:  # whose bindings would print a list of what was not collected
-            gc.freeze()  # likewise as the interpreter ends
+            gc.freeze()  # collecting as the interpreter ends is wasted too

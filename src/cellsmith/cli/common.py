@@ -3,13 +3,14 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, TextIO
+from typing import Annotated, TextIO
 
 import typer
 
 STARTED = time.perf_counter()
+LOG_SECONDS = 10  # between two lines of progress, where they pile up in a file
 
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda (also for ROCm) or cuda:N.")]
 PrecisionOption = Annotated[str, typer.Option(help="single or double.")]
@@ -28,15 +29,16 @@ def note(text: str) -> None:
 
 @contextmanager
 def progress(title: str, total: int | None = None) -> Iterator[Callable[[int, str], None]]:
-    """Yield `show(done, text)`: a live bar on a terminal, and a line every 10 s in a log."""
+    """Yield `show(done, text)`: a live bar on a terminal, and a line now and then in a log."""
     if not sys.stderr.isatty():
         last = time.perf_counter()
 
         def log(done: int, text: str) -> None:
             nonlocal last
-            if time.perf_counter() - last > 10:
+            if time.perf_counter() - last > LOG_SECONDS:
                 last = time.perf_counter()
-                note(f"{title}: {done}{f'/{total}' if total else ''} {text}")
+                count = f"{done}/{total}" if total else done
+                note(f"{title}: {count} {text}")
 
         yield log
         return
@@ -56,7 +58,7 @@ def progress(title: str, total: int | None = None) -> Iterator[Callable[[int, st
 
 
 def finish(
-    summary: dict[str, Any],
+    summary: Mapping[str, object],
     text: str,
     stages: dict[str, float],
     as_json: bool,
@@ -67,7 +69,7 @@ def finish(
     seconds = time.perf_counter() - STARTED
     stages = {"start-up and other": max(seconds - sum(stages.values()), 0.0)} | stages
     if as_json:
-        print(json.dumps(summary | {"seconds": seconds, "stages": stages}), file=file, flush=True)
+        print(json.dumps({**summary, "seconds": seconds, "stages": stages}), file=file, flush=True)
     else:
         rows = [f"  {name:<20}{spent:9.2f} s" for name, spent in (stages | {"total": seconds}).items()]
         print(*map(printable, text.split("\n")), "Time", *rows, sep="\n", file=file, flush=True)

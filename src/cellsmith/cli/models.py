@@ -1,3 +1,5 @@
+"""`cellsmith models`: list the models that have a name, or check one against its own package."""
+
 import json
 import sys
 from contextlib import redirect_stdout
@@ -29,7 +31,8 @@ def models(context: typer.Context, as_json: common.JsonOption = False) -> None:
     if as_json:
         print(json.dumps({"models": rows}))
         return
-    for row in [{key: key for key in rows[0]}, *rows]:
+    heading = {key: key for key in rows[0]}
+    for row in [heading, *rows]:
         print(f"{row['name']:<22}{row['elements']:<27}{row['licence']:<23}{row['cached'] or 'no'}")
 
 
@@ -48,7 +51,6 @@ def check(
         result = check_model(model, device, precision, head)
     lines = [f"{result['model']} against {result['package']}, on {result['structures']} structures"]
     lines += [f"  {name:<7} relative error {error:.1e}" for name, error in result["errors"].items()]
-    lines.append(
-        f"{'They agree' if result['agrees'] else 'They DO NOT agree'} within {result['tolerance']:.0e}."
-    )
+    verdict = "They agree" if result["agrees"] else "They DO NOT agree"
+    lines.append(f"{verdict} within {result['tolerance']:.0e}.")
     common.finish(result, "\n".join(lines), {}, as_json, ok=result["agrees"])

@@ -1,1 +1,1 @@
-"""What atoms and voxels share: devices, the device loop, kernels, timers and output files."""
+"""What atoms and voxels share: devices, the device loop, kernels, options and stored files."""

@@ -13,25 +13,24 @@ from cellsmith.core.output import check_output, locking
 if TYPE_CHECKING:
     from cellsmith.core.ranks import Ranks
 
-Value = TypeVar("Value")
+Answer = TypeVar("Answer")
 
 
-def on_first_rank(ranks: "Ranks | None", action: Callable[[], Value]) -> Value:
+def on_first_rank(ranks: "Ranks | None", action: Callable[[], Answer]) -> Answer:
     """Rank 0 acts. Every rank returns its value, or raises its refusal."""
     if ranks is None:
         return action()
-    if ranks.rank > 0:
-        value, refusal = ranks.broadcast(None)
-        if refusal is not None:
-            raise refusal
-        return value
-    try:
-        value = action()
-    except (InputError, OSError) as refusal:
-        ranks.broadcast((None, refusal))
-        raise
-    ranks.broadcast((value, None))
-    return value
+    answers: list[Answer] = []
+    refusal = None
+    if ranks.rank == 0:
+        try:
+            answers.append(action())
+        except (InputError, OSError) as error:
+            refusal = error
+    answers, refusal = ranks.broadcast((answers, refusal))
+    if refusal is not None:
+        raise refusal
+    return answers[0]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 
 from cellsmith.core.errors import InputError
 from cellsmith.core.memory import free_host_bytes
+from cellsmith.core.options import as_choice
 
 PRECISIONS = {"single": torch.float32, "double": torch.float64}
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # run the GPU path on the CPU, for tests
@@ -62,7 +63,7 @@ class Device:
         if self.where.type == "cuda":
             return torch.cuda.get_device_name(self.where)
         threads = torch.get_num_threads()
-        return f"CPU, {threads} thread{'s' * (threads != 1)}"
+        return "CPU, 1 thread" if threads == 1 else f"CPU, {threads} threads"
 
 
 def choose_device(name: str | torch.device | Device | None = None, precision: str = "single") -> Device:
@@ -70,9 +71,7 @@ def choose_device(name: str | torch.device | Device | None = None, precision: st
 
     This does not start the GPU, which `trust.place` may yet pass over.
     """
-    if (precision := str(precision).strip().lower()) not in PRECISIONS:
-        raise InputError(f"unknown precision {precision!r}; choose single or double")
-    dtype = PRECISIONS[precision]
+    dtype = PRECISIONS[as_choice("precision", precision, PRECISIONS)]
     if isinstance(name, Device):
         return replace(name, dtype=dtype)
     text = str("auto" if name is None else name).strip().lower()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import STANDARD_STREAM, is_stream, scratch_path
@@ -61,13 +61,14 @@ class Input:
 def _copy_stream(name: Path, folder: Path) -> Path:
     folder.mkdir(parents=True)
     copy = folder / ("stdin" if name == STANDARD_STREAM else name.name)
+    source: BinaryIO
     with ExitStack() as stack:
         if name != STANDARD_STREAM:
             source = stack.enter_context(name.open("rb"))
         elif sys.stdin is None:
             raise InputError("standard input is closed")
         else:
-            source = sys.stdin.buffer  # type: ignore[assignment]
+            source = sys.stdin.buffer
         if name.is_char_device() and not source.isatty():  # most have no end
             raise InputError(f"{name} is a device; give a file or a pipe")
         shutil.copyfileobj(source, stack.enter_context(copy.open("wb")))

@@ -17,7 +17,8 @@ def known_keywords(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
     @wraps(function)
     def checked(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        if unknown := sorted(keywords.keys() - names):
+        unknown = sorted(keywords.keys() - names)
+        if unknown:
             raise InputError(f"unknown option {', '.join(unknown)}; the options are {', '.join(names)}")
         return function(*args, **keywords)
 

@@ -52,7 +52,8 @@ def shortage(work: str, needed: float, free: float, remedy: str, place: str = "c
 
 
 def check_fits(work: str, needed: float, free: float, remedy: str, place: str = "cpu") -> None:
-    if cause := shortage(work, needed, free, remedy, place):
+    cause = shortage(work, needed, free, remedy, place)
+    if cause:
         raise InputError(cause)
 
 

@@ -66,11 +66,13 @@ def check_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse an output that is an input, or another output."""
     written: dict[tuple[int, int] | str, Path] = {}
     for path in outputs:
-        if (other := written.get(identity(path))) is not None:
+        other = written.get(identity(path))
+        if other is not None:
             raise InputError(f"two outputs are the same file, {other} and {path}; give each its own name")
         written[identity(path)] = path
     for path in inputs:
-        if (output := written.get(identity(path))) is not None:
+        output = written.get(identity(path))
+        if output is not None:
             raise InputError(f"the output {output} is the input {path}; give the output another name")
 
 
@@ -150,5 +152,6 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextmanager
 def saving(path: Path) -> Iterator[Path]:
     """As `replacing`, and refused while a job in another process writes `path`."""
-    with nullcontext() if _lock_file(path) in _held_locks else _locked(path), replacing(path) as partial:
+    lock = nullcontext() if _lock_file(path) in _held_locks else _locked(path)
+    with lock, replacing(path) as partial:
         yield partial

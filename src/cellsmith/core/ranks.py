@@ -13,13 +13,15 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from importlib import import_module
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import torch
 
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.loop import PATIENCE_SECONDS, release_graphs
 
+Item = TypeVar("Item")
 Message = tuple[torch.Tensor, int]  # a contiguous tensor, and the other rank
 
 
@@ -31,7 +33,7 @@ class Ranks:
     size: int = 1
 
     @contextmanager
-    def talking(self) -> Iterator[Any]:
+    def talking(self) -> Iterator[ModuleType]:
         """Yield `torch.distributed`. Its failures become a `ConnectionError` that says what happened."""
         dist = import_module("torch.distributed")
         try:
@@ -62,7 +64,7 @@ class Ranks:
                 dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
         return tensor
 
-    def broadcast(self, item: Any) -> Any:
+    def broadcast(self, item: Item) -> Item:
         """Rank 0's Python object."""
         box = [item]
         if self.size > 1:
@@ -70,24 +72,25 @@ class Ranks:
                 dist.broadcast_object_list(box)
         return box[0]
 
-    def gather(self, item: Any) -> list[Any]:
+    def gather(self, item: Item) -> list[Item]:
         """On rank 0, every rank's Python object in order. Elsewhere, an empty list."""
         if self.size == 1:
             return [item]
-        items = [None] * self.size if self.rank == 0 else None
+        items = [item] * self.size if self.rank == 0 else None
         with self.talking() as dist:
             dist.gather_object(item, items)
         return items or []
 
-    def exchange(self, item: Any) -> list[Any]:
+    def exchange(self, item: Item) -> list[Item]:
         """Every rank's Python object, in order."""
         return self.broadcast(self.gather(item))
 
     def swap(self, send: Sequence[Message], receive: Sequence[Message]) -> Callable[[], None]:
         """Start messages, and return the call that waits for them. Two ranks pair theirs in order."""
         with self.talking() as dist:
-            posts = [dist.P2POp(dist.irecv, *message) for message in receive]
-            requests = dist.batch_isend_irecv(posts + [dist.P2POp(dist.isend, *message) for message in send])
+            receipts = [dist.P2POp(dist.irecv, *message) for message in receive]
+            sendings = [dist.P2POp(dist.isend, *message) for message in send]
+            requests = dist.batch_isend_irecv(receipts + sendings)
 
         def wait() -> None:
             with self.talking():
@@ -100,10 +103,12 @@ class Ranks:
 def _take_own_cores() -> None:
     """Where a node's ranks fill its cores exactly, each keeps to its share, which gains about 5%."""
     if sys.platform == "linux":
-        cores, threads = sorted(os.sched_getaffinity(0)), torch.get_num_threads()
+        cores = sorted(os.sched_getaffinity(0))
+        threads = torch.get_num_threads()
         if len(cores) == threads * int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+            first = threads * int(os.environ["LOCAL_RANK"])
             with suppress(OSError):
-                os.sched_setaffinity(0, cores[threads * int(os.environ["LOCAL_RANK"]) :][:threads])
+                os.sched_setaffinity(0, cores[first : first + threads])
 
 
 @contextmanager
@@ -149,11 +154,8 @@ def join(device: str | torch.device | None = None, precision: str = "single") ->
         if not dist.is_initialized():
             if not gpu:
                 _take_own_cores()
-            backends = (
-                "cpu:gloo,cuda:nccl"
-                if gpu and torch.cuda.is_available() and dist.is_nccl_available()
-                else "gloo"
-            )
+            has_nccl = gpu and torch.cuda.is_available() and dist.is_nccl_available()
+            backends = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
             with nullcontext() if gpu else _polite_threads():
                 dist.init_process_group(backends, timeout=timedelta(seconds=PATIENCE_SECONDS))
             atexit.register(_leave)

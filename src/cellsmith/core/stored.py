@@ -65,7 +65,8 @@ def difference(
             return f"{name} is another"
         if not (isinstance(old, dict) and isinstance(new, dict)):
             return f"{name} was {_shown(old)}, and now is {_shown(new)}"
-        if change := difference(old, new, unquoted):
+        change = difference(old, new, unquoted)
+        if change:
             return change
     return None
 
@@ -78,7 +79,8 @@ def check_resumable(
     path: Path, stored: Mapping[str, object], current: Mapping[str, object], unquoted: Collection[str] = ()
 ) -> None:
     """Refuse to go on from `path` with other settings than those that it was made with."""
-    if change := difference(stored, current, unquoted):
+    change = difference(stored, current, unquoted)
+    if change:
         raise InputError(
             f"cannot resume from {path}: {change}; restore it, or start anew with --overwrite and no --resume"
         )

@@ -4,9 +4,25 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
+
+
+class _Mark(NamedTuple):
+    """The moment at which a stage starts or goes on, by the host's clock or a GPU's event."""
+
+    stage: str | None
+    clock: float
+    event: torch.cuda.Event | None
+
+    def has_passed(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def seconds_until(self, later: "_Mark") -> float:
+        if self.event is None or later.event is None:
+            return later.clock - self.clock
+        return self.event.elapsed_time(later.event) / 1000
 
 
 class Timers:
@@ -19,7 +35,7 @@ class Timers:
     def __init__(self, where: torch.device | None = None) -> None:
         self._gpu = where if where is not None and where.type == "cuda" else None
         self._open: list[str] = []
-        self._marks: deque[tuple[str | None, Any]] = deque()  # the stage that starts, and when
+        self._marks: deque[_Mark] = deque()
         self._seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
@@ -33,24 +49,25 @@ class Timers:
             self._mark()
 
     def _mark(self) -> None:
-        moment: Any = time.perf_counter()
+        event = None
         if self._gpu is not None:
             if torch.cuda.is_current_stream_capturing():
                 return
-            moment = torch.cuda.Event(enable_timing=True)
-            moment.record(torch.cuda.current_stream(self._gpu))
-        self._marks.append((self._open[-1] if self._open else None, moment))
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(self._gpu))
+        stage = self._open[-1] if self._open else None
+        self._marks.append(_Mark(stage, time.perf_counter(), event))
         self._collect()
 
     def _collect(self) -> None:
-        while len(self._marks) > 1 and (self._gpu is None or self._marks[1][1].query()):
-            (stage, start), end = self._marks.popleft(), self._marks[0][1]
-            if stage is not None:
-                self._seconds[stage] += end - start if self._gpu is None else start.elapsed_time(end) / 1000
+        while len(self._marks) > 1 and self._marks[1].has_passed():
+            start = self._marks.popleft()
+            if start.stage is not None:
+                self._seconds[start.stage] += start.seconds_until(self._marks[0])
 
     def seconds(self) -> dict[str, float]:
         """The totals. This waits for the device, so call it when the job is over."""
-        if self._gpu is not None and self._marks:
-            self._marks[-1][1].synchronize()
+        if self._marks and self._marks[-1].event is not None:
+            self._marks[-1].event.synchronize()
         self._collect()
         return dict(self._seconds)

@@ -1,9 +1,9 @@
 """Short names for content, which are the same in every process. They key the cache of kernels."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ def digest(content: str | bytes) -> str:
     return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[:20]
 
 
-def _spell(value: Any) -> str:
+def _spell(value: object) -> str:
     if isinstance(value, LITERALS):
         return repr(value)
+    parts: Sequence[object]
     if isinstance(value, tuple | list):
         parts = value
     elif isinstance(value, dict):
@@ -34,7 +35,7 @@ def _spell(value: Any) -> str:
     return f"{type(value).__name__}({','.join(map(_spell, parts))})"
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     """Of numbers, text, arrays, and containers and dataclasses of them. Anything else is a TypeError."""
     return digest(_spell(value))
 

@@ -12,7 +12,6 @@ from array import array
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import llvmlite
 import torch
@@ -37,10 +36,12 @@ _LOWERING = digest(Path(__file__).with_name("llvm_lowering.py").read_bytes())
 # Machines of several kinds may share a cache.
 VERSION = digest(repr((_LOWERING, llvmlite.__version__, binding.get_process_triple(), _CPU, _FEATURES)))
 
+Kinds = tuple[torch.dtype | type, ...]  # of the arguments: a tensor's dtype, int or float
+FlatArguments = tuple[torch.Tensor | float, ...]
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 
-def _machine() -> Any:
+def _machine() -> binding.TargetMachine:
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine(cpu=_CPU, features=_FEATURES, opt=3, jit=True)
 
@@ -61,9 +62,12 @@ def _link(name: str, code: bytes) -> None:
 
 def _load(name: str) -> bool:
     """Whether this function is now in memory, as it was before or from the cache."""
-    if name not in _addresses and (code := recall(FOLDER, f"{name}.o")):
+    if name in _addresses:
+        return True
+    code = recall(FOLDER, f"{name}.o")
+    if code:
         _link(name, code)
-    return name in _addresses
+    return bool(code)
 
 
 def _keep(name: str, code: bytes) -> None:
@@ -90,38 +94,39 @@ def _cost(trace: Trace) -> int:
     weights = [1]
     for s in trace.statements:
         total += weights[-1]
-        if s.op in ("loop", "when"):
-            weights.append(weights[-1] * (LOOP_PASSES if s.op == "loop" else 1))
+        if s.op == "loop":
+            weights.append(weights[-1] * LOOP_PASSES)
+        elif s.op == "when":
+            weights.append(weights[-1])
         elif s.op == "end":
             weights.pop()
     return total
 
 
-class Launcher:
-    def __init__(self, address: int, cost: int, kinds: tuple[Any, ...]) -> None:
+class CpuLauncher:
+    def __init__(self, address: int, cost: int, kinds: Kinds) -> None:
         self._address = address
         self._serial = _Entry(address)
         self._worker = _worker()
         self._pack = struct.Struct("".join("d" if kind is float else "q" for kind in kinds)).pack
         self._threaded_from = max(2, THREADED_COST // cost)
 
-    def _packed(self, args: tuple) -> bytes:
+    def _packed(self, args: FlatArguments) -> bytes:
         return self._pack(*[a.data_ptr() if isinstance(a, torch.Tensor) else a for a in args])
 
-    def __call__(self, programs: int, args: tuple) -> None:
+    def __call__(self, programs: int, args: FlatArguments) -> None:
         if programs < self._threaded_from:
             self._serial(self._packed(args), 0, programs)
         else:
             self._spread(programs, self._packed(args))
 
-    def bind(self, programs: int, args: tuple, threaded: bool) -> Callable[[], None]:
+    def bind(self, programs: int, args: FlatArguments, threaded: bool) -> Callable[[], None]:
         packed = self._packed(args)
-        call: Any = (
-            partial(self._spread, programs, packed)
-            if threaded
-            else partial(self._serial, packed, 0, programs)
-        )
-        call.arguments = args  # keeps the tensors alive
+        if threaded:
+            call = partial(self._spread, programs, packed)
+        else:
+            call = partial(self._serial, packed, 0, programs)
+        vars(call)["arguments"] = args  # keeps the tensors alive
         return call
 
     def _spread(self, programs: int, packed: bytes) -> None:
@@ -134,12 +139,13 @@ class Launcher:
         run_on_threads(threads, self._worker, job.buffer_info()[0])
 
 
-def build(traced: Callable[[str], tuple[str, Trace]], kinds: tuple[Any, ...], recipe: str | None) -> Launcher:
+def build(traced: Callable[[str], tuple[str, Trace]], kinds: Kinds, recipe: str | None) -> CpuLauncher:
     """`traced(version)` gives the kernel's name and trace. It is called only if `recipe` leads to no code."""
-    if target := links.follow(FOLDER, recipe, VERSION):
+    target = links.follow(FOLDER, recipe, VERSION)
+    if target:
         name, stored_cost = target.split()
         if _load(name):
-            return Launcher(_addresses[name], int(stored_cost), kinds)
+            return CpuLauncher(_addresses[name], int(stored_cost), kinds)
     name, trace = traced(VERSION)
     cost = _cost(trace)
     if not _load(name):
@@ -147,4 +153,4 @@ def build(traced: Callable[[str], tuple[str, Trace]], kinds: tuple[Any, ...], re
 
         _keep(name, compile_kernel(name, trace, _machine()))
     links.leave(FOLDER, recipe, VERSION, f"{name} {cost}")
-    return Launcher(_addresses[name], cost, kinds)
+    return CpuLauncher(_addresses[name], cost, kinds)

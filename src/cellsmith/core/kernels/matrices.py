@@ -1,15 +1,15 @@
 """3 x 3 algebra in closed form, for kernels. A matrix is a NumPy object array of traced values."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
-from cellsmith.core.kernels.trace import Pointer, Value
+from cellsmith.core.kernels.trace import Number, Pointer, Value
 
 IDENTITY = np.eye(3, dtype=int).astype(object)
 
 
-def array(items: Any) -> np.ndarray:
+def array(items: Iterable[object]) -> np.ndarray:
     return np.array(list(items), dtype=object)
 
 
@@ -26,7 +26,7 @@ def store(target: Pointer, row: Value, items: np.ndarray, mask: Value | None = N
         target.store(items.size * row + i, item, mask)
 
 
-def scaled(items: np.ndarray, factor: Any) -> np.ndarray:
+def scaled(items: np.ndarray, factor: Number) -> np.ndarray:
     return array(item * factor for item in items.flat).reshape(items.shape)
 
 

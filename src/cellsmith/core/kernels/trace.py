@@ -11,13 +11,18 @@ operands that are not negative. Products with 0 and 1 and repeated expressions c
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+EXP_RANGE = (-87.0, 88.0)  # in which exp is a normal float32
+LN2_HIGH = 0.693359375  # ln(2) to 9 bits, so that its products with exponents are exact
+EXP_ORDER = 7  # of the series that is exact to float32 up to ln(2) / 2
+EXPONENT_BIAS = 127  # of float32
+MANTISSA_BITS = 23
 
 
 class Statement(NamedTuple):
@@ -25,10 +30,15 @@ class Statement(NamedTuple):
     args: tuple[int, ...]  # earlier statements, by position
     dtype: torch.dtype | None = None
     wide: bool = False
-    detail: Any = None
+    detail: Any = None  # constants, whose number and meaning depend on `op`
+
+    @property
+    def result_type(self) -> torch.dtype:
+        assert self.dtype is not None, f"{self.op} has no result"
+        return self.dtype
 
 
-def _operator(op: str, reflected: bool = False) -> Any:
+def _operator(op: str, reflected: bool = False) -> Callable[[Value, Number], Value]:
     def method(self: Value, other: Number) -> Value:
         return self.k.binary(op, other, self) if reflected else self.k.binary(op, self, other)
 
@@ -41,21 +51,35 @@ class Value:
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
 
     def __init__(self, k: Trace, position: int) -> None:
-        self.k, self.position = k, position
-        dtype, self.wide = k.statements[position][2:4]
-        self.dtype: torch.dtype = dtype  # type: ignore[assignment]
+        self.k = k
+        self.position = position
+        self.dtype = k.statements[position].result_type
+        self.wide = k.statements[position].wide
         self.start: Value | None = None  # where the value is start + lane, which makes accesses contiguous
         self.literal: float | None = None
 
-    __add__, __radd__ = _operator("+"), _operator("+", True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
-    __floordiv__, __mod__ = _operator("//"), _operator("%")
-    __and__, __rand__ = _operator("&"), _operator("&", True)
-    __or__, __ror__ = _operator("|"), _operator("|", True)
-    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
-    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_operator, COMPARISONS)
+    __add__ = _operator("+")
+    __radd__ = _operator("+", reflected=True)
+    __sub__ = _operator("-")
+    __rsub__ = _operator("-", reflected=True)
+    __mul__ = _operator("*")
+    __rmul__ = _operator("*", reflected=True)
+    __truediv__ = _operator("/")
+    __rtruediv__ = _operator("/", reflected=True)
+    __floordiv__ = _operator("//")
+    __mod__ = _operator("%")
+    __and__ = _operator("&")
+    __rand__ = _operator("&", reflected=True)
+    __or__ = _operator("|")
+    __ror__ = _operator("|", reflected=True)
+    __lshift__ = _operator("<<")
+    __rshift__ = _operator(">>")
+    __lt__ = _operator("<")
+    __le__ = _operator("<=")
+    __gt__ = _operator(">")
+    __ge__ = _operator(">=")
+    __eq__ = _operator("==")  # type: ignore[assignment]
+    __ne__ = _operator("!=")  # type: ignore[assignment]
 
     def get(self) -> Value:
         return self
@@ -91,9 +115,9 @@ class Variable(Value):
         return self.k.emit("read", (self,), self.dtype, self.wide)
 
     def set(self, value: Number) -> None:
-        self.k.emit("write", (self, self.k.convert(value, self.dtype, self.wide)))
+        self.k.effect("write", (self, self.k.convert(value, self.dtype, self.wide)))
 
-    def __iadd__(self, other: Number) -> Variable:  # type: ignore[misc]
+    def __iadd__(self, other: Number) -> Variable:
         self.set(self + other)
         return self
 
@@ -102,7 +126,9 @@ class Pointer:
     """A tensor's memory, indexed flat. The index `i + k.lane` is contiguous; other wide ones gather."""
 
     def __init__(self, k: Trace, argument: int, dtype: torch.dtype) -> None:
-        self.k, self.argument, self.dtype = k, argument, dtype
+        self.k = k
+        self.argument = argument
+        self.dtype = dtype
 
     def _address(self, index: Number, mask: Value | None) -> tuple[str, list[Value]]:
         index = index.get() if isinstance(index, Value) else self.k.constant(index, torch.int64)
@@ -110,7 +136,8 @@ class Pointer:
         masks = [] if mask is None else [self.k.convert(mask, torch.bool, index.wide)]
         if index.start is not None:
             return "run", [index.start, *masks]
-        return ("spread" if index.wide else "one"), [index, *masks]
+        kind = "spread" if index.wide else "one"
+        return kind, [index, *masks]
 
     def load(self, index: Number, mask: Value | None = None) -> Value:
         """Zero where `mask` is false, and no memory is touched there. A single integer comes as int64."""
@@ -122,12 +149,12 @@ class Pointer:
     def store(self, index: Number, value: Number, mask: Value | None = None) -> None:
         kind, args = self._address(index, mask)
         value = self.k.convert(value, self.dtype, kind != "one")
-        self.k.emit("store", (value, *args), detail=(self.argument, kind))
+        self.k.effect("store", (value, *args), detail=(self.argument, kind))
 
     def prefetch(self, index: Value) -> None:
         """Ask a CPU for the cache line of this item, which need not exist. A GPU hides latency by itself."""
         if not self.k.triton:
-            self.k.emit("prefetch", (index * self.dtype.itemsize,), detail=(self.argument, "one"))
+            self.k.effect("prefetch", (index * self.dtype.itemsize,), detail=(self.argument, "one"))
 
     __getitem__ = load
     __setitem__ = store
@@ -137,7 +164,8 @@ class Trace:
     """The record of one kernel, and the operations that Python has no syntax for."""
 
     def __init__(self, lanes: int, triton: bool) -> None:
-        self.lanes, self.triton = lanes, triton
+        self.lanes = lanes
+        self.triton = triton
         self.statements: list[Statement] = []
         self._known: list[dict[Statement, Value]] = [{}]  # pure results, for each open block
         self.program = self.emit("program", (), torch.int64)
@@ -145,17 +173,24 @@ class Trace:
         self.lane.start = self.constant(0, torch.int64)
 
     def emit(
-        self, op: str, args: tuple[Value, ...], dtype: Any = None, wide: bool = False, detail: Any = None
+        self, op: str, args: tuple[Value, ...], dtype: torch.dtype, wide: bool = False, detail: object = None
     ) -> Value:
         self.statements.append(Statement(op, tuple(a.position for a in args), dtype, wide, detail))
         return Value(self, len(self.statements) - 1)
 
-    def _pure(self, op: str, args: tuple[Value, ...], dtype: Any, wide: bool, detail: Any = None) -> Value:
+    def effect(self, op: str, args: tuple[Value, ...] = (), detail: object = None) -> None:
+        """Record a statement that has no result."""
+        self.statements.append(Statement(op, tuple(a.position for a in args), detail=detail))
+
+    def _pure(
+        self, op: str, args: tuple[Value, ...], dtype: torch.dtype, wide: bool, detail: object = None
+    ) -> Value:
         key = Statement(op, tuple(a.position for a in args), dtype, wide, detail)
         for block in self._known:
             if key in block:
                 return block[key]
-        self._known[-1][key] = value = self.emit(op, args, dtype, wide, detail)
+        value = self.emit(op, args, dtype, wide, detail)
+        self._known[-1][key] = value
         return value
 
     def constant(self, number: float, dtype: torch.dtype) -> Value:
@@ -176,20 +211,28 @@ class Trace:
         dtype = torch.promote_types(values[0].dtype, values[-1].dtype) if values else torch.int64
         if not dtype.is_floating_point and any(isinstance(n, float) for n in numbers):
             dtype = torch.float64
-        return [self.convert(n, dtype, wide or any(v.wide for v in values)) for n in numbers]
+        wide = wide or any(value.wide for value in values)
+        return [self.convert(n, dtype, wide) for n in numbers]
 
     def binary(self, op: str, a: Number, b: Number) -> Value:
         a, b = (n.get() if isinstance(n, Value) else n for n in (a, b))
-        if (simple := self._simplify(op, a, b)) is not None:
+        simple = self._simplify(op, a, b)
+        if simple is not None:
             return simple
         x, y = self._alike(a, b)
         assert op != "/" or x.dtype.is_floating_point, "convert integers before dividing, or use //"
         result = self._pure(op, (x, y), torch.bool if op in COMPARISONS else x.dtype, x.wide)
         if op in ("+", "-") and not x.dtype.is_floating_point:
-            run, step = (b, a) if op == "+" and getattr(b, "start", None) is not None else (a, b)
-            if isinstance(run, Value) and run.start is not None and not getattr(step, "wide", False):
-                result.start = self.binary(op, run.start, step)
+            self._keep_contiguous(result, op, a, b)
         return result
+
+    def _keep_contiguous(self, result: Value, op: str, a: Number, b: Number) -> None:
+        """A contiguous index stays so when a single number is added or subtracted."""
+        if op == "+" and isinstance(b, Value) and b.start is not None:
+            a, b = b, a
+        is_single = not (isinstance(b, Value) and b.wide)
+        if isinstance(a, Value) and a.start is not None and is_single:
+            result.start = self.binary(op, a.start, b)
 
     def _simplify(self, op: str, a: Number, b: Number) -> Value | None:
         for x, y, right in ((a, b, True), (b, a, False)):
@@ -200,8 +243,10 @@ class Trace:
                 continue  # the result has another type than x
             if number == 0 and op in ("+", "-"):
                 return x if right or op == "+" else -x
-            if op == "*" and number in (0, 1, -1):
-                return self.constant(0, x.dtype) if number == 0 else x if number == 1 else -x
+            if op == "*" and number == 0:
+                return self.constant(0, x.dtype)
+            if op == "*" and number in (1, -1):
+                return x if number == 1 else -x
         return None
 
     def unary(self, op: str, value: Value) -> Value:
@@ -220,13 +265,15 @@ class Trace:
         if self.triton or value.dtype != torch.float32:
             return self.unary("exp", value)
         # LLVM would call libm once a lane. Here exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, to about 1 ulp.
-        x = self.where(value < -87.0, -87.0, self.where(value > 88.0, 88.0, value))
+        least, most = EXP_RANGE
+        x = self.where(value < least, least, self.where(value > most, most, value))
         n = self.floor(x * (1 / math.log(2)) + 0.5)
-        r = (x - n * 0.693359375) - n * (math.log(2) - 0.693359375)
-        series: Any = 0.0
-        for order in range(7, -1, -1):
+        r = (x - n * LN2_HIGH) - n * (math.log(2) - LN2_HIGH)
+        series: Number = 0.0
+        for order in range(EXP_ORDER, -1, -1):
             series = series * r + 1 / math.factorial(order)
-        return series * self.bitcast((n.to(torch.int32) + 127) << 23, torch.float32)
+        power_bits = (n.to(torch.int32) + EXPONENT_BIAS) << MANTISSA_BITS
+        return series * self.bitcast(power_bits, torch.float32)
 
     def bitcast(self, value: Value, dtype: torch.dtype) -> Value:
         return self._pure("bitcast", (value.get(),), dtype, value.wide)
@@ -274,23 +321,22 @@ class Trace:
     def compress(self, target: Pointer, start: Value, value: Value, mask: Value) -> None:
         """Store the lanes that `mask` keeps one after another from `start`."""
         args = (self.convert(value, target.dtype, True), start.get(), mask.get())
-        self.emit("store", args, detail=(target.argument, "compress"))
+        self.effect("store", args, detail=(target.argument, "compress"))
 
     def barrier(self) -> None:
         """Needed on a GPU between a store and another lane's load of the same item, in either order."""
-        self.emit("barrier", ())
+        self.effect("barrier")
 
     def variable(self, value: Number, dtype: torch.dtype, wide: bool = False) -> Variable:
-        return Variable(
-            self, self.emit("variable", (self.convert(value, dtype, wide),), dtype, wide).position
-        )
+        first = self.convert(value, dtype, wide)
+        return Variable(self, self.emit("variable", (first,), dtype, wide).position)
 
     @contextmanager
     def _block(self) -> Iterator[None]:
         self._known.append({})
         yield
         self._known.pop()
-        self.emit("end", ())
+        self.effect("end")
 
     def range(self, start: Number, stop: Number, step: int = 1, overlap: int = 1) -> Iterator[Value]:
         """A run-time loop with a positive step. Only variables carry values out of it.
@@ -305,6 +351,6 @@ class Trace:
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         """A run-time branch on a single value."""
-        self.emit("when", (self.convert(condition, torch.bool, False),))
+        self.effect("when", (self.convert(condition, torch.bool, False),))
         with self._block():
             yield
