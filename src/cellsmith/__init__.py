@@ -51,8 +51,8 @@ __all__ = [
 
 if TYPE_CHECKING:  # editors and type checkers see each name, and no name besides
     from cellsmith.atoms.calculator import Calculator
-    from cellsmith.atoms.elastic import elastic
-    from cellsmith.atoms.relax import evaluate, relax, relax_stream
+    from cellsmith.atoms.calls import evaluate, relax, relax_stream
+    from cellsmith.atoms.studies.elastic import elastic
     from cellsmith.core.errors import InputError, NotConverged
     from cellsmith.core.ranks import join
     from cellsmith.core.trust import UntrustedGPU

@@ -196,7 +196,8 @@ def _solve(
     """out = P^-1 v. In both, a cell's rows are its strain times its atoms."""
     with k.when(active[k.program]):
         hessian = _Hessian(k, network, freedom, rows)
-        for (item, exists), factor in zip(items(k, rows), (1, hessian.size), strict=True):
+        factors: tuple[float | Value, ...] = (1, hessian.size)
+        for (item, exists), factor in zip(items(k, rows), factors, strict=True):
             iterates.r.store(item, v.load(item, exists) * factor, exists)
             iterates.x.store(item, 0, exists)
             iterates.p.store(item, 0, exists)
