@@ -49,9 +49,12 @@ def test_the_audit_catches_a_planted_wait(model, monkeypatch, plant):
 
 def two_steps():
     """The interpreter is slow, so the model is a tiny SevenNet, and the atoms have few neighbours."""
-    tiny = cellsmith.load_model(os.environ["TINY_CHECKPOINT"], "cpu")
+    tiny = os.environ["TINY_CHECKPOINT"]
     crystal = Atoms("SiO", [(0, 0, 0), (0.7, 0.9, 1.1)], cell=[2.7, 6, 6], pbc=True)
-    results = cellsmith.relax(crystal, tiny, steps=2, fmax=1e-6, cell="free")
+    # In single precision, the springs' rough solves magnify rounding 1,000 times.
+    results = cellsmith.relax(
+        crystal, tiny, steps=2, fmax=1e-6, cell="free", device="cpu", precision="double"
+    )
     results += cellsmith.relax(crystal, cellsmith.Morse(r0=1.3, device="cpu"), optimizer="fire", steps=1)
     return np.concatenate(
         [np.ravel(x) for a in results for x in (a.positions, a.cell, *a.calc.results.values())]
@@ -61,7 +64,7 @@ def two_steps():
 def test_triton_path(tmp_path, monkeypatch):
     path = random_sevennet(tmp_path / "tiny.pth", cutoff=3.0, num_convolution_layer=2, is_parity=False)
     monkeypatch.setenv("TINY_CHECKPOINT", str(path))
-    np.testing.assert_allclose(interpret(two_steps, tmp_path), two_steps(), rtol=1e-4, atol=5e-5)
+    np.testing.assert_allclose(interpret(two_steps, tmp_path), two_steps(), rtol=1e-8, atol=1e-8)
     expected = {"search", "convolve", "convolve_back", "linear", "forces", "deform", "solve", "sweep", "part"}
     assert expected <= compile_all(tmp_path)
 
