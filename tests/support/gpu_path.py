@@ -1,8 +1,9 @@
 """Runs the Triton path without a GPU: in the interpreter, and through the compiler for both vendors."""
 
-import importlib.util
+import json
 import os
 import pickle
+import re
 import runpy
 import subprocess
 import sys
@@ -30,19 +31,16 @@ def compile_all(folder):
     """Compile each kernel that `interpret` ran for sm_90 and gfx942. Return the kernels' names."""
     from triton.backends.compiler import GPUTarget
 
-    from cellsmith.core.kernels.triton_backend import compile_for
+    from cellsmith.core.kernels.triton_backend import compile_sources
 
-    names = set()
-    for path in sorted((folder / "triton").glob("*.py")):
-        spec = importlib.util.spec_from_file_location(path.stem, path)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        for target in TARGETS:
-            binary = compile_for(module, GPUTarget(*target))
-            assert binary.metadata.num_warps * target[2] <= max(module.LANES, target[2]), "a lane runs twice"
-            assert binary.asm["cubin" if target[0] == "cuda" else "hsaco"], path.name
-        names.add(path.stem.rpartition("_")[0])
-    return names
+    sources = {path.stem: path.read_text() for path in (folder / "triton").glob("*.py")}
+    for target in (GPUTarget(*card) for card in TARGETS):
+        for name, stored in compile_sources(sources, target).items():
+            metadata, binary = stored.split(b"\n", 1)
+            lanes = int(re.search(r"LANES = (\d+)", sources[name])[1])
+            assert binary.startswith(b"\x7fELF"), name
+            assert json.loads(metadata)["num_warps"] <= max(lanes // target.warp_size, 1), "a lane runs twice"
+    return {name.rpartition("_")[0] for name in sources}
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _capture(step: Callable[[], None], where: torch.device) -> torch.cuda.CUDAGraph:
+def _capture(step: Callable[[], object], where: torch.device) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(where), _no_collection():
         stream = torch.cuda.Stream()
@@ -144,6 +144,8 @@ class DeviceLoop:
             return _capture(self.step, self.where)
         except RuntimeError as error:
             self.replayed = False
+            with suppress(RuntimeError):  # PyTorch makes no random numbers until a capture has ended well
+                _capture(self.watched[0].clone, self.where)
             cause = str(error).strip().splitlines()[0]
             message = f"a step could not be captured as a graph, so it runs more slowly ({cause})"
             warnings.warn(message, NotCaptured, stacklevel=1)

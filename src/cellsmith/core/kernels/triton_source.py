@@ -1,10 +1,10 @@
 """Writes a trace as Triton source, with one line for each statement."""
 
-from typing import Any
-
 import torch
 
 from cellsmith.core.kernels.trace import Statement, Trace
+
+Kinds = tuple[torch.dtype | type, ...]  # of a launch's arguments: a tensor's type of item, int or float
 
 EXPRESSIONS = {
     "program": "tl.program_id(0).to(tl.int64)",
@@ -21,12 +21,18 @@ EXPRESSIONS = {
     "variable": "{0}",
     "read": "{0}",
 } | {name: f"tl.{name}({{0}})" for name in ("abs", "sqrt", "floor", "exp", "log")}
-SIGNATURES = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bool: "*i1", int: "i64", float: "i64"}
+POINTERS = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bool: "*i1"}
 UNMOVABLE = ("loop", "load", "read", "variable")  # no compiler lifts these out of their block
 
 
 def _type(dtype: torch.dtype | None) -> str:
     return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch", "tl")
+
+
+def _argument_type(kind: torch.dtype | type) -> str:
+    if not isinstance(kind, torch.dtype):
+        return "i64"
+    return POINTERS.get(kind) or f"*{'i' if kind.is_signed else 'u'}{8 * kind.itemsize}"
 
 
 def _depths(statements: list[Statement]) -> list[int]:
@@ -163,10 +169,10 @@ class _Writer:
         return self.lines
 
 
-def source(name: str, trace: Trace, kinds: tuple[Any, ...]) -> str:
+def source(name: str, trace: Trace, kinds: Kinds) -> str:
     """A module with the kernel `name`, also called `entry`, and the SIGNATURE and LANES that compile it."""
     arguments = [f"a{i}" for i in range(len(kinds))]
-    types = [SIGNATURES.get(k) or f"*{'i' if k.is_signed else 'u'}{8 * k.itemsize}" for k in kinds]
+    types = map(_argument_type, kinds)
     lines = [
         "import triton\nimport triton.language as tl\n",
         f"SIGNATURE = {dict(zip(arguments, types, strict=True))}",
