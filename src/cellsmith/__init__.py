@@ -13,6 +13,7 @@ _HOMES = {
     "load_model": "potentials.loading",
     "LennardJones": "potentials.pairs",
     "Morse": "potentials.pairs",
+    "Sum": "potentials.sums",
     "evaluate": "atoms.calls",
     "relax": "atoms.calls",
     "relax_stream": "atoms.calls",
@@ -37,6 +38,7 @@ __all__ = [
     "MissedTarget",
     "Morse",
     "NotConverged",
+    "Sum",
     "UntrustedGPU",
     "design",
     "elastic",
@@ -58,6 +60,7 @@ if TYPE_CHECKING:  # editors and type checkers see each name, and no name beside
     from cellsmith.core.trust import UntrustedGPU
     from cellsmith.potentials.loading import load_model
     from cellsmith.potentials.pairs import LennardJones, Morse
+    from cellsmith.potentials.sums import Sum
     from cellsmith.topology.derivatives import DesignProblem
     from cellsmith.topology.design import MissedTarget, design
     from cellsmith.topology.files.export import export

@@ -73,7 +73,7 @@ def generate_sevennet_0():
     with mock.patch.object(
         kernel, "__call__", lambda k, _, *a, call=kernel.__call__, **kw: call(k, 0, *a, **kw)
     ):
-        Stepper(cellsmith.load_model(device="cpu"), SINGLE_POINT, 12, 32, Timers()).model()
+        Stepper(cellsmith.load_model(device="cpu"), SINGLE_POINT, 12, 32, Timers())
 
 
 def test_sevennet_0_compiles(tmp_path):

@@ -20,7 +20,7 @@ from cellsmith.atoms.placement import expected_calls, placed, sized
 from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
 from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.core.keywords import known_keywords
-from cellsmith.potentials.batch import Potential
+from cellsmith.potentials.potential import Potential
 
 Item = Atoms | files.Unreadable
 UNFINISHED = {"failed": "failed", "step_limit": "did not converge"}

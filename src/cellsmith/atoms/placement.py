@@ -16,10 +16,10 @@ from cellsmith.atoms.driver.runner import Runner
 from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.trust import Trial, place, too_small
-from cellsmith.potentials.adapters import as_potential
-from cellsmith.potentials.batch import Potential
+from cellsmith.potentials.choosing import as_potential
 from cellsmith.potentials.engine.model import Model
 from cellsmith.potentials.pairs import Morse
+from cellsmith.potentials.potential import Potential
 
 CALL_SECONDS = 8e-5  # of one core for one atom, with the default model
 PRECON_CALLS, OTHER_CALLS = 6, 25  # of a typical relaxation
@@ -62,9 +62,10 @@ def _relax(optimizer: str, device: Device) -> list[np.ndarray]:
 def trials(potential: Potential, settings: Settings) -> list[Trial]:
     """An optimizer is tried on a pair potential. On a model's surface, rounding could lead it astray."""
     found = [Trial(f"relaxing with {settings.optimizer}", partial(_relax, settings.optimizer))]
-    if isinstance(potential, Model):
-        name = " ".join(value[:24] for value in potential.describe().values())
-        found.append(Trial(f"the model {name}", partial(_evaluate, potential)))
+    for term in potential.terms:
+        if isinstance(term, Model):
+            name = " ".join(str(value)[:24] for value in term.describe().values())
+            found.append(Trial(f"the model {name}", partial(_evaluate, term)))
     return found
 
 

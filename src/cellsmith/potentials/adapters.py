@@ -8,8 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from copy import deepcopy
 from dataclasses import fields
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,12 +17,12 @@ from ase.calculators.calculator import PropertyNotImplementedError, all_properti
 from ase.geometry import complete_cell
 from torch import Tensor
 
-from cellsmith.core.device import Device, choose_device
+from cellsmith.core.device import PRECISIONS, choose_device
 from cellsmith.core.errors import InputError
-from cellsmith.potentials.batch import Batch, Potential, Status
+from cellsmith.potentials.batch import Batch, OutsideResults, Status
 from cellsmith.potentials.extras import Extras, atom_extras, same_extras, system_extras
-from cellsmith.potentials.loading import load_model
 from cellsmith.potentials.neighbours import Neighbours
+from cellsmith.potentials.potential import Potential, Term
 
 OTHER_RESULTS = [name for name in all_properties if name not in ("energy", "forces", "stress")]
 
@@ -38,21 +37,29 @@ class Structures(NamedTuple):
     pbc: Tensor  # [structures, 3]
 
 
-class Outside(Potential):
+class Outside(Term):
+    """It asks for no list, since the model makes its own. `model` is another library's object."""
+
     on_device = False
-    cutoff = 5.0  # of the list that finds overlaps and bonds; the model makes its own
     bytes_per_edge = 100_000  # a guess that suits e3nn models; the batch shrinks if memory runs out
 
-    def __init__(self, model: Any, device: Any) -> None:
-        self.model, self.name = model, getattr(model, "__name__", type(model).__name__)
+    def __init__(self, model: Any, device: str | torch.device) -> None:
+        self.model = model
+        self.name = getattr(model, "__name__", type(model).__name__)
         self.device = choose_device(device, "double")
+
+    def on_cpu(self) -> "Outside":
+        if self.device.where.type != "cpu":
+            raise InputError(f"{self.name} is on {self.device.where}, and only its maker can move it")
+        return self
 
     def group(self, batch: Batch, slot: int) -> Hashable:
         """Structures of one group are computed together."""
         return None
 
     @abstractmethod
-    def compute(self, batch: Batch, slots: list[int]) -> None: ...
+    def compute(self, batch: Batch, slots: list[int]) -> None:
+        """Add to the results of these slots. If the model raises, nothing has been added."""
 
     def bind(self, batch: Batch, neighbours: Neighbours) -> Callable[[], None]:
         def attempt(slots: list[int]) -> None:
@@ -67,7 +74,8 @@ class Outside(Potential):
                     attempt(slots[1::2])
                 else:
                     batch.reasons[slots[0]] = f"{self.name} raised {type(error).__name__}: {error}"
-                    batch.status[slots[0]], batch.active[slots[0]] = Status.REFUSED, False
+                    batch.status[slots[0]] = Status.REFUSED
+                    batch.active[slots[0]] = False
 
         def call() -> None:
             groups = defaultdict(list)
@@ -96,8 +104,26 @@ class TorchModel(Outside):
         super().__init__(model, getattr(model, "device", "cpu" if first is None else first.device))
         self.dtype = getattr(model, "dtype", torch.float64 if first is None else first.dtype)
 
+    @property
+    def precision(self) -> str | None:
+        names = {dtype: name for name, dtype in PRECISIONS.items()}
+        return names.get(self.dtype, str(self.dtype).removeprefix("torch."))
+
     def predict(self, structures: Structures, sources: list[Atoms]) -> dict[str, Tensor]:
         return self.model(structures)
+
+    def _checked(self, out: object, batch: Batch, slots: list[int], atoms: int) -> dict[str, Tensor]:
+        """The model's answer. Stress may be missing, and is then NaN, unless a cell moves."""
+        answer = dict(out) if isinstance(out, dict) else {}
+        shapes = {"energy": (len(slots),), "forces": (atoms, 3), "stress": (len(slots), 3, 3)}
+        if answer.get("stress") is None and not batch.strained[slots].any():
+            answer["stress"] = torch.full(shapes["stress"], torch.nan)
+        for key, shape in shapes.items():
+            if getattr(answer.get(key), "shape", None) != shape:
+                raise InputError(f"{self.name} must return a dict whose {key!r} is a tensor of shape {shape}")
+        if getattr(answer.get("energies"), "shape", None) == (atoms,):
+            shapes["energies"] = (atoms,)
+        return {key: answer[key].detach().to(self.device.where, torch.float64) for key in shapes}
 
     def compute(self, batch: Batch, slots: list[int]) -> None:
         where = self.device.where
@@ -115,21 +141,14 @@ class TorchModel(Outside):
             cells.to(self.dtype),
             torch.tensor(pbc, device=where),
         )
-        out = self.predict(structures, sources)
-        shapes = {"energy": (len(slots),), "forces": (len(rows), 3), "stress": (len(slots), 3, 3)}
-        if isinstance(out, dict) and out.get("stress") is None and not batch.strained[slots].any():
-            out = out | {"stress": torch.full(shapes["stress"], torch.nan)}
-        for key, shape in shapes.items():
-            if not isinstance(out, dict) or getattr(out.get(key), "shape", None) != shape:
-                raise InputError(f"{self.name} must return a dict whose {key!r} is a tensor of shape {shape}")
-        energy, forces, stress = (out[key].detach().to(where, torch.float64) for key in shapes)
-        batch.energy[slots] = energy
-        batch.forces[rows] = forces
-        batch.virial[slots] = torch.where(volumes > 0, stress * volumes, 0.0)
-        if getattr(out.get("energies"), "shape", None) == (len(rows),):
-            shares = out["energies"].detach().to("cpu", torch.float64, copy=True).split(sizes)
-            for slot, share in zip(slots, shares, strict=True):
-                batch.extras[slot] = {"energies": share.numpy()}
+        answer = self._checked(self.predict(structures, sources), batch, slots, len(rows))
+        batch.energy[slots] += answer["energy"]
+        batch.forces[rows] += answer["forces"]
+        batch.virial[slots] += torch.where(volumes > 0, answer["stress"] * volumes, 0.0)
+        if "energies" in answer:
+            shares = answer["energies"].to("cpu", copy=True).split(sizes)
+            for slot, energy, share in zip(slots, answer["energy"].tolist(), shares, strict=True):
+                batch.outside_results[slot, self] = OutsideResults(energy, {"energies": share.numpy()})
 
 
 class TorchSimModel(TorchModel):
@@ -169,6 +188,10 @@ class AseCalculator(Outside):
     def __init__(self, calculator: Any) -> None:
         super().__init__(calculator, "cpu")
 
+    @property
+    def precision(self) -> None:
+        """A calculator does not tell."""
+
     def group(self, batch: Batch, slot: int) -> Hashable:
         return slot
 
@@ -201,17 +224,22 @@ class AseCalculator(Outside):
             virial = self._virial(atoms)
         if virial is None and strained:
             raise InputError(f"{self.name} gives no stress, so the cell cannot move; use cell='fixed'")
-        batch.forces[rows] = torch.tensor(atoms.get_forces())
-        batch.energy[slot] = float(atoms.get_potential_energy())
+        forces = torch.tensor(atoms.get_forces())
+        energy = float(atoms.get_potential_energy())
         results = getattr(self.model, "results", {})
         if virial is None and "stress" in results:  # it came unasked
             virial = self._virial(atoms)
-        batch.virial[slot] = torch.nan if virial is None else torch.tensor(virial)
-        batch.extras[slot] = {name: deepcopy(results[name]) for name in OTHER_RESULTS if name in results}
+        others = {name: deepcopy(results[name]) for name in OTHER_RESULTS if name in results}
+        batch.forces[rows] += forces
+        batch.energy[slot] += energy
+        batch.virial[slot] += torch.nan if virial is None else torch.tensor(virial)
+        batch.outside_results[slot, self] = OutsideResults(energy, others)
 
 
-def _adapt(model: Any) -> Potential:
-    if isinstance(own := getattr(model, "potential", model), Potential):
+def adapt(model: object) -> Potential:
+    """A potential as it is, a `cellsmith.Calculator`'s own, or an adapter around another library's model."""
+    own = getattr(model, "potential", model)
+    if isinstance(own, Potential):
         return own
     if hasattr(model, "get_forces") and not hasattr(model, "positions"):
         return AseCalculator(model)
@@ -223,48 +251,3 @@ def _adapt(model: Any) -> Potential:
         f"a {type(model).__name__} is not a model; give a name, the result of load_model, "
         "an ASE calculator, a TorchSim model or a batched PyTorch model"
     )
-
-
-def _refuse_conflicts(
-    potential: Potential, device: str | torch.device | Device | None, precision: str | None, head: str | None
-) -> None:
-    """An object has its device, precision and head already. A value that is given must agree."""
-
-    def refuse(option: str, value: object, fact: str) -> NoReturn:
-        raise InputError(
-            f"{option}={value!r} cannot be honoured: {potential.name} {fact}. "
-            f"Choose the {option} where the model is made, or give the model by its name or file"
-        )
-
-    opaque = isinstance(potential, AseCalculator)
-    if device is not None and str(device).strip().lower() != "auto":
-        if opaque:
-            refuse("device", device, "is an ASE calculator, which has its own")
-        if choose_device(device).where != potential.device.where:
-            refuse("device", device, f"is on {potential.device.where}")
-    if precision is not None:
-        if opaque:
-            refuse("precision", precision, "is an ASE calculator, which has its own")
-        dtype = potential.dtype if isinstance(potential, TorchModel) else potential.device.dtype
-        if choose_device("cpu", precision).dtype != dtype:
-            refuse("precision", precision, f"computes in {str(dtype).removeprefix('torch.')}")
-    if head is not None:
-        own = potential.describe().get("head")
-        if own is None:
-            refuse("head", head, "has no heads that cellsmith can choose from")
-        if str(head).lower() != own.lower():
-            refuse("head", head, f"was loaded with the head {own}")
-
-
-def as_potential(
-    model: Any,
-    device: str | torch.device | Device | None = None,
-    precision: str | None = None,
-    head: str | None = None,
-) -> Potential:
-    """Whatever `relax` takes as a model. A name or a file is loaded, by default in single precision."""
-    if isinstance(model, str | Path):
-        return load_model(model, device, "single" if precision is None else precision, head)
-    potential = _adapt(model)
-    _refuse_conflicts(potential, device, precision, head)
-    return potential

@@ -4,87 +4,103 @@ With G = dE/dv on the edge v from atom i to atom j, F_i gains G, F_j loses it, a
 Each atom fetches what its neighbours owe it, so there are no atomic additions and the order is fixed.
 """
 
+from typing import Generic, NamedTuple
+
 import torch
 
-from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.kernels.launch import Array, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.potentials.batch import Batch, span
-from cellsmith.potentials.neighbours import Neighbours
+from cellsmith.core.kernels.walks import span
+from cellsmith.potentials.batch import Batch, Membership, Observables
+from cellsmith.potentials.neighbours import EdgeLists, Neighbours
+
+
+class Contribution(NamedTuple, Generic[Array]):
+    """Of one term."""
+
+    energies: Array  # [atoms]
+    gradients: Array  # [atoms, 3, width]
+    virials: Array  # [atoms, 9]
+
+
+def _owed(
+    k: Trace, gradients: Pointer, edges: EdgeLists[Pointer, Value], atom: Value, own: Value
+) -> list[Value]:
+    """The gradient on the reverse of the atom's edge `own`, in one of the lanes."""
+    other = edges.partners[own]
+    code = (-edges.images[own]).to(torch.int32)
+    owed = [k.variable(0, gradients.dtype, wide=True) for _ in range(3)]
+    for edge, exists in edges.of(k, other):
+        reverse = exists & (edges.partners[edge] == atom.to(torch.int32)) & (edges.images[edge] == code)
+        for a in range(3):
+            owed[a] += gradients.load(edges.component(other, edge, a), reverse)
+    return list(owed)
 
 
 @kernel
 def _forces(
     k: Trace,
-    forces: Pointer,
-    virials: Pointer,
-    gradients: Pointer,
-    counts: Pointer,
-    index: Pointer,
-    images: Pointer,
-    vectors: Pointer,
-    slot: Pointer,
-    active: Pointer,
-    width: Value,
+    total: Observables[Pointer],
+    term: Contribution[Pointer],
+    edges: EdgeLists[Pointer, Value],
+    members: Membership[Pointer],
 ) -> None:
     atom = k.program
-    with k.when(active[slot[atom]]):
+    with k.when(members.active[members.slot[atom]]):
         force = [k.variable(0, torch.float64, wide=True) for _ in range(3)]
         virial = [k.variable(0, torch.float64, wide=True) for _ in range(9)]
-        for edge, exists in span(k, 3 * atom * width, counts[atom]):
+        for edge, exists in edges.of(k, atom):
+            vector = edges.vector(atom, edge, exists)
             for a in range(3):
-                gradient = gradients.load(edge + a * width, exists).to(torch.float64)
+                gradient = term.gradients.load(edges.component(atom, edge, a), exists).to(torch.float64)
                 force[a] += gradient
                 for b in range(3):
-                    virial[3 * a + b] += gradient * vectors.load(edge + b * width, exists)
-        for own in k.range(atom * width, atom * width + counts[atom]):
-            other, code = index[own], (-images[own]).to(torch.int32)
-            owed = [k.variable(0, gradients.dtype, wide=True) for _ in range(3)]
-            for edge, exists in span(k, other * width, counts[other]):
-                reverse = exists & (index[edge] == atom.to(torch.int32)) & (images[edge] == code)
-                for a in range(3):
-                    owed[a] += gradients.load(edge + (2 * other + a) * width, reverse)
-            for a in range(3):
-                force[a] += -owed[a]
+                    virial[3 * a + b] += gradient * vector[b]
+        for own in edges.each(k, atom):
+            for a, owed in enumerate(_owed(k, term.gradients, edges, atom, own)):
+                force[a] += -owed
+        energy = total.energies[atom] + term.energies[atom]
+        sums = [total.forces[3 * atom + a] + k.sum(force[a]) for a in range(3)]
+        k.barrier()
+        total.energies[atom] = energy
         for a in range(3):
-            forces[3 * atom + a] = k.sum(force[a])
+            total.forces[3 * atom + a] = sums[a]
             for b in range(3):
-                virials[9 * atom + 3 * a + b] = 0.5 * k.sum(virial[3 * a + b] + virial[3 * b + a])
+                term.virials[9 * atom + 3 * a + b] = 0.5 * k.sum(virial[3 * a + b] + virial[3 * b + a])
 
 
 @kernel
 def _totals(
-    k: Trace,
-    energy: Pointer,
-    virial: Pointer,
-    energies: Pointer,
-    virials: Pointer,
-    starts: Pointer,
-    sizes: Pointer,
-    active: Pointer,
+    k: Trace, total: Observables[Pointer], term: Contribution[Pointer], members: Membership[Pointer]
 ) -> None:
     slot = k.program
-    with k.when(active[slot]):
-        sums = [k.variable(0, torch.float64, wide=True) for _ in range(10)]
-        for atom, exists in span(k, starts[slot], sizes[slot]):
-            sums[9] += energies.load(atom, exists)
+    with k.when(members.active[slot]):
+        energy = k.variable(0, torch.float64, wide=True)
+        virial = [k.variable(0, torch.float64, wide=True) for _ in range(9)]
+        for atom, exists in span(k, members.start[slot], members.size[slot]):
+            energy += term.energies.load(atom, exists)
             for i in range(9):
-                sums[i] += virials.load(9 * atom + i, exists)
-        energy[slot] = k.sum(sums[9])
+                virial[i] += term.virials.load(9 * atom + i, exists)
+        new_energy = total.energy[slot] + k.sum(energy)
+        new_virial = [total.virial[9 * slot + i] + k.sum(virial[i]) for i in range(9)]
+        k.barrier()
+        total.energy[slot] = new_energy
         for i in range(9):
-            virial[9 * slot + i] = k.sum(sums[i])
+            total.virial[9 * slot + i] = new_virial[i]
 
 
 class Assembly:
-    """A potential fills `energies` and `gradients`, then calls this."""
+    """A term fills `energies` and `gradients`, then calls this to add them to the batch's observables."""
 
     def __init__(self, batch: Batch, neighbours: Neighbours) -> None:
-        self.batch, self.neighbours = batch, neighbours
-        self.energies = batch.energies
+        self.energies = torch.zeros_like(batch.energies)
         self.gradients = torch.zeros_like(neighbours.vectors)
-        self._virials = batch.device.zeros(batch.atoms, 9, dtype=torch.float64)
+        virials = batch.device.zeros(batch.atoms, 9, dtype=torch.float64)
+        term = Contribution(self.energies, self.gradients, virials)
+        total = batch.observables
+        self._forces = _forces.bind(batch.atoms, total, term, neighbours.edges, batch.members, threaded=None)
+        self._totals = _totals.bind(batch.slots, total, term, batch.members, threaded=None)
 
     def __call__(self) -> None:
-        b, n = self.batch, self.neighbours
-        lists = (n.counts, n.index, n.images, n.vectors)
-        _forces(b.atoms, b.forces, self._virials, self.gradients, *lists, b.slot, b.active, n.width)
-        _totals(b.slots, b.energy, b.virial, self.energies, self._virials, b.start, b.size, b.active)
+        self._forces()
+        self._totals()

@@ -4,22 +4,15 @@ A batch has a fixed number of atom rows and of slots. A slot holds one structure
 rows. Row and slot numbers never enter a result, so a structure does not depend on its batch-mates.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import Generic, NamedTuple
 
-import numpy as np
 import torch
+from ase import Atoms
+from torch import Tensor
 
 from cellsmith.core.device import Device
-from cellsmith.core.kernels.launch import blocks
-from cellsmith.core.kernels.trace import Number, Trace, Value
-
-if TYPE_CHECKING:
-    from ase import Atoms
-
-    from cellsmith.potentials.neighbours import Neighbours
+from cellsmith.core.kernels.launch import Array, blocks
 
 TILE = 12  # atoms that share one pass over a weight matrix; rows come in whole tiles
 CLOSEST = 0.4  # A. Closer atoms overlap: H2 has 0.74, and no model is trained there
@@ -27,74 +20,84 @@ COINCIDENT = 0.05  # A. Closer atoms are one atom that was listed twice, and are
 
 
 class Status(IntEnum):
+    """Those after DONE are faults. How a structure came to be done is for its method to say."""
+
     EMPTY = 0
     RUNNING = 1
-    CONVERGED = 2
-    STEP_LIMIT = 3
-    OVERLAP = 4
-    COLLAPSED = 5
-    EXPLODED = 6
-    NOT_FINITE = 7
-    REFUSED = 8  # by an outside model, which left its reason in `Batch.reasons`
-    ISOLATED = 9  # its cell is free, and it came to rest with an atom that has no neighbour
+    DONE = 2
+    OVERLAP = 3
+    COLLAPSED = 4
+    EXPLODED = 5
+    NOT_FINITE = 6
+    REFUSED = 7  # by an outside model, which left its reason in `Batch.reasons`
+
+
+class Membership(NamedTuple, Generic[Array]):
+    """Which rows belong to which slot, and what each slot is doing."""
+
+    slot: Array  # of each row
+    start: Array
+    size: Array
+    status: Array
+    active: Array
+
+
+class Observables(NamedTuple, Generic[Array]):
+    """What the terms of a potential add to."""
+
+    energy: Array
+    energies: Array
+    forces: Array
+    virial: Array
+
+
+class OutsideResults(NamedTuple):
+    """What an outside model gave for one structure."""
+
+    energy: float
+    others: dict[str, object]  # by ASE's names, such as magmoms
 
 
 class Batch:
+    """Kernels are bound to these tensors, so they are filled in place and never replaced."""
+
     def __init__(self, device: Device, atoms: int, slots: int) -> None:
-        self.device, self.atoms, self.slots = device, blocks(atoms, TILE) * TILE, slots + 1
-        atoms, slots = self.atoms, self.slots  # slot 0 stays empty, and owns the rows that are not in use
-        f64, i64 = torch.float64, torch.int64
-        self.slot = device.zeros(atoms, dtype=i64)
-        self.numbers = device.zeros(atoms, dtype=i64)
-        self.positions = device.zeros(atoms, 3, dtype=f64)
-        self.start = device.zeros(slots, dtype=i64)
-        self.size = device.zeros(slots, dtype=i64)
-        self.cell = device.zeros(slots, 3, 3, dtype=f64)
-        self.lattice = device.zeros(slots, 3, 3, dtype=f64)  # from `search_lattice`, strained with the cell
-        self.strained = device.zeros(slots, dtype=torch.bool)  # the cell may move
-        self.status = device.zeros(slots, dtype=i64)
-        self.active = device.zeros(slots, dtype=torch.bool)  # running, and its neighbours fit this step
-        self.opening = device.zeros(slots, dtype=torch.bool)  # it is being opened up, so atoms may overlap
-        # A potential writes these for active slots, and leaves the others as they are.
-        self.energy = device.zeros(slots, dtype=f64)
-        self.energies = device.zeros(atoms, dtype=f64)  # each atom's share, where the potential has one
-        self.forces = device.zeros(atoms, 3, dtype=f64)
-        self.virial = device.zeros(slots, 3, 3, dtype=f64)  # dE/dstrain = stress x volume
+        self.device = device
+        self.atoms = blocks(atoms, TILE) * TILE
+        self.slots = slots + 1  # slot 0 stays empty, and owns the rows that are not in use
+
+        def per_atom(dtype: torch.dtype, *shape: int) -> Tensor:
+            return device.zeros(self.atoms, *shape, dtype=dtype)
+
+        def per_slot(dtype: torch.dtype, *shape: int) -> Tensor:
+            return device.zeros(self.slots, *shape, dtype=dtype)
+
+        self.slot = per_atom(torch.int64)
+        self.numbers = per_atom(torch.int64)
+        self.positions = per_atom(torch.float64, 3)
+        self.start = per_slot(torch.int64)
+        self.size = per_slot(torch.int64)
+        self.cell = per_slot(torch.float64, 3, 3)
+        self.lattice = per_slot(torch.float64, 3, 3)  # from `search_lattice`, strained with the cell
+        self.strained = per_slot(torch.bool)  # the cell may move
+        self.status = per_slot(torch.int64)
+        self.active = per_slot(torch.bool)  # running, and its neighbours fit this step
+        self.opening = per_slot(torch.bool)  # it is being opened up, so atoms may overlap
+        # An evaluation writes these for active slots, and leaves the others as they are.
+        self.energy = per_slot(torch.float64)
+        self.energies = per_atom(torch.float64)  # each atom's share of the terms that are on the device
+        self.forces = per_atom(torch.float64, 3)
+        self.virial = per_slot(torch.float64, 3, 3)  # dE/dstrain = stress x volume
         # On the host, for outside models.
         self.sources: dict[int, Atoms] = {}
         self.reasons: dict[int, str] = {}
-        self.extras: dict[int, dict[str, Any]] = {}  # their other results, such as magnetic moments
+        self.outside_results: dict[tuple[int, object], OutsideResults] = {}  # by slot and term
         self.reports_stress = True  # false where stress is wanted only to move a cell
 
+    @property
+    def members(self) -> Membership[Tensor]:
+        return Membership(self.slot, self.start, self.size, self.status, self.active)
 
-def span(k: Trace, start: Number, count: Number) -> Iterator[tuple[Value, Value]]:
-    """In a kernel, walk `count` items from `start` a lane each. Yield their index, and which lanes exist."""
-    for first in k.range(0, count, k.lanes):
-        yield first + start + k.lane, k.lane < k.convert(count - first, torch.int32, False)
-
-
-class Potential(ABC):
-    """Energy, forces and virial of a batch."""
-
-    name: str
-    device: Device
-    cutoff: float
-    on_device = True  # false where a call makes the host wait, so that a step cannot be a graph
-    learned = False  # then it has holes at very short distances
-    bytes_per_atom = 0
-    bytes_per_edge = 0
-
-    def admit(self, numbers: np.ndarray) -> None:  # noqa: B027
-        """Get ready for a structure with these atomic numbers, or raise InputError."""
-
-    @abstractmethod
-    def bind(self, batch: Batch, neighbours: "Neighbours") -> Callable[[], None]:
-        """Allocate what a call needs, and return the call. It runs after `neighbours.update`."""
-
-    def on_cpu(self) -> "Potential":
-        """The same potential there. One that cellsmith placed on a GPU by itself must have this."""
-        raise NotImplementedError
-
-    def describe(self) -> dict[str, Any]:
-        """What identifies the model in a stored result."""
-        return {"model": self.name}
+    @property
+    def observables(self) -> Observables[Tensor]:
+        return Observables(self.energy, self.energies, self.forces, self.virial)

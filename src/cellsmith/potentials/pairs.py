@@ -3,42 +3,48 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
+from cellsmith.core.options import as_positive
 from cellsmith.core.trust import place
 from cellsmith.potentials.assembly import Assembly
-from cellsmith.potentials.batch import Batch, Potential
+from cellsmith.potentials.batch import Batch
 from cellsmith.potentials.neighbours import Neighbours
+from cellsmith.potentials.potential import Description, Term
+from cellsmith.potentials.sums import Additive
 
 
-class PairPotential(Potential):
+class PairPotential(Additive, Term):
+    cutoff: float
     bytes_per_edge = 120
 
     def __init__(
-        self, cutoff: float, device: str | torch.device | Device | None, precision: str, **parameters: float
+        self,
+        cutoff: float,
+        device: str | torch.device | Device | None,
+        precision: str,
+        parameters: dict[str, float],
     ) -> None:
         self.device = place(choose_device(device, precision), [])
         self.cutoff = cutoff
         self.parameters = parameters
         for name, value in (parameters | {"cutoff": cutoff}).items():
-            if not 0 < value < float("inf"):
-                raise InputError(f"{name} must be positive, not {value}")
+            as_positive(name, value)
 
     @abstractmethod
     def pair(self, r: Tensor) -> tuple[Tensor, Tensor]:
         """A pair's energy and its slope."""
 
-    def on_cpu(self) -> Potential:
+    def on_cpu(self) -> "PairPotential":
         twin = copy.copy(self)
         twin.device = self.device.on_cpu()
         return twin
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         return {"model": self.name, "cutoff": self.cutoff, **self.parameters}
 
     def bind(self, batch: Batch, neighbours: Neighbours) -> Callable[[], None]:
@@ -49,8 +55,7 @@ class PairPotential(Potential):
             exists = column < neighbours.counts[:, None]
             r = torch.where(exists, neighbours.vectors.square().sum(1).sqrt(), self.cutoff)
             energy, slope = self.pair(r)
-            shares = torch.sum(0.5 * energy * exists, dim=1, dtype=torch.float64)
-            torch.where(batch.active[batch.slot], shares, assembly.energies, out=assembly.energies)
+            torch.sum(0.5 * energy * exists, dim=1, dtype=torch.float64, out=assembly.energies)
             torch.mul(neighbours.vectors, (0.5 * slope / r)[:, None], out=assembly.gradients)
             assembly()
 
@@ -70,14 +75,18 @@ class LennardJones(PairPotential):
         device: str | torch.device | Device | None = None,
         precision: str = "double",
     ) -> None:
-        super().__init__(
-            3 * sigma if cutoff is None else cutoff, device, precision, epsilon=epsilon, sigma=sigma
-        )
-        self.epsilon, self.sigma = epsilon, sigma
+        if cutoff is None:
+            cutoff = 3 * as_positive("sigma", sigma)
+        super().__init__(cutoff, device, precision, {"epsilon": epsilon, "sigma": sigma})
+        self.epsilon = epsilon
+        self.sigma = sigma
 
     def pair(self, r: Tensor) -> tuple[Tensor, Tensor]:
-        x, end = (self.sigma / r) ** 6, (self.sigma / self.cutoff) ** 6
-        return 4 * self.epsilon * (x * (x - 1) - end * (end - 1)), -24 * self.epsilon * x * (2 * x - 1) / r
+        x = (self.sigma / r) ** 6
+        end = (self.sigma / self.cutoff) ** 6
+        energy = 4 * self.epsilon * (x * (x - 1) - end * (end - 1))
+        slope = -24 * self.epsilon * x * (2 * x - 1) / r
+        return energy, slope
 
 
 class Morse(PairPotential):
@@ -95,13 +104,22 @@ class Morse(PairPotential):
         device: str | torch.device | Device | None = None,
         precision: str = "double",
     ) -> None:
-        super().__init__(rcut2 * r0, device, precision, epsilon=epsilon, r0=r0, rho0=rho0, rcut1=rcut1)
+        cutoff = as_positive("rcut2", rcut2) * as_positive("r0", r0)
+        super().__init__(
+            cutoff, device, precision, {"epsilon": epsilon, "r0": r0, "rho0": rho0, "rcut1": rcut1}
+        )
         if rcut2 <= rcut1:
             raise InputError(f"rcut2 must be above rcut1, but they are {rcut2} and {rcut1}")
-        self.epsilon, self.r0, self.rho0, self.fade = epsilon, r0, rho0, (rcut2 - rcut1) * r0
+        self.epsilon = epsilon
+        self.r0 = r0
+        self.rho0 = rho0
+        self.fade = (rcut2 - rcut1) * r0
 
     def pair(self, r: Tensor) -> tuple[Tensor, Tensor]:
-        x, s = torch.exp(self.rho0 * (1 - r / self.r0)), ((self.cutoff - r) / self.fade).clamp(0, 1)
-        energy, slope = self.epsilon * x * (x - 2), -2 * self.epsilon * self.rho0 / self.r0 * x * (x - 1)
-        switch, switch_slope = s**3 * (10 - 15 * s + 6 * s * s), -30 * (s * (1 - s)) ** 2 / self.fade
+        x = torch.exp(self.rho0 * (1 - r / self.r0))
+        energy = self.epsilon * x * (x - 2)
+        slope = -2 * self.epsilon * self.rho0 / self.r0 * x * (x - 1)
+        s = ((self.cutoff - r) / self.fade).clamp(0, 1)
+        switch = s**3 * (10 - 15 * s + 6 * s * s)
+        switch_slope = -30 * (s * (1 - s)) ** 2 / self.fade
         return energy * switch, slope * switch + energy * switch_slope

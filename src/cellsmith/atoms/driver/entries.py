@@ -18,7 +18,6 @@ from cellsmith.atoms.space.constraints import Constraints, read_constraints, sym
 from cellsmith.atoms.space.freedom import Freedom, cell_freedom
 from cellsmith.atoms.space.vacuum import surely_bulk
 from cellsmith.core.errors import InputError
-from cellsmith.potentials.batch import Potential
 from cellsmith.potentials.neighbours import (
     DENSEST,
     FARTHEST,
@@ -28,6 +27,7 @@ from cellsmith.potentials.neighbours import (
     sphere,
     too_many_neighbours,
 )
+from cellsmith.potentials.potential import Potential
 
 MOST_ATOMS = 5_000_000  # a sort key has 24 bits for the row
 MOST_QUICK_ATOMS = 200  # the quick test for bulk crystals passes few larger cells
@@ -108,9 +108,9 @@ def _entry(key: Any, atoms: Atoms, measures: _Measures, potential: Potential, se
         (measures,) = _measure([start], potential, settings)
     size = len(atoms)
     density = size / measures.volume
-    edges = sphere(potential.cutoff) * density
+    edges = sphere(potential.cutoffs[-1]) * density
     if edges > MOST_NEIGHBOURS and density < DENSEST:
-        raise InputError(too_many_neighbours(potential.cutoff))
+        raise InputError(too_many_neighbours(potential.cutoffs[-1]))
     constraints = None
     if start.constraints and settings is not SINGLE_POINT:
         constraints = read_constraints(start, settings)

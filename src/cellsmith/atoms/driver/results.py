@@ -15,7 +15,7 @@ from cellsmith.atoms.files.fields import (
     keep_input_results,
     new_atoms,
 )
-from cellsmith.potentials.batch import Potential
+from cellsmith.potentials.potential import Potential
 
 IDENTITY_KEYS = ("model", "model_sha256", "head")
 _REPLACED_KEYS = RUN_KEYS - {UNSAVED_KEY}
@@ -26,7 +26,9 @@ def provenance(potential: Potential, settings: Mapping[str, Any]) -> dict[str, A
     """What made a result: `model`, its `model_sha256` and `head` if it has them, and `settings`."""
     described = potential.describe()
     identity = {key: described.pop(key) for key in IDENTITY_KEYS if key in described}
-    return identity | {"settings": {**settings, **described, "precision": potential.device.precision}}
+    if potential.precision is not None:
+        described["precision"] = potential.precision
+    return identity | {"settings": {**settings, **described}}
 
 
 def _moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any]) -> Atoms:

@@ -13,13 +13,14 @@ from ase.units import GPa
 from cellsmith.atoms.driver.entries import Entry, prepare
 from cellsmith.atoms.driver.results import extents, failure, provenance, result, stresses, volumes
 from cellsmith.atoms.driver.rows import Rows
-from cellsmith.atoms.driver.stepper import Report, Stepper, bytes_per_atom
+from cellsmith.atoms.driver.stepper import Ending, Report, Stepper, bytes_per_atom
 from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
 from cellsmith.atoms.space.freedom import remember_kind
 from cellsmith.core.errors import InputError
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers
-from cellsmith.potentials.batch import Potential, Status
+from cellsmith.potentials.batch import Status
+from cellsmith.potentials.potential import Potential
 
 # Edges in a batch. On the CPU a step's fixed cost is then 3% of it; a GPU needs many more to fill it.
 THREAD_EDGES, GPU_EDGES = 20_000, 2_000_000
@@ -28,7 +29,7 @@ FEWEST_ROWS = 4  # charged to any structure, as a batch has a slot for each four
 BACKLOG = 1_000  # structures refused on their way in, at which they are handed back before more are read
 BLOCK = 512  # structures prepared at once, at most; NumPy's calls then cost under 1 us for each
 BLOCK_SHARE = 1 / 100  # of the edges of a batch: the most atoms in a block, about half of that batch's
-ENDINGS = {Status.CONVERGED.value: "converged", Status.STEP_LIMIT.value: "step_limit"}
+ENDINGS = {Ending.CONVERGED.value: "converged", Ending.STEP_LIMIT.value: "step_limit"}
 Finished = tuple[Any, Atoms]
 
 
@@ -157,7 +158,7 @@ class Runner:
         self._queued = self._reported = self._last_admission = 0
 
     def _may_join(self, entry: Entry) -> bool:
-        return self._quota > 0 and not entry.alone and entry.width <= self.stepper.neighbours.width
+        return self._quota > 0 and not entry.alone and entry.width <= self.stepper.evaluator.width
 
     def _refill(self) -> None:
         if not self.running:
@@ -210,18 +211,18 @@ class Runner:
                 reports += [Report(*arrays) for arrays in self._loop.drain()]
         for report in reports:
             self._harvest(report)
-        if reports and reports[-1].needed.max() > self.stepper.neighbours.width:
+        if reports and self.stepper.evaluator.overflows(reports[-1].needed):
             self._retire_loop()
             self._widen(reports[-1].needed)
 
     def _widen(self, needed: np.ndarray) -> None:
         """Where the wider lists do not fit, start again with batches that allow for the dense structures."""
-        widths = (1.15 * needed).astype(int).tolist()
+        widths = self.stepper.evaluator.wanted(needed).tolist()
         if self._fits(self.stepper.batch.atoms, max(widths)):
-            self.stepper.widen(max(widths))
+            self.stepper.widen(needed)
             return
         for slot, running in self.running.items():
-            if needed[slot] > self.stepper.neighbours.width:
+            if widths[slot]:
                 running.entry.width = widths[slot]
         self._start_again()
 
@@ -258,7 +259,7 @@ class Runner:
             first_cells = np.array([running.entry.atoms.cell.array for running in done])
             changes = (extents(cells) / extents(first_cells) - 1).tolist()
         for n, (entry, rows, _) in enumerate(done):
-            extras = self.stepper.batch.extras.pop(slots[n], {})
+            extras = self.stepper.evaluator.extras(slots[n])
             if statuses[n] not in ENDINGS:
                 self._fail(entry.key, entry.atoms, self.stepper.reason(slots[n], statuses[n]), calls[n])
                 continue

@@ -1,5 +1,6 @@
 """One batch on the device, and its step: geometry, neighbours, model, convergence, optimizer."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -18,20 +19,22 @@ from cellsmith.core.kernels.launch import blocks, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers
-from cellsmith.potentials.batch import CLOSEST, Batch, Potential, Status
-from cellsmith.potentials.neighbours import MOST_NEIGHBOURS, Neighbours, most_neighbours, too_many_neighbours
+from cellsmith.potentials import evaluator
+from cellsmith.potentials.batch import CLOSEST, Batch, Status
+from cellsmith.potentials.evaluator import LARGEST_GROWTH, Evaluator
+from cellsmith.potentials.potential import Potential
 
-LARGEST_GROWTH = 100.0  # of a cell's volume, or of its inverse
 LARGEST_NUMBER = 1e300  # what is not below it is infinite or NaN
 OPTIMIZER_BYTES = 6_000  # an atom, at most: L-BFGS keeps 100 pairs
 LIST_BYTES = 80  # an edge, at most: the neighbour list and the springs
-REASONS = {
-    Status.OVERLAP: f"two atoms overlap: they are closer than {CLOSEST} A",
-    Status.COLLAPSED: "the structure collapsed: it is far denser than any solid",
-    Status.EXPLODED: f"the structure exploded: it grew {LARGEST_GROWTH:.0f} times, or an atom flew away",
-    Status.NOT_FINITE: "the model gave an energy, force or stress that is not finite",
-    Status.ISOLATED: "it is no crystal: an atom has no neighbour within the model's reach",
-}
+
+
+class Ending(IntEnum):
+    """They share `batch.status` with `Status`."""
+
+    CONVERGED = len(Status)
+    STEP_LIMIT = len(Status) + 1
+    ISOLATED = len(Status) + 2
 
 
 class Report(NamedTuple):
@@ -52,7 +55,7 @@ class Report(NamedTuple):
 
 
 def bytes_per_atom(potential: Potential, width: int) -> int:
-    return potential.bytes_per_atom + OPTIMIZER_BYTES + width * (potential.bytes_per_edge + LIST_BYTES)
+    return evaluator.bytes_per_atom(potential, width) + OPTIMIZER_BYTES + width * LIST_BYTES
 
 
 @kernel
@@ -87,10 +90,10 @@ def _conclude(
         isolated &= sum(abs(virials.load(9 * slot + i, running)) for i in range(9)) == 0
     finite = abs(values.load(slot, running) + steepness.load(slot, running)) < LARGEST_NUMBER
     verdicts = (  # a later one overrules an earlier one
-        (Status.STEP_LIMIT, count > steps),
+        (Ending.STEP_LIMIT, count > steps),
         (Status.OVERLAP, (count > steps) & overlap),
-        (Status.CONVERGED, at_rest),
-        (Status.ISOLATED, at_rest & isolated),
+        (Ending.CONVERGED, at_rest),
+        (Ending.ISOLATED, at_rest & isolated),
         (Status.EXPLODED, growth > LARGEST_GROWTH),
         (Status.COLLAPSED, growth < 1 / LARGEST_GROWTH),
         (Status.NOT_FINITE, ~finite & ~overlap),
@@ -114,7 +117,8 @@ class Stepper:
         self.springs = Springs(self.problem) if settings.steps and settings.optimizer == "precon" else None
         self.crowding = Crowding(self.problem) if self.springs and potential.learned else None
         self.optimizer = self._optimizer() if settings.steps else None
-        self.widen(width)
+        self.evaluator = Evaluator(potential, self.batch, width, timers)
+        self._bind()
 
     def _optimizer(self) -> Optimizer:
         vectors, name = self.problem.vectors, self.settings.optimizer
@@ -122,10 +126,13 @@ class Stepper:
             return Precon(vectors, self.springs)
         return Lbfgs(vectors) if name == "lbfgs" else Fire(vectors, verlet=name == "fire-vv")
 
-    def widen(self, width: int) -> None:
-        """Make room for `width` edges an atom. The structures keep their state."""
-        self.neighbours = Neighbours(self.batch, self.potential.cutoff, width)
-        self.model = self.potential.bind(self.batch, self.neighbours)
+    def widen(self, needed: np.ndarray) -> None:
+        """The structures keep their state."""
+        self.evaluator.widen(needed)
+        self._bind()
+
+    def _bind(self) -> None:
+        self.neighbours = self.evaluator.neighbours
         if self.springs:
             self.springs.bind(self.neighbours)
 
@@ -148,7 +155,7 @@ class Stepper:
 
     def loop(self) -> DeviceLoop:
         b = self.batch
-        flags = (b.status, self.calls, self.neighbours.needed)
+        flags = (b.status, self.calls, self.evaluator.needed)
         state = (b.energy, b.cell, b.virial, b.positions, b.forces)
         return DeviceLoop(self.step, *flags, *state, waits=not self.potential.on_device)
 
@@ -156,9 +163,7 @@ class Stepper:
         problem = self.problem
         with self.timers("neighbours"):
             problem.place()
-            self.neighbours.update()
-        with self.timers("model"):
-            self.model()
+        self.evaluator()
         with self.timers("optimizer"):
             problem.differentiate()
             moving = self._judge()
@@ -190,17 +195,17 @@ class Stepper:
             problem.vectors.dot(problem.gradient, problem.gradient),
             b.strained,
             b.virial,
-            self.neighbours.fewest,
-            self.neighbours.closest,
+            self.evaluator.fewest,
+            self.evaluator.closest,
             b.slots,
             int(self.settings.steps),
             float(self.settings.fmax),
-            own_cutoff=not self.potential.on_device,
+            own_cutoff=self.evaluator.sees_further,
         )
         return b.active
 
     def reason(self, slot: int, status: int) -> str:
         """Why the structure in this slot failed."""
-        if status == Status.COLLAPSED and most_neighbours(self.potential.cutoff) == MOST_NEIGHBOURS:
-            return f"{too_many_neighbours(self.potential.cutoff)}, unless the structure collapsed"
-        return REASONS.get(Status(status)) or self.batch.reasons.pop(slot)
+        if status == Ending.ISOLATED:
+            return "it is no crystal: an atom has no neighbour within the model's reach"
+        return self.evaluator.reason(slot, status)

@@ -19,7 +19,7 @@ from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
 from cellsmith.atoms.studies.elastic import EXPECTED_CALLS, Elastic, JsonWriter
 from cellsmith.core.errors import InputError
 from cellsmith.core.timers import Timers
-from cellsmith.potentials.batch import Potential
+from cellsmith.potentials.potential import Potential
 
 Recorder = Callable[[Entry], None]
 

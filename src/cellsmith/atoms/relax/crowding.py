@@ -17,7 +17,8 @@ from cellsmith.atoms.space.vectors import Rows, items, longest
 from cellsmith.core.kernels.launch import Array, blocks, kernel
 from cellsmith.core.kernels.matrices import IDENTITY, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.potentials.batch import CLOSEST, span
+from cellsmith.core.kernels.walks import span
+from cellsmith.potentials.batch import CLOSEST
 from cellsmith.potentials.neighbours import Neighbours
 
 # In 500 WBM crystals the shortest bond is 0.66 long, and the covalent spheres fill at most 1.56 volumes.

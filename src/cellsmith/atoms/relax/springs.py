@@ -22,7 +22,7 @@ from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, blocks, kernel
 from cellsmith.core.kernels.matrices import IDENTITY, array, load_matrix, load_vector, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.potentials.batch import span
+from cellsmith.core.kernels.walks import span
 from cellsmith.potentials.neighbours import Neighbours
 
 # Tuned for the fewest force calls; docs/performance-relax.md says on what.

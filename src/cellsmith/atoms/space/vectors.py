@@ -11,7 +11,8 @@ from torch import Tensor
 
 from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
-from cellsmith.potentials.batch import Batch, span
+from cellsmith.core.kernels.walks import span
+from cellsmith.potentials.batch import Batch
 
 GPU_LANES = 128  # of a kernel that gives a slot one program
 

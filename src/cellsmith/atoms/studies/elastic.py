@@ -27,7 +27,7 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.core.output import check_output, replacing
 from cellsmith.core.timers import Timers
-from cellsmith.potentials.batch import Potential
+from cellsmith.potentials.potential import Potential
 
 FORMAT = {"format": "cellsmith-elastic", "format_version": 2}
 EXPECTED_CALLS = 60  # of a typical crystal, with its strained copies

@@ -100,12 +100,20 @@ class kernel:
             launch(programs, values)
 
     def bind(
-        self, programs: int, *args: Any, threaded: bool = True, lanes: int | None = None, **constants: Any
+        self,
+        programs: int,
+        *args: Any,
+        threaded: bool | None = True,
+        lanes: int | None = None,
+        **constants: Any,
     ) -> Callable[[], None]:
-        """A launch with its arguments fixed, which is cheap to repeat. Small ones pass `threaded=False`."""
+        """A launch with its arguments fixed, which is cheap to repeat.
+
+        Small ones pass `threaded=False`. With None, the kernel's cost decides, as in a plain launch.
+        """
         launch, values = self._launcher(args, lanes, constants)
         if hasattr(launch, "bind"):
-            return launch.bind(programs, values, threaded and programs > 1)
+            return launch.bind(programs, values, threaded if programs > 1 else False)
         return partial(launch, programs, values) if programs > 0 else lambda: None
 
     def _build(

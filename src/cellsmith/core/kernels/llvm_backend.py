@@ -120,7 +120,9 @@ class CpuLauncher:
         else:
             self._spread(programs, self._packed(args))
 
-    def bind(self, programs: int, args: FlatArguments, threaded: bool) -> Callable[[], None]:
+    def bind(self, programs: int, args: FlatArguments, threaded: bool | None) -> Callable[[], None]:
+        if threaded is None:
+            threaded = programs >= self._threaded_from
         packed = self._packed(args)
         if threaded:
             call = partial(self._spread, programs, packed)

@@ -17,7 +17,7 @@ import torch
 from cellsmith.core.device import Device
 from cellsmith.core.kernels.launch import kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.potentials.batch import span
+from cellsmith.core.kernels.walks import span
 from cellsmith.potentials.engine import network
 from cellsmith.potentials.engine.edges import Record
 from cellsmith.potentials.engine.layout import Graph, Layout, Plan, combine, node, upload

@@ -13,8 +13,8 @@ import torch
 from cellsmith.core.device import Device
 from cellsmith.core.kernels.launch import blocks, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.walks import span
 from cellsmith.potentials.assembly import Assembly
-from cellsmith.potentials.batch import span
 from cellsmith.potentials.engine.harmonics import harmonics
 from cellsmith.potentials.engine.layout import Graph, Plan, node
 from cellsmith.potentials.engine.network import Network, Repulsion

@@ -15,7 +15,7 @@ from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
 from cellsmith.core.kernels.launch import rehearsal
 from cellsmith.potentials.assembly import Assembly
-from cellsmith.potentials.batch import Batch, Potential
+from cellsmith.potentials.batch import Batch
 from cellsmith.potentials.engine import network as described
 from cellsmith.potentials.engine.contraction import Contraction
 from cellsmith.potentials.engine.convolution import Convolution
@@ -26,6 +26,8 @@ from cellsmith.potentials.engine.linear import Linear
 from cellsmith.potentials.engine.network import SCALAR, Affine, Network, Operation
 from cellsmith.potentials.engine.radial import Tables
 from cellsmith.potentials.neighbours import Neighbours
+from cellsmith.potentials.potential import Term
+from cellsmith.potentials.sums import Additive
 
 Buffer = tuple[str, int]
 ENERGY: Buffer = ("energy", 0)
@@ -98,7 +100,7 @@ def _share_memory(launches: list[Launch]) -> tuple[dict[Buffer, int], list[int]]
     return stores, sizes
 
 
-class Model(Potential):
+class Model(Additive, Term):
     """A machine-learned potential on the fused engine. It never changes, so copies and threads share it.
 
     `rebuild` makes it anew from its checkpoint's bytes. That is what a pickle holds, since layouts and tables
