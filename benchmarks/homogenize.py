@@ -27,9 +27,10 @@ from scipy import ndimage
 import cellsmith
 from cellsmith.core.device import choose_device
 from cellsmith.core.ranks import join
-from cellsmith.voxels.physics.element import Element, isotropic
+from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.physics import LinearElasticity, isotropic
 from cellsmith.voxels.solver.grid import Grid
-from cellsmith.voxels.solver.operator import RESIDUAL, Operator
+from cellsmith.voxels.solver.operator import Fused, Operands, Operator
 
 POROUS = ["0:void", "1:E=1,nu=0.3"]
 TOLERANCE = 1e-4
@@ -73,10 +74,14 @@ def fastest(call, repeats=3):
 def operator_seconds(n, device, materials):
     """Of r = b - K u, which moves 9 numbers a voxel, and a scale for each material."""
     solids = [isotropic(3, 1, poisson) for poisson in (0.3, 0.1)[:materials]]
-    operator = Operator(Grid.of((n,) * 3, choose_device(device)), Element(3, True), solids, 1)
+    operator = Operator(
+        Grid.of((n,) * 3, choose_device(device)), Element(LinearElasticity(3), isotropic=True), solids, 1
+    )
     operator.scale.fill_(1)
     fields = [operator.field().normal_() for _ in range(3)]
-    (launch,) = operator.bind(RESIDUAL, *fields, torch.zeros(1, dtype=torch.int64, device=device))
+    (launch,) = operator.bind(
+        Fused.RESIDUAL, Operands(*fields), torch.zeros(1, dtype=torch.int64, device=device)
+    )
     return fastest(launch, 10)[0]
 
 
@@ -183,7 +188,7 @@ def gpu():
     moved = 40 * 256**3 / operator_seconds(256, "cuda", 1)
     print(f"copy {copy / 1e9:.0f} GB/s, operator {moved / 1e9:.0f} GB/s, {moved / copy:.0%}")
     seconds, result = fastest(porous(256, device="cuda"))
-    print(f"gyroid 256^3 on {result.settings['device']}: {seconds:.2f} s", result.seconds)
+    print(f"gyroid 256^3 on {result.settings.device}: {seconds:.2f} s", result.seconds)
 
 
 if __name__ == "__main__":

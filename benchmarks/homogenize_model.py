@@ -27,7 +27,8 @@ from cellsmith.topology.problem import problem
 from cellsmith.topology.problem.goals import goal_of
 from cellsmith.topology.problem.slabs import new_field
 from cellsmith.topology.settings import Settings
-from cellsmith.voxels.solver.operator import STRAINED
+from cellsmith.voxels.solver.grid import Tiling
+from cellsmith.voxels.solver.operator import Fused
 
 # The assumed machine, in bytes a second and seconds. A link is its rate, and the delay of an exchange.
 MEMORY_RATE, LAUNCH_SECONDS = 1.6e12, 3e-6
@@ -70,9 +71,12 @@ def counted_kernel(self, where, kinds, groups, lanes, constants):
         if name == "_update":  # of all cases of u, a slot touches one
             sizes[0] = sizes[1]
         if name == "_operator":
-            boxes = args[10].numpy()[: args[11]]
-            share = (boxes[:, 1::2] - boxes[:, ::2]).prod(1).sum() / math.prod(args[13:])
-        if constants.get("job") == STRAINED:  # it is masked in all but a solve's first iteration
+            tiling = Tiling(*args[-len(Tiling._fields) :])
+            boxes = tiling.boxes.numpy()[: tiling.tiles]
+            share = (boxes[:, 1::2] - boxes[:, ::2]).prod(1).sum() / (tiling.planes * tiling.ny * tiling.nz)
+        if (
+            name == "_operator" and constants["kind"].fused is Fused.STRAINED
+        ):  # it is masked in all but a solve's first iteration
             sizes[1], share = sizes[0], share / ITERATIONS
         counts.update(launches=1, memory=share * sum(sizes[i] for _, i in accesses))
 
@@ -105,7 +109,7 @@ def main(size, gpus, phase_field=None):
     x = new_field(grid)
     model, solver = Model(job, x), job.solvers[0]
     parts = {
-        "one CG iteration": count(solver.cg.loop(solver.u, None).step),
+        "one CG iteration": count(solver.loop.step),
         "solves and sensitivities": count(lambda: job.evaluate(x, 1e-3), lambda: job.linearize(x)),
         "model steps": count(lambda: model.begin(1.0), lambda: model.run(MODEL_STEPS)),
     }

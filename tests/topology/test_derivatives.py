@@ -157,7 +157,7 @@ def test_symmetry_gives_the_same_with_fewer_solves(shape, physics, symmetry, sol
         problem.linearize(x)
         results.append((len(problem.symmetry.solved), problem.base, problem.energies))
     (few, *saving), (many, *plain) = results
-    assert (few, many) == (solves, settings.element.cases)
+    assert (few, many) == (solves, settings.physics.cases)
     for found, expected in zip(saving, plain, strict=True):
         assert_near(found, expected, 1e-6)
 

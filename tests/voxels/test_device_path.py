@@ -10,7 +10,7 @@ from support.gpu_path import compile_all, interpret
 from cellsmith import homogenize
 from cellsmith.core.device import choose_device
 from cellsmith.core.loop import DeviceLoop
-from cellsmith.voxels.physics.element import isotropic
+from cellsmith.voxels.physics.physics import Conduction, LinearElasticity, isotropic
 from cellsmith.voxels.solver import multigrid
 from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.solver import Solver
@@ -23,10 +23,10 @@ PHASES = {0: "E=1,nu=0.3", 1: "E=30,nu=0.1"}
 def test_set_up_iterations_and_the_tensor_never_wait(reference, monkeypatch):
     monkeypatch.setattr(multigrid, "REPEATED_VOXELS", 1)
     grid, scale = Grid.of(LABELS.shape, choose_device("cpu")), torch.tensor(LABELS + 0.1)
-    solver = Solver(grid, isotropic(3, 1, 0.3), elastic=True, reference=reference, slender=True)
+    solver = Solver(grid, LinearElasticity(3), [isotropic(3, 1, 0.3)], reference=reference, slender=True)
     solver.set_scale(scale)
     solver.solve(1e-6, limit=1)
-    step, before = solver.cg.loop(solver.u, None).step, solver.tensor()
+    step, before = solver.loop.step, solver.tensor()
     with no_host_wait():
         solver.set_scale(scale)
         step()
@@ -48,7 +48,8 @@ def two_steps():
     for shape, elastic, fft in [((1, 2, 2), True, False), ((3, 1, 67), False, False), ((2, 3), True, True)]:
         solid = isotropic(len(shape), 1, 0.3) if elastic else np.eye(len(shape))
         grid = Grid.of(shape, choose_device("cpu"))
-        solver = Solver(grid, solid, elastic=elastic, reference=solid if fft else None)
+        physics = LinearElasticity(len(shape)) if elastic else Conduction(len(shape))
+        solver = Solver(grid, physics, [solid], reference=solid if fft else None)
         solver.set_scale(torch.tensor(np.random.default_rng(0).uniform(0.1, 1, shape)))
         solver.solve(1e-6, [1], limit=2 - (len(solid) == 6))
         results += [solver.u.numpy(), solver.tensor().numpy()]

@@ -71,7 +71,7 @@ def test_random_cells_match_an_assembled_solve(shape, preconditioner):
     result = homogenize(labels, phases, spacing=spacing, preconditioner=preconditioner, tolerance=1e-7)
     expected = Assembled(materials[labels], spacing * 1e6, elastic=True).tensor()
     np.testing.assert_allclose(result.stiffness / 1e9, expected, atol=2e-6 * expected.max())
-    assert result.converged and result.settings["precision"] == "single"
+    assert result.converged and result.settings.precision == "single"
 
 
 def test_three_shear_moduli_pin_the_order():
@@ -140,13 +140,13 @@ def test_extreme_contrast_moves_to_double_precision():
     result = homogenize(labels, {0: "E=1,nu=0.3", 1: "E=1e11,nu=0.3"})
     expected = Assembled(np.where(labels, 1e7, 1)[..., None, None] * hooke(2, 1, 0.3), (1, 1), elastic=True)
     np.testing.assert_allclose(result.tensor, expected.tensor(), atol=3e-5)
-    assert result.converged and result.settings["precision"] == "double"
+    assert result.converged and result.settings.precision == "double"
 
 
 def test_fft_is_chosen_for_nearly_incompressible_phases():
     for poisson, chosen in [(0.3, "multigrid"), (0.499, "fft")]:
         result = homogenize(laminate(0, (8, 8)), {0: {"E": 1, "nu": poisson}, 1: {"E": 2, "nu": poisson}})
-        assert result.settings["preconditioner"] == chosen
+        assert result.settings.preconditioner == chosen
 
 
 def test_a_solve_cut_short_says_so():

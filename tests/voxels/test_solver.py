@@ -6,6 +6,7 @@ import torch
 from support.assembled import Assembled, hooke
 
 from cellsmith.core.device import choose_device
+from cellsmith.voxels.physics.physics import Conduction, LinearElasticity
 from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.solver import Solver
 
@@ -15,7 +16,8 @@ CELLS = [((5, 3, 18), (1, 1.5, 1.2), True), ((7, 35), (2, 1), True), ((4, 6, 5),
 def random_cell(shape, spacing, elastic):
     solid = hooke(len(shape), 1.0, 0.3) if elastic else np.eye(len(shape))
     scale = np.random.default_rng(0).uniform(0.01, 1, shape)
-    solver = Solver(Grid.of(shape, choose_device("cpu", "double"), spacing), solid, elastic=elastic)
+    physics = LinearElasticity(len(shape)) if elastic else Conduction(len(shape))
+    solver = Solver(Grid.of(shape, choose_device("cpu", "double"), spacing), physics, [solid])
     solver.set_scale(torch.tensor(scale))
     return solver, lambda s=scale: Assembled(s[..., None, None] * solid, spacing, elastic)
 

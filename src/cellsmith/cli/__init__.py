@@ -15,7 +15,8 @@ import typer
 from cellsmith import __version__
 from cellsmith.cli import design, elastic, evaluate, export, models, relax
 from cellsmith.cli.common import note
-from cellsmith.cli.homogenize import Numbers, homogenize
+from cellsmith.cli.homogenize import homogenize
+from cellsmith.cli.numbers import Numbers
 from cellsmith.cli.structures import Elements
 from cellsmith.core.errors import InputError
 from cellsmith.core.signals import exit_status, on_signals

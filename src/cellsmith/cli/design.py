@@ -17,7 +17,7 @@ from cellsmith.cli.common import (
     note,
     progress,
 )
-from cellsmith.cli.homogenize import numbers
+from cellsmith.cli.numbers import numbers
 from cellsmith.core.signals import on_signals
 
 Text = str | None

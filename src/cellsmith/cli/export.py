@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from cellsmith.cli.common import JsonOption, OverwriteOption, finish, printable
-from cellsmith.cli.homogenize import numbers
+from cellsmith.cli.numbers import numbers
 
 TILE_HELP = "Cells along each axis. Default: 1, and 2 for .png."
 SIZE_HELP = "The length of one cell along x, such as 10 for 10 mm. Default: from the design's spacing."

@@ -15,7 +15,6 @@ from cellsmith.topology.problem.objectives import pair_numbers
 from cellsmith.topology.problem.slabs import resampled, to_host
 from cellsmith.topology.problem.targets import miss
 from cellsmith.topology.settings import Settings
-from cellsmith.voxels.physics.properties import mean_moduli
 from cellsmith.voxels.solver.grid import Grid
 
 Progress = Callable[[int, str], None]  # evaluations so far, and a line of text
@@ -23,7 +22,7 @@ Progress = Callable[[int, str], None]  # evaluations so far, and a line of text
 
 def measured(settings: Settings, response: np.ndarray) -> tuple[np.ndarray, float]:
     """The tensor, as the mean of the realizations and in the user's units, and the solid fraction."""
-    numbers = pair_numbers(settings.element.cases)
+    numbers = pair_numbers(settings.physics.cases)
     triangle = response[:-1].reshape(-1, numbers.max() + 1).mean(0)
     return triangle[numbers] * settings.unit, float(response[-1])
 
@@ -69,15 +68,15 @@ class Logbook:
         return [row["objective"] for row in self.state.history if (row["attempt"], row["stage"]) == here]
 
     def _row(self, worker: Optimizer | Finisher) -> dict[str, float]:
-        state, element, target = self.state, self.settings.element, self.settings.target
+        state, physics, target = self.state, self.settings.physics, self.settings.target
         tensor, volume = measured(self.settings, worker.response)
         row = {"attempt": state.attempt, "stage": state.stage, "evaluations": state.evaluations}
-        figures = {"objective": worker.value, "volume": volume, **mean_moduli(tensor, element.elastic)}
-        return row | figures | ({} if target is None else {"miss": miss(element, tensor, target)})
+        figures = {"objective": worker.value, "volume": volume, **physics.mean_moduli(tensor)}
+        return row | figures | ({} if target is None else {"miss": miss(physics, tensor, target)})
 
     def _line(self, name: str, row: dict[str, float]) -> str:
         target = self.settings.target
-        wanted = {} if target is None else mean_moduli(target, self.settings.element.elastic)
+        wanted = {} if target is None else self.settings.physics.mean_moduli(target)
         moduli = [f"{n} {row[n]:.4g}" + (f"/{wanted[n]:.4g}" if wanted else "") for n in "KGk" if n in row]
         start = f"start {self.state.attempt + 1}, " if self.state.attempt else ""
         where = f"{start}{'x'.join(map(str, self.field[0].shape))} {name}"

@@ -118,7 +118,7 @@ def formulation(settings: Settings, goal: Goal, stage: Stage) -> Formulation:
     solid, weight = settings.solid_tensor / settings.unit, settings.phase_field or 0.0
     return Formulation(
         solid,
-        settings.element.elastic,
+        settings.physics,
         goal,
         taps,
         stage.laws,
@@ -142,10 +142,10 @@ def first_density(settings: Settings, attempt: int) -> np.ndarray:
 
 
 def _shortage(settings: Settings, plan: list[Stage], device: Device, ranks: Ranks) -> str:
-    pairs, needed = math.comb(settings.element.cases + 1, 2), 0
+    pairs, needed = math.comb(settings.physics.cases + 1, 2), 0
     for stage in plan:
         grid = grid_of(settings, stage.shape, device, ranks)
-        each = solver_bytes(grid, settings.element) + (pairs * device.dtype.itemsize + 8) * grid.size
+        each = solver_bytes(grid, settings.physics) + (pairs * device.dtype.itemsize + 8) * grid.size
         needed = max(needed, len(stage.laws) * each + 8 * (2 * PAIRS + 10) * grid.size)
     if ranks.size > 1 and device.where.type == "cpu":
         needed *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -11,9 +11,8 @@ from cellsmith import __version__
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import saving
 from cellsmith.topology.problem.targets import MODULI, miss, upper_bounds
-from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.physics.phases import Material, parse_material
-from cellsmith.voxels.physics.properties import mean_moduli
+from cellsmith.voxels.physics.physics import Physics, physics_of
 from cellsmith.voxels.result import Effective, tensor_lines
 
 FORMAT, FORMAT_VERSION = "cellsmith design", 1
@@ -42,8 +41,12 @@ class Design(Effective):
         return parse_material(self.settings["solid"])
 
     @property
-    def element(self) -> Element:
-        return Element(len(self.settings["grid"]), bool(self.material.young))
+    def physics(self) -> Physics:
+        return physics_of([self.material], len(self.settings["grid"]))
+
+    @property
+    def plane(self) -> str:
+        return self.settings["plane"]
 
     @property
     def converged(self) -> bool:
@@ -56,16 +59,14 @@ class Design(Effective):
     @property
     def miss(self) -> float | None:
         """|C - C*| / |C*| in the Mandel norm."""
-        return None if self.target is None else miss(self.element, self.tensor, self.target)
+        return None if self.target is None else miss(self.physics, self.tensor, self.target)
 
     @property
     def bound_shares(self) -> dict[str, float]:
         """The mean moduli over their Hashin-Shtrikman bounds at the cell's own volume."""
-        d, elastic = self.element.dimension, self.element.elastic
-        limits = upper_bounds(self.material.tensor(d, elastic, self.settings["plane"]), elastic, self.volume)
-        return {
-            name: value / (limits[name] or 1) for name, value in mean_moduli(self.tensor, elastic).items()
-        }
+        physics = self.physics
+        limits = upper_bounds(physics.tensor(self.material, self.plane), physics, self.volume)
+        return {name: value / (limits[name] or 1) for name, value in physics.mean_moduli(self.tensor).items()}
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -73,7 +74,7 @@ class Design(Effective):
             "format_version": FORMAT_VERSION,
             "cellsmith": __version__,
             "converged": self.converged,
-            "stiffness" if self.element.elastic else "conductivity": self.tensor.tolist(),
+            self.physics.tensor_name: self.tensor.tolist(),
             "convention": self.convention,
             "constants": self.constants,
             "miss": self.miss,
@@ -144,7 +145,7 @@ class Design(Effective):
         kind = "Grey phase-field optimum" if grey else "0/1 cell"
         lines = [f"{kind} of {size} voxels of {spacing}, {self.volume:.2%} solid"]
         if self.target is not None:
-            wanted = mean_moduli(self.target, self.element.elastic)
+            wanted = self.physics.mean_moduli(self.target)
             moduli = ", ".join(f"{name} = {value:.4g}" for name, value in wanted.items())
             lines.append(f"It is {self.miss:.2%} from the target, which has the mean {moduli}")
         elif name := MODULI.get(settings["maximize"]):
@@ -159,7 +160,7 @@ class Design(Effective):
 
     def __str__(self) -> str:
         title, *outcome = self.headline()
-        lines = [title, *tensor_lines(self.tensor, self.element, self.settings["plane"], "solid's")]
+        lines = [title, *tensor_lines(self.tensor, self.physics, self.settings["plane"], "solid's")]
         lines += [f"{line}." for line in outcome]
         if self.settings["phase_field"]:
             lines.append(

@@ -21,9 +21,8 @@ from cellsmith.topology.problem.targets import (
 )
 from cellsmith.voxels.cell import as_spacing
 from cellsmith.voxels.homogenize import MOST_VOXELS, as_plane
-from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.physics.phases import Material
-from cellsmith.voxels.physics.properties import mean_moduli
+from cellsmith.voxels.physics.physics import Physics, physics_of
 
 CHOICES = {
     "maximize": tuple(MODULI),
@@ -97,16 +96,16 @@ class Settings:
         settings._check_effects(given.keys())
         settings._check_symmetry()
         if settings.target is not None:
-            check_target(settings.target, settings.solid_tensor, elastic, settings.volume)
+            check_target(settings.target, settings.solid_tensor, settings.physics, settings.volume)
         return settings
 
     @property
-    def element(self) -> Element:
-        return Element(len(self.grid), bool(self.solid.young))
+    def physics(self) -> Physics:
+        return physics_of([self.solid], len(self.grid))
 
     @property
     def solid_tensor(self) -> np.ndarray:
-        return self.solid.tensor(len(self.grid), self.element.elastic, self.plane)
+        return self.physics.tensor(self.solid, self.plane)
 
     @property
     def unit(self) -> float:
@@ -156,7 +155,7 @@ class Settings:
     def _check_effects(self, given: Collection[str]) -> None:
         """Refuse the options with a default that were given where nothing reads them."""
         if "plane" in given:
-            as_plane(self.plane, self.element)
+            as_plane(self.plane, self.physics)
         if "attempts" in given and self.phase_field and self.attempts > 1:
             raise InputError("attempts is for 0/1 cells; the phase-field problem has one start")
         on_target = self.target is not None and (not self.phase_field or self.symmetry != "none")
@@ -172,11 +171,11 @@ class Settings:
             raise InputError(f"{self.symmetry} symmetry needs the same voxel count and spacing along {axes}")
         if self.target is None:
             return
-        nearest = symmetric_tensor(self.shape_symmetry, self.element, self.target)
+        nearest = symmetric_tensor(self.shape_symmetry, self.physics, self.target)
         if self.symmetry == "isotropic":
-            moduli, d = list(mean_moduli(self.target, self.element.elastic).values()), len(self.grid)
-            nearest = from_moduli(d, *moduli) if self.element.elastic else moduli[0] * np.eye(d)
-        if (gap := miss(self.element, nearest, self.target)) > self.tolerance / 2:
+            moduli, d = list(self.physics.mean_moduli(self.target).values()), len(self.grid)
+            nearest = from_moduli(d, *moduli) if self.solid.young else moduli[0] * np.eye(d)
+        if (gap := miss(self.physics, nearest, self.target)) > self.tolerance / 2:
             raise InputError(
                 f"the target lacks {self.symmetry} symmetry: the nearest with it is {gap:.1%} away"
             )

@@ -16,7 +16,7 @@ from cellsmith.topology.problem.problem import Problem
 from cellsmith.topology.problem.slabs import new_field
 from cellsmith.topology.settings import Settings
 from cellsmith.voxels import trial as homogenizing
-from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.physics import Physics
 from cellsmith.voxels.solver.grid import ALONE
 
 SHAPES = {2: (8, 40), 3: (8, 8, 40)}
@@ -26,10 +26,10 @@ MODEL_STEPS = 3
 FULL_SOLVES, COARSE_SOLVES, OWN_SOLVES = 8, 200, 100
 
 
-def _step(element: Element, phase_field: bool, second_order: bool, device: Device) -> list[np.ndarray]:
+def _step(physics: Physics, phase_field: bool, second_order: bool, device: Device) -> list[np.ndarray]:
     """A value, a gradient, and steps of the model or a Hessian product."""
-    shape = SHAPES[element.dimension]
-    target = "K=0.1,G=0.05" if element.elastic else "k=0.3"
+    shape = SHAPES[physics.dimension]
+    target = "K=0.1,G=0.05" if physics.components > 1 else "k=0.3"
     settings = Settings.of(shape, target=target, phase_field=1 if phase_field else None)
     stage = plan.stages(settings, 0, started=True)[0]
     grid = plan.grid_of(settings, shape, device, ALONE)
@@ -46,22 +46,21 @@ def _step(element: Element, phase_field: bool, second_order: bool, device: Devic
 
 
 def trial(settings: Settings, second_order: bool) -> Trial:
-    element = settings.element
-    physics = "stiffness" if element.elastic else "conductivity"
+    physics = settings.physics
     kind = "phase field" if settings.phase_field else "design"
-    name = f"a {element.dimension}D {physics} {kind}{' with its Hessian' if second_order else ''}"
-    return Trial(name, partial(_step, element, bool(settings.phase_field), second_order))
+    name = f"a {physics.dimension}D {physics.tensor_name} {kind}{' with its Hessian' if second_order else ''}"
+    return Trial(name, partial(_step, physics, bool(settings.phase_field), second_order))
 
 
 def place_design(settings: Settings, device: Device, ranks: Ranks) -> Device:
-    element = settings.element
+    physics = settings.physics
     voxels = math.prod(settings.grid)
-    coarse = min(voxels, plan.COARSEST[element.dimension] ** element.dimension)
-    seconds = homogenizing.core_seconds(element, FULL_SOLVES * voxels + COARSE_SOLVES * coarse)
-    trials = [homogenizing.trial(element, 1), trial(settings, second_order=settings.optimizer == "newton")]
+    coarse = min(voxels, plan.COARSEST[physics.dimension] ** physics.dimension)
+    seconds = homogenizing.core_seconds(physics, FULL_SOLVES * voxels + COARSE_SOLVES * coarse)
+    trials = [homogenizing.trial(physics, 1), trial(settings, second_order=settings.optimizer == "newton")]
     return place(device, trials, seconds, ranks)
 
 
 def place_problem(settings: Settings, device: Device) -> Device:
-    seconds = homogenizing.core_seconds(settings.element, OWN_SOLVES * math.prod(settings.grid))
+    seconds = homogenizing.core_seconds(settings.physics, OWN_SOLVES * math.prod(settings.grid))
     return place(device, [trial(settings, second_order=True)], seconds)

@@ -1,24 +1,28 @@
 """A labelled image and its phases, checked and arranged for the solver."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
+from cellsmith.voxels.boundary import PERIODIC, Boundary
 from cellsmith.voxels.connectivity import find_pieces, resisted
 from cellsmith.voxels.labels import count_labels, index_labels, look_up
-from cellsmith.voxels.physics.element import Element
-from cellsmith.voxels.physics.phases import Material, are_elastic, label_name
+from cellsmith.voxels.physics.phases import Material, label_name
+from cellsmith.voxels.physics.physics import AXES, physics_of
 
-MOST_PHASES = 65_535
+MOST_PHASES = 65_535  # with void, their index fits two bytes
 MOST_STRETCH = 1_000  # between a voxel's longest and shortest edge
-MOST_CONTRAST = 1e12
-SHORT_AXIS = 32
+MOST_CONTRAST = 1e12  # between the phases' moduli; beyond it, double precision resolves too little
+LEAST_SHEAR = 0.1  # G over C11 for which that contrast is allowed
+SHORT_AXIS = 32  # voxels; fewer waste lanes, or make thin slabs
+SHOWN_LABELS = 20  # in a message
+SHOWN_MISSING = 5
 
 
-def as_labels(labels: Any) -> np.ndarray:
+def as_labels(labels: ArrayLike) -> np.ndarray:
     try:
         array = labels.detach().cpu().numpy() if isinstance(labels, torch.Tensor) else np.asarray(labels)
     except ValueError as error:
@@ -30,7 +34,7 @@ def as_labels(labels: Any) -> np.ndarray:
     return array
 
 
-def as_spacing(spacing: Any, dimension: int) -> tuple[float, ...]:
+def as_spacing(spacing: object, dimension: int) -> tuple[float, ...]:
     try:
         edges = np.broadcast_to(np.asarray(1 if spacing is None else spacing, float), dimension)
     except (TypeError, ValueError):
@@ -45,98 +49,99 @@ def solver_order(shape: Sequence[int]) -> tuple[int, ...]:
     if min(shape) >= SHORT_AXIS:
         return tuple(range(len(shape)))
     *rest, longest = sorted(range(len(shape)), key=lambda axis: shape[axis])
-    return (*rest[::-1], longest)
+    return (*reversed(rest), longest)
 
 
-def _labels_found(labels: np.ndarray, phases: dict[int, Material]) -> tuple[np.ndarray, np.ndarray]:
-    values, counts = count_labels(labels)
-    if values.dtype.kind == "f" and (odd := values[~np.isfinite(values) | (values != np.floor(values))]).size:
-        raise InputError(f"the image holds values such as {odd[0]:g}, which are not labels; segment it first")
+def _check_values(values: np.ndarray) -> None:
+    if values.dtype.kind == "f":
+        odd = values[~np.isfinite(values) | (values != np.floor(values))]
+        if odd.size:
+            raise InputError(
+                f"the image holds values such as {odd[0]:g}, which are not labels; segment it first"
+            )
     if len(values) > MOST_PHASES:
         raise InputError(
             f"the image has {len(values)} labels, and the limit is {MOST_PHASES}; segment it first"
         )
-    if missing := [int(v) for v in values if int(v) not in phases]:
-        shown = [
-            f"{label_name(int(v))} ({n / labels.size:.2%})" for v, n in zip(values[:20], counts, strict=False)
-        ]
-        more = f" and {len(values) - 20} more; is the image segmented?" if len(values) > 20 else ""
-        absent = ", ".join(map(label_name, missing[:5])) + ", ..." * (len(missing) > 5)
-        raise InputError(
-            f"no phase is given for label {absent}. The image has the labels {', '.join(shown)}{more}"
-        )
-    return values, counts
 
 
-class Cell:
+def _check_phases(fractions: Mapping[int, float], phases: Mapping[int, Material]) -> None:
+    missing = [label for label in fractions if label not in phases]
+    if missing:
+        absent = ", ".join(map(label_name, missing[:SHOWN_MISSING]))
+        if len(missing) > SHOWN_MISSING:
+            absent += ", ..."
+        shown = list(fractions)[:SHOWN_LABELS]
+        found = ", ".join(f"{label_name(label)} ({fractions[label]:.2%})" for label in shown)
+        if len(fractions) > SHOWN_LABELS:
+            found += f" and {len(fractions) - SHOWN_LABELS} more; is the image segmented?"
+        raise InputError(f"no phase is given for label {absent}. The image has the labels {found}")
+    if all(material.void for material in phases.values()):
+        raise InputError("every phase is void; give at least one a stiffness or a conductivity")
+
+
+class LabelledCell:
     """`index`, in the solver's order of axes, gives each voxel's row of `tensors`. The last row is void."""
 
     def __init__(
-        self, labels: np.ndarray, phases: dict[int, Material], spacing: Sequence[float], plane: str
+        self,
+        labels: np.ndarray,
+        phases: Mapping[int, Material],
+        spacing: Sequence[float],
+        plane: str,
+        boundary: Boundary = PERIODIC,
     ) -> None:
-        values, counts = _labels_found(labels, phases)
-        if all(material.void for material in phases.values()):
-            raise InputError("every phase is void; give at least one a stiffness or a conductivity")
-        self.element = Element(labels.ndim, are_elastic(phases))
+        values, counts = count_labels(labels)
+        _check_values(values)
         self.fractions = {int(v): n / labels.size for v, n in zip(values, counts.tolist(), strict=True)}
+        _check_phases(self.fractions, phases)
+        self.physics = physics_of(phases.values(), labels.ndim)
+        self.boundary = boundary
         materials = [*(phases[label] for label in self.fractions), Material()]
-        self.tensors = np.array([m.tensor(labels.ndim, self.element.elastic, plane) for m in materials])
+        self.tensors = np.array([self.physics.tensor(material, plane) for material in materials])
         self.solid = self.tensors[:, 0, 0] > 0
         self.unit = self.tensors.max() or 1.0
         self.softest = self.tensors[self.solid, -1, -1].min(initial=self.unit) / self.unit
-        if not self.softest * MOST_CONTRAST >= 0.1:
+        if not self.softest * MOST_CONTRAST >= LEAST_SHEAR:
             raise InputError(f"the phases differ by more than {MOST_CONTRAST:g} times; make the softest void")
         self.order = solver_order(labels.shape)
         self.spacing = [spacing[axis] for axis in self.order]
         self.index = index_labels(labels.transpose(self.order), values)
-        names = [
-            "".join(sorted("xyz"[self.order["xyz".index(c)]] for c in name)) for name in self.element.names
-        ]
-        self.cases = [names.index(name) for name in self.element.names]  # the solver's, in the user's order
-        self.notes = [
-            f"Label {label_name(label)} is not in the image."
-            for label in phases
-            if label not in self.fractions
-        ]
-        self.resisted = np.eye(self.element.cases)
+        self.cases = self._solver_cases()
+        unused = [label for label in phases if label not in self.fractions]
+        self.notes = [f"Label {label_name(label)} is not in the image." for label in unused]
+        self.resisted = np.eye(self.physics.cases)
+
+    def _solver_cases(self) -> list[int]:
+        """The solver's load case for each of the user's."""
+        users_axis = {AXES[position]: AXES[axis] for position, axis in enumerate(self.order)}
+        renamed = []
+        for name in self.physics.names:
+            letters = sorted(users_axis[letter] for letter in name)
+            renamed.append("".join(letters))
+        return [renamed.index(name) for name in self.physics.names]
+
+    @property
+    def has_void(self) -> bool:
+        return not self.solid[:-1].all()
 
     def drop_islands(self) -> None:
         """Make void what carries no load, and find the loads that nothing resists."""
-        if self.solid[:-1].all():
+        if not self.has_void:
             return
-        pieces = find_pieces(look_up(self.solid, self.index))
-        if islands := pieces.count - len(pieces.periods):
+        pieces = find_pieces(look_up(self.solid, self.index), boundary=self.boundary)
+        islands = pieces.count - len(pieces.periods)
+        if islands:
             floating = pieces.floating()
             self.index[floating] = len(self.solid) - 1
             share = np.count_nonzero(floating) / floating.size
             self.notes.append(f"Floating islands carry no load: {islands}, with {share:.3%} of the volume.")
         lengths = np.multiply(self.index.shape, self.spacing)
-        self.resisted = resisted(self.element, list(pieces.periods.values()), lengths)
-        free = [
-            name
-            for name, case in zip(self.element.names, self.cases, strict=True)
-            if not self.resisted[case].any()
-        ]
+        self.resisted = resisted(self.physics, list(pieces.periods.values()), lengths)
+        named_cases = zip(self.physics.names, self.cases, strict=True)
+        free = [name for name, case in named_cases if not self.resisted[case].any()]
         if free:
-            self.notes.append(
-                f"No connected path carries the load {', '.join(free)}: those rows and columns are zero."
-            )
-        if self.element.cases - round(np.trace(self.resisted)) > len(free):
+            loads = ", ".join(free)
+            self.notes.append(f"No connected path carries the load {loads}: those rows and columns are zero.")
+        if self.physics.cases - round(np.trace(self.resisted)) > len(free):
             self.notes.append("No connected path runs in some oblique direction: the tensor is singular.")
-
-    def mixture(self) -> tuple[list[np.ndarray], np.ndarray]:
-        """One or two materials, and the scales [material, phase] that mix each phase from them, over `unit`.
-
-        The two have the extreme Poisson ratios, so that no scale is negative.
-        """
-        shear = self.tensors[:, -1, -1]
-        ratio = self.tensors[:, 0, 1] / np.where(self.solid, shear, 1)
-        solids = np.flatnonzero(self.solid)
-        low, high = solids[ratio[solids].argmin()], solids[ratio[solids].argmax()]
-        ends, shares = [low], [np.ones_like(shear)]
-        if ratio[high] - ratio[low] > 1e-12:
-            upper = np.clip((ratio - ratio[low]) / (ratio[high] - ratio[low]), 0, 1)
-            ends, shares = [low, high], [1 - upper, upper]
-        materials = [self.tensors[end] / self.tensors[end].max() for end in ends]
-        scales = [share * shear / m[-1, -1] for share, m in zip(shares, materials, strict=True)]
-        return materials, np.array(scales) / self.unit

@@ -1,4 +1,4 @@
-"""The connected pieces of a periodic cell, and the directions in which they run on from cell to cell."""
+"""The connected pieces of a cell, and the directions in which they run on from cell to cell."""
 
 import itertools
 from collections import defaultdict
@@ -9,14 +9,18 @@ from typing import Literal
 import cc3d
 import numpy as np
 
+from cellsmith.voxels.boundary import PERIODIC, Boundary
 from cellsmith.voxels.labels import CACHED_VOXELS, look_up, plane_runs
-from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.physics import Physics
 
 # A shift by whole cells is one integer, with a signed digit of this base for each axis, so that shifts add
 # as numbers do. A piece would have to wind through half as many cells to overflow a digit.
 SHIFT_BASE = 1 << 20
 FACE_NEIGHBOURS: dict[int, Literal[4, 6]] = {2: 4, 3: 6}
 NODE_NEIGHBOURS: dict[int, Literal[8, 26]] = {2: 8, 3: 26}
+VOXELS_A_PART = 4  # at least, in a run whose parts are counted: the counts then cost less than the run
+DEPENDENT = 1e-9  # singular values below this share belong to rows that repeat others
+ROUNDING = 1e-12  # of a projector's entries
 Links = dict[int, list[tuple[int, int]]]  # for a part: each part that it touches, and that one's shift
 
 
@@ -53,25 +57,35 @@ def find_parts(solid: np.ndarray, faces: bool) -> tuple[np.ndarray, int]:
 def part_sizes(parts: np.ndarray, count: int) -> np.ndarray:
     """The number of voxels outside the solid, and then in each part."""
     sizes = np.zeros(count + 1, int)
-    for run in plane_runs(slice(0, len(parts)), parts.shape, max(CACHED_VOXELS, 4 * count)):
+    for run in plane_runs(slice(0, len(parts)), parts.shape, max(CACHED_VOXELS, VOXELS_A_PART * count)):
         sizes += np.bincount(parts[run].ravel().astype(np.intp), minlength=count + 1)
     return sizes
 
 
-def _joints(parts: np.ndarray, axis: int, faces: bool) -> Iterator[tuple[int, int, int]]:
+def _beyond(parts: np.ndarray, axis: int, boundary: Boundary) -> tuple[np.ndarray, np.ndarray]:
+    """The layer past the far face along an axis, with a rim one voxel wide, and the shifts of its cells."""
+    indices = [np.arange(-1, count + 1) for count in parts.shape]
+    indices[axis] = np.array([parts.shape[axis]])
+    images = []
+    shifts = []
+    for direction, (index, count) in enumerate(zip(indices, parts.shape, strict=True)):
+        images.append(boundary.image(index, count))
+        shifts.append(boundary.cell_of(index, count) * SHIFT_BASE**direction)
+    layer = parts[np.ix_(*images)]
+    return layer.squeeze(axis), np.reshape(sum(np.ix_(*shifts)), layer.shape).squeeze(axis)
+
+
+def _joints(parts: np.ndarray, axis: int, faces: bool, boundary: Boundary) -> Iterator[tuple[int, int, int]]:
     """Parts that touch across the cell's far face along an axis, and the shift of the second one's cell."""
     near = np.moveaxis(parts, axis, 0)[-1].copy()
-    beyond = np.pad(np.moveaxis(parts, axis, 0)[0], 1, mode="wrap")
-    others = [other for other in range(parts.ndim) if other != axis]
-    cells = np.ix_(*(np.arange(-1, n + 1) // n for n in near.shape))
-    shifts = SHIFT_BASE**axis + sum(cell * SHIFT_BASE**a for cell, a in zip(cells, others, strict=True))
+    beyond, shifts = _beyond(parts, axis, boundary)
     places = np.ravel_multi_index(np.nonzero(near), beyond.shape)
     here = near[near > 0]
     found = []
     for step in itertools.product((1,) if faces else (0, 1, 2), repeat=near.ndim):
         reached = places + np.ravel_multi_index(step, beyond.shape)
         there = beyond.take(reached)
-        joints = np.stack([here, there, np.take(shifts, reached)], dtype=np.int64).compress(there > 0, 1)
+        joints = np.stack([here, there, shifts.take(reached)], dtype=np.int64).compress(there > 0, 1)
         found.append(_without_repeats(joints))
     joints = np.concatenate(found, 1)
     return zip(*_without_repeats(joints[:, np.lexsort(joints)]).tolist(), strict=True)
@@ -110,12 +124,12 @@ def _basis(loops: set[int], dimension: int) -> np.ndarray:
     return np.array(basis)
 
 
-def find_pieces(solid: np.ndarray, faces: bool = False) -> Pieces:
+def find_pieces(solid: np.ndarray, faces: bool = False, boundary: Boundary = PERIODIC) -> Pieces:
     """Voxels are joined by `faces` only or, as finite elements are, by any shared node."""
     parts, count = find_parts(solid, faces)
     links: Links = defaultdict(list)
     for axis in range(solid.ndim):
-        for part, other, shift in _joints(parts, axis, faces):
+        for part, other, shift in _joints(parts, axis, faces, boundary):
             links[part].append((other, shift))
             links[other].append((part, -shift))
     roots: dict[int, int] = {}
@@ -133,16 +147,18 @@ def find_pieces(solid: np.ndarray, faces: bool = False) -> Pieces:
     return Pieces(parts, piece_of, int(piece_of.max()), by_piece)
 
 
-def resisted(element: Element, periods: list[np.ndarray], lengths: np.ndarray) -> np.ndarray:
+def resisted(physics: Physics, periods: list[np.ndarray], lengths: np.ndarray) -> np.ndarray:
     """The projector on the loads that some piece resists, for a cell with these edge lengths.
 
     A piece with the periods t follows the strain E by a rigid rotation if t . E t' = 0 for all of them, and
     carries no flux if t . gradient = 0.
     """
-    unit, rows = element.unit_loads, [np.zeros(element.cases)]
-    for basis in {basis.tobytes(): basis for basis in periods}.values():
+    unit_loads = physics.unit_loads
+    rows = [np.zeros(physics.cases)]
+    distinct = {basis.tobytes(): basis for basis in periods}
+    for basis in distinct.values():
         along = np.linalg.qr((basis * lengths).T)[0].T
-        across = along if element.elastic else np.ones((1, 1))
-        rows += list(np.einsum("si,via,ta->stv", across, unit, along).reshape(-1, element.cases))
-    projector = np.linalg.pinv(rows, 1e-9) @ rows
-    return np.where(abs(projector) < 1e-12, 0, projector)
+        components = physics.constrained_components(along)
+        rows += list(np.einsum("si,via,ta->stv", components, unit_loads, along).reshape(-1, physics.cases))
+    projector = np.linalg.pinv(rows, DEPENDENT) @ rows
+    return np.where(abs(projector) < ROUNDING, 0, projector)

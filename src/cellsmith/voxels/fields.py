@@ -1,72 +1,94 @@
 """Local fields under one macroscopic load, as means over each voxel."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 import torch
 
 from cellsmith.core.errors import InputError
-from cellsmith.voxels.cell import Cell
+from cellsmith.voxels.cell import LabelledCell
 from cellsmith.voxels.labels import plane_runs
-from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.physics import Physics
+from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.solver import Solver
 from cellsmith.voxels.solver.stencil import butterflies
 
 
-def as_load(load: Any, element: Element) -> np.ndarray:
+def as_load(load: object, physics: Physics) -> np.ndarray:
     """A case's name, or the macroscopic Voigt strain or temperature gradient."""
-    if isinstance(load, str) and (name := "".join(sorted(load.strip().lower()))) in element.names:
-        return np.eye(element.cases)[element.names.index(name)]
+    numbers = load
+    if isinstance(load, str):
+        name = "".join(sorted(load.strip().lower()))
+        if name in physics.names:
+            return np.eye(physics.cases)[physics.names.index(name)]
+        numbers = load.replace(",", " ").split()
     try:
-        values = np.array(load.replace(",", " ").split() if isinstance(load, str) else load, float)
+        values = np.array(numbers, float)
     except (TypeError, ValueError):
         values = np.zeros(0)
-    if values.shape != (element.cases,) or not np.isfinite(values).all():
-        raise InputError(
-            f"the load must be one of {', '.join(element.names)}, or {element.cases} numbers; got {load}"
-        )
+    if values.shape != (physics.cases,) or not np.isfinite(values).all():
+        names = ", ".join(physics.names)
+        raise InputError(f"the load must be one of {names}, or {physics.cases} numbers; got {load}")
     return values
+
+
+def _corners(grid: Grid, u: torch.Tensor) -> list[torch.Tensor]:
+    """The values at each corner of the voxels, from u [component, planes + 1, ...]."""
+    for axis, count in enumerate(grid.shape[1:], start=2):
+        beyond = u.narrow(axis, grid.boundary.after_last(count), 1)
+        u = torch.cat([u, beyond], axis)
+    corners = [u]
+    for axis in range(1, u.ndim):
+        voxels = u.shape[axis] - 1
+        corners = [nodes.narrow(axis, side, voxels) for nodes, side in itertools.product(corners, (0, 1))]
+    return corners
 
 
 def _strains(solver: Solver, load: np.ndarray) -> np.ndarray:
     """[case, x, ...] on this rank's planes."""
-    grid, d = solver.grid, solver.grid.dimension
-    weights, mean = grid.device.tensor(load), grid.device.tensor(solver.element.strain(grid.spacing))
+    grid = solver.grid
+    weights = grid.device.tensor(load)
+    macroscopic = weights.view(-1, *[1] * grid.dimension)
+    mean_strain = grid.device.tensor(solver.element.strain(grid.spacing))
     parts = []
     for run in plane_runs(slice(0, grid.owned), grid.shape):
-        planes = torch.arange(run.start, run.stop + 1, device=weights.device) % grid.stored[0]
+        planes = grid.stored_plane(torch.arange(run.start, run.stop + 1, device=weights.device))
         u = torch.tensordot(weights, solver.u.index_select(2, planes), 1)
-        shifts = itertools.product((0, -1), repeat=d)
-        modes = butterflies([u.roll(shift, tuple(range(1, d + 1)))[:, :-1] for shift in shifts])
-        strains = torch.tensordot(mean, torch.cat(modes), 1) + weights.view(-1, *[1] * d)
+        modes = butterflies(_corners(grid, u))
+        strains = torch.tensordot(mean_strain, torch.cat(modes), 1) + macroscopic
         parts.append(strains.cpu().numpy())
     return np.concatenate(parts, 1)
 
 
-def local_fields(cell: Cell, solver: Solver | None, load: np.ndarray) -> dict[str, np.ndarray]:
+def _isotropic_response(cell: LabelledCell, strain: np.ndarray) -> np.ndarray:
+    """The stress or flux [x, ..., case]. Of an isotropic tensor, only the diagonal and C12 are needed."""
+    d = cell.physics.dimension
+    tensors = cell.physics.response_sign * cell.tensors
+    response = np.empty_like(strain)
+    for run in plane_runs(slice(0, len(strain)), cell.index.shape):
+        index = cell.index[run]
+        normal = strain[run, ..., :d]
+        lame = tensors[:, 0, 1][index][..., None]
+        response[run] = strain[run] * tensors.diagonal(0, 1, 2)[index]
+        response[run, ..., :d] += lame * (normal.sum(-1, keepdims=True) - normal)
+    return response
+
+
+def local_fields(cell: LabelledCell, solver: Solver | None, load: np.ndarray) -> dict[str, np.ndarray]:
     """Strain and stress, or gradient and flux, as [x, y, z, component]: whole on rank 0, and 0 in void."""
     arranged = np.zeros_like(load)
     arranged[cell.cases] = load
     arranged *= cell.resisted.any(1)  # the solid follows the other loads rigidly
-    parts = (
-        [np.zeros((len(load), *cell.index.shape))]
-        if solver is None
-        else solver.grid.ranks.gather(_strains(solver, arranged))
-    )
-    if not parts:
+    if solver is None:
+        slabs = [np.zeros((len(load), *cell.index.shape))]
+    else:
+        slabs = solver.grid.ranks.gather(_strains(solver, arranged))
+    if not slabs:
         return {}
-    strain = np.moveaxis(parts[0] if len(parts) == 1 else np.concatenate(parts, 1), 0, -1)
-    stress, sign = np.empty_like(strain), 1 if cell.element.elastic else -1
-    d, tensors = cell.element.dimension, sign * cell.tensors
+    strain = np.moveaxis(slabs[0] if len(slabs) == 1 else np.concatenate(slabs, 1), 0, -1)
     for run in plane_runs(slice(0, len(strain)), cell.index.shape):
-        index, local = cell.index[run], strain[run]
-        local *= cell.solid[index][..., None]
-        lame = tensors[:, 0, 1][index][..., None]
-        stress[run] = local * tensors.diagonal(0, 1, 2)[index]
-        stress[run, ..., :d] += lame * (local[..., :d].sum(-1, keepdims=True) - local[..., :d])
-    names = ("strain", "stress") if cell.element.elastic else ("gradient", "flux")
-    return {
-        name: field[..., cell.cases].transpose(*np.argsort(cell.order), d)
-        for name, field in zip(names, (strain, stress), strict=True)
-    }
+        strain[run] *= cell.solid[cell.index[run]][..., None]
+    fields = (strain, _isotropic_response(cell, strain))
+    users_axes = (*np.argsort(cell.order), cell.physics.dimension)
+    arrays = [field[..., cell.cases].transpose(users_axes) for field in fields]
+    return dict(zip(cell.physics.field_names, arrays, strict=True))

@@ -2,7 +2,9 @@
 
 import json
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,38 +13,69 @@ import numpy as np
 from cellsmith import __version__
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import saving
-from cellsmith.voxels.physics import properties
-from cellsmith.voxels.physics.element import Element
-from cellsmith.voxels.physics.phases import Material, are_elastic, label_name, parse_label, parse_phases
+from cellsmith.core.stored import HOMOGENIZED
+from cellsmith.voxels.physics.phases import Material, label_name, parse_label, parse_phases
+from cellsmith.voxels.physics.physics import Conduction, LinearElasticity, Moduli, Physics, physics_of
 
-FORMAT, FORMAT_VERSION = "cellsmith homogenize", 1
+SHOWN_AS_ZERO = 1e-7  # an entry below this share of its two diagonal entries is rounding
 
 
 class Effective(ABC):
     """What follows from a cell's effective tensor, whether the cell was given or designed."""
 
     tensor: np.ndarray
-    settings: dict[str, Any]
 
     @property
     @abstractmethod
-    def element(self) -> Element: ...
+    def physics(self) -> Physics: ...
+
+    @property
+    @abstractmethod
+    def plane(self) -> str: ...
 
     @property
     def stiffness(self) -> np.ndarray | None:
-        return self.tensor if self.element.elastic else None
+        return self.tensor if isinstance(self.physics, LinearElasticity) else None
 
     @property
     def conductivity(self) -> np.ndarray | None:
-        return None if self.element.elastic else self.tensor
+        return self.tensor if isinstance(self.physics, Conduction) else None
 
     @property
     def constants(self) -> dict[str, float | None]:
-        return properties.constants(self.tensor, self.element.elastic)
+        return self.physics.constants(self.tensor)
 
     @property
     def convention(self) -> str:
-        return convention(self.element, self.settings["plane"])
+        return self.physics.convention(self.plane)
+
+
+@dataclass(frozen=True)
+class HomogenizeSettings:
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+    plane: str
+    tolerance: float
+    max_iterations: int
+    preconditioner: str
+    precision: str
+    device: str
+    ranks: int
+    load: tuple[float, ...] | None
+    image: str | None = None  # the file that the command read
+    axes: str | None = None  # as that file stored them
+
+    def stored(self) -> dict[str, object]:
+        """As JSON holds them."""
+        entries = {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self).items()}
+        if self.image is None:
+            del entries["image"], entries["axes"]
+        return entries
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "HomogenizeSettings":
+        entries: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+        return cls(**entries)
 
 
 @dataclass(frozen=True)
@@ -55,27 +88,30 @@ class Homogenized(Effective):
     error: np.ndarray
     phases: dict[int, Material]
     fractions: dict[int, float]
-    settings: dict[str, Any]
+    settings: HomogenizeSettings
     notes: list[str]
     seconds: dict[str, float] = field(default_factory=dict)
     fields: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     @property
-    def element(self) -> Element:
-        return Element(len(self.settings["shape"]), are_elastic(self.phases))
+    def physics(self) -> Physics:
+        return physics_of(self.phases.values(), len(self.settings.shape))
 
     @property
-    def bounds(self) -> dict[str, dict[str, float]]:
-        kind = (self.element.dimension, self.element.elastic, self.settings["plane"])
-        tensors = [self.phases[label].tensor(*kind) for label in self.fractions]
-        return properties.bounds(tensors, list(self.fractions.values()), self.element.elastic)
+    def plane(self) -> str:
+        return self.settings.plane
 
-    def summary(self) -> dict[str, Any]:
+    @property
+    def bounds(self) -> dict[str, Moduli]:
+        physics = self.physics
+        tensors = [physics.tensor(self.phases[label], self.plane) for label in self.fractions]
+        return physics.bounds(tensors, list(self.fractions.values()))
+
+    def summary(self) -> dict[str, object]:
         return {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            **HOMOGENIZED.written(),
             "cellsmith": __version__,
-            "stiffness" if self.element.elastic else "conductivity": self.tensor.tolist(),
+            self.physics.tensor_name: self.tensor.tolist(),
             "convention": self.convention,
             "converged": self.converged,
             "iterations": self.iterations.tolist(),
@@ -84,7 +120,7 @@ class Homogenized(Effective):
             "bounds": self.bounds,
             "phases": {label_name(label): material.stored() for label, material in self.phases.items()},
             "fractions": {label_name(label): share for label, share in self.fractions.items()},
-            "settings": self.settings,
+            "settings": self.settings.stored(),
             "notes": self.notes,
         }
 
@@ -96,65 +132,73 @@ class Homogenized(Effective):
     def load(cls, path: str | Path) -> "Homogenized":
         try:
             stored = json.loads(Path(path).read_bytes())
-            if stored["format"] != FORMAT or stored["format_version"] > FORMAT_VERSION:
-                raise ValueError(f"it is {stored['format']!r}, format version {stored['format_version']}")
+            HOMOGENIZED.check(stored)
+            phases = parse_phases(stored["phases"])
+            settings = HomogenizeSettings.from_stored(stored["settings"])
+            physics = physics_of(phases.values(), len(settings.shape))
             return cls(
-                np.array(stored.get("stiffness") or stored["conductivity"]), stored["converged"],
-                np.array(stored["iterations"]), np.array(stored["error"]), parse_phases(stored["phases"]),
-                {parse_label(name): share for name, share in stored["fractions"].items()}, stored["settings"],
-                stored["notes"],
-            )  # fmt: skip
-        except (OSError, ValueError, KeyError, TypeError) as error:
+                tensor=np.array(stored[physics.tensor_name]),
+                converged=stored["converged"],
+                iterations=np.array(stored["iterations"]),
+                error=np.array(stored["error"]),
+                phases=phases,
+                fractions={parse_label(name): share for name, share in stored["fractions"].items()},
+                settings=settings,
+                notes=stored["notes"],
+            )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is not a homogenize result that this release reads: {error}") from error
 
     def __str__(self) -> str:
-        settings = self.settings
-        lines = tensor_lines(self.tensor, self.element, settings["plane"], "phases'")
-        lines += ["Bounds (those of Hashin and Shtrikman hold for an isotropic cell)"]
-        lines += [_row("", ["Reuss", "H-S lower", "H-S upper", "Voigt"])]
-        lines += [_row(name, kinds.values()) for name, kinds in self.bounds.items()]
-        size, spacing = (" x ".join(f"{v:g}" for v in settings[key]) for key in ("shape", "spacing"))
-        lines += [f"Volume fractions ({size} voxels of {spacing})"]
+        tensor = tensor_lines(self.tensor, self.physics, self.plane, "phases'")
+        return "\n".join([*tensor, *self._bound_lines(), *self._phase_lines(), self._verdict(), *self.notes])
+
+    def _bound_lines(self) -> list[str]:
+        title = "Bounds (those of Hashin and Shtrikman hold for an isotropic cell)"
+        heads = _row("", ["Reuss", "H-S lower", "H-S upper", "Voigt"])
+        return [title, heads, *(_row(name, kinds.values()) for name, kinds in self.bounds.items())]
+
+    def _phase_lines(self) -> list[str]:
+        size = " x ".join(f"{count:g}" for count in self.settings.shape)
+        spacing = " x ".join(f"{edge:g}" for edge in self.settings.spacing)
+        lines = [f"Volume fractions ({size} voxels of {spacing})"]
         for label, share in self.fractions.items():
             given = self.phases[label].stored()
             text = given if isinstance(given, str) else ", ".join(f"{k} = {v:g}" for k, v in given.items())
             lines.append(f"  {label_name(label):>8}  {share:9.4%}  {text}")
-        lines.append(
-            f"{'Converged' if self.converged else 'NOT CONVERGED'}: estimated error {self.error.max():.1e}"
-            f" after {' + '.join(map(str, self.iterations))} iterations ({settings['preconditioner']},"
-            f" {settings['precision']} precision)"
-        )
-        return "\n".join(lines + self.notes)
+        return lines
+
+    def _verdict(self) -> str:
+        status = "Converged" if self.converged else "NOT CONVERGED"
+        iterations = " + ".join(map(str, self.iterations))
+        method = f"{self.settings.preconditioner}, {self.settings.precision} precision"
+        return f"{status}: estimated error {self.error.max():.1e} after {iterations} iterations ({method})"
 
 
-def convention(element: Element, plane: str) -> str:
-    order = " ".join(element.names)
-    if not element.elastic:
-        return f"axes {order}"
-    planar = f"; plane {plane}, K = (C11 + 2 C12 + C22) / 4" * (element.dimension == 2)
-    return f"Voigt order {order}, engineering shear{planar}"
-
-
-def tensor_lines(tensor: np.ndarray, element: Element, plane: str, whose: str) -> list[str]:
+def tensor_lines(tensor: np.ndarray, physics: Physics, plane: str, whose: str) -> list[str]:
     """The labelled tensor and its constants."""
-    names = element.names
-    title = "stiffness" if element.elastic else "conductivity"
-    lines = [f"Effective {title}, in the {whose} units ({convention(element, plane)})", _row("", names)]
-    noise = 1e-7 * np.sqrt(abs(np.outer(tensor.diagonal(), tensor.diagonal())))
-    lines += [_row(n, row) for n, row in zip(names, np.where(abs(tensor) > noise, tensor, 0), strict=True)]
-    groups: dict[str, list[str]] = {}
-    for name, value in properties.constants(tensor, element.elastic).items():
-        kind = name.partition("_")[0] if "_" in name else "mean"
-        groups.setdefault(kind, []).append(f"{name} = {'undefined' if value is None else f'{value:.6g}'}")
-    lines += ["Engineering constants" if element.elastic else "Principal values"]
-    lines += [
-        "  " + ", ".join(group) + " (mean over directions)" * (kind == "mean")
-        for kind, group in groups.items()
-    ]
-    return lines
+    title = f"Effective {physics.tensor_name}, in the {whose} units ({physics.convention(plane)})"
+    noise = SHOWN_AS_ZERO * np.sqrt(abs(np.outer(tensor.diagonal(), tensor.diagonal())))
+    shown = np.where(abs(tensor) > noise, tensor, 0)
+    rows = [_row(name, row) for name, row in zip(physics.names, shown, strict=True)]
+    return [title, _row("", physics.names), *rows, physics.constants_name, *_constant_lines(tensor, physics)]
 
 
-def _row(name: str, cells: Any) -> str:
-    return f"  {name:<3}" + "".join(
-        f"{cell:>14}" if isinstance(cell, str) else f"{cell:14.7g}" for cell in cells
-    )
+def _constant_lines(tensor: np.ndarray, physics: Physics) -> list[str]:
+    """One for each kind of constant with a direction, and one for the means."""
+    by_kind = defaultdict(list)
+    means = []
+    for name, value in physics.constants(tensor).items():
+        text = f"{name} = undefined" if value is None else f"{name} = {value:.6g}"
+        kind, _, direction = name.partition("_")
+        if direction:
+            by_kind[kind].append(text)
+        else:
+            means.append(text)
+    lines = [f"  {', '.join(texts)}" for texts in by_kind.values()]
+    return [*lines, f"  {', '.join(means)} (mean over directions)"]
+
+
+def _row(name: str, cells: Iterable[str | float]) -> str:
+    texts = [f"{cell:>14}" if isinstance(cell, str) else f"{cell:14.7g}" for cell in cells]
+    return f"  {name:<3}{''.join(texts)}"

@@ -93,20 +93,20 @@ def _draw_convergence(axes: Any, design: Design) -> None:
 
 
 def _draw_directions(axes: Any, design: Design) -> None:
-    elastic, d = design.element.elastic, design.element.dimension
+    physics, d = design.physics, design.physics.dimension
     for plane, colour in zip(
         itertools.combinations(range(d), 2), (SOLID, "#3f9b6b", "#8a5aa8"), strict=False
     ):
         name = "".join("xyz"[axis] for axis in plane)
-        draw_section(axes, design.tensor, elastic, plane, color=colour, label=f"{name} plane", linewidth=2.5)
+        draw_section(axes, design.tensor, physics, plane, color=colour, label=f"{name} plane", linewidth=2.5)
         if design.target is not None:
             label = "target" if plane == (d - 2, d - 1) else None
             draw_section(
-                axes, design.target, elastic, plane, color=TARGET, linestyle="--", label=label, zorder=3
+                axes, design.target, physics, plane, color=TARGET, linestyle="--", label=label, zorder=3
             )
     axes.set_rmax(1.1 * max(line.get_ydata().max() for line in axes.lines) or 1)
     axes.set_yticks(MaxNLocator(4).tick_values(0, axes.get_rmax())[1:-1])
-    axes.set_title(f"""{"Young's modulus" if elastic else "Conductivity"} by direction""")
+    axes.set_title(f"{physics.directional_name} by direction")
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.07), ncols=4, frameon=False, columnspacing=1)
 
 

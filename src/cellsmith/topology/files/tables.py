@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from cellsmith.core.errors import InputError
-from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.physics import Conduction, LinearElasticity
 
 FORMS = "K=...,G=... or E=...,nu=... or k=... or a file with the tensor"
 MOST_BYTES = {".json": 256 << 20, "": 1 << 20}  # JSON may hold the results of a campaign
-ORDERS = [Element(dimension, elastic).names for dimension in (2, 3) for elastic in (False, True)]
+ORDERS = [kind(dimension).names for dimension in (2, 3) for kind in (Conduction, LinearElasticity)]
 
 
 def read_text(path: Path) -> str:

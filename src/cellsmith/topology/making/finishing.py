@@ -63,7 +63,7 @@ class Finisher:
         self.problem.evaluate(self._upload(cut), ROUGH, Effort.QUICK)
         self._accept()
         lost = self._random.permutation(lost)[: MOST_LOOKUPS // len(self.ball.offsets)]
-        diagonal = pair_numbers(self.problem.element.cases).diagonal()
+        diagonal = pair_numbers(self.problem.physics.cases).diagonal()
         loads = self._energies(lost)[:, diagonal] / np.maximum(self.response[diagonal], 1e-12)
         heavy = loads.max(1) * (np.count_nonzero(cut) / cut.size) > HEAVY
         if not loads[heavy].sum(0).max() > NEGLIGIBLE * cut.size:
@@ -185,10 +185,10 @@ class Finisher:
 
     def _averaging(self) -> np.ndarray:
         """The mean over the symmetry's images, as a matrix on the upper triangle."""
-        element = self.problem.element
-        numbers, upper = pair_numbers(element.cases), np.triu_indices(element.cases)
+        physics = self.problem.physics
+        numbers, upper = pair_numbers(physics.cases), np.triu_indices(physics.cases)
         return np.array(
-            [symmetric_tensor(self.symmetry, element, 1.0 * (numbers == n))[upper] for n in numbers[upper]]
+            [symmetric_tensor(self.symmetry, physics, 1.0 * (numbers == n))[upper] for n in numbers[upper]]
         )
 
     def _choose(self, places: np.ndarray, effects: np.ndarray) -> list[int]:

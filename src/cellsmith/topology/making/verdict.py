@@ -17,7 +17,6 @@ from cellsmith.topology.problem.problem import Effort
 from cellsmith.topology.problem.targets import MODULI, miss
 from cellsmith.topology.settings import Settings
 from cellsmith.voxels.homogenize import NotConverged, homogenize
-from cellsmith.voxels.physics.properties import constants
 
 FLAT = 2.5  # the projected gradient times the number of voxels, below which a phase field has converged
 TOLERANCE = 1e-5  # of the tensor that is reported
@@ -43,9 +42,9 @@ def shortfalls(settings: Settings, tensor: np.ndarray, volume: float) -> list[st
     """A phase field trades its target against the interface, so it cannot miss that."""
     gaps = {}
     if settings.target is not None and not settings.phase_field:
-        gaps["misses its target"] = miss(settings.element, tensor, settings.target)
+        gaps["misses its target"] = miss(settings.physics, tensor, settings.target)
     if settings.target is None and settings.symmetry == "isotropic" and tensor.any():
-        gaps["departs from isotropy"] = anisotropy(settings.element, tensor)
+        gaps["departs from isotropy"] = anisotropy(settings.physics, tensor)
     if settings.volume:
         gaps[f"misses the volume {settings.volume:g}"] = abs(volume / settings.volume - 1)
     return [
@@ -72,10 +71,10 @@ def judge_grey(settings: Settings, optimizer: Optimizer) -> Verdict:
 def _objective(settings: Settings, tensor: np.ndarray) -> float:
     """What the user asked to be least or greatest, in their units."""
     if settings.target is not None:
-        return miss(settings.element, tensor, settings.target) ** 2
+        return miss(settings.physics, tensor, settings.target) ** 2
     if settings.objective:
         return float(settings.objective(torch.tensor(tensor)).detach())
-    found = constants(tensor, settings.element.elastic)
+    found = settings.physics.constants(tensor)
     names = (
         [MODULI[settings.maximize]]
         if settings.maximize
@@ -87,7 +86,7 @@ def _objective(settings: Settings, tensor: np.ndarray) -> float:
 def judge_cell(
     settings: Settings, goal: Goal, solid: np.ndarray, joined: bool, device: Device, ranks: Ranks
 ) -> Verdict:
-    planar = solid.ndim == 2 and settings.element.elastic
+    planar = settings.physics.planar
     with warnings.catch_warnings(action="ignore", category=NotConverged):
         found = homogenize(
             solid,

@@ -18,7 +18,6 @@ from cellsmith.core.loop import DeviceLoop
 from cellsmith.topology.problem.problem import Problem
 from cellsmith.topology.problem.slabs import new_field
 from cellsmith.voxels.solver import pointwise
-from cellsmith.voxels.solver.stencil import total
 
 PAIRS = 4
 # The state. VALUE is m at the best point so far, and DISTANCE its mean (p - x)^2.
@@ -44,7 +43,7 @@ def _propose(
     rows, squares = _rows(state[STEPS].to(torch.int64), stride), k.variable(0, torch.float64, wide=True)
     for _, i, _, inside in pointwise.walk(k, size, 1):
         p, g = point.load(i, inside), gradient.load(i, inside)
-        uphill = state[GAMMA] * g + total(
+        uphill = state[GAMMA] * g + sum(
             state[MIX + n] * stored.load(r + i, inside) for n, r in enumerate(rows)
         )
         moved = k.minimum(k.maximum(p - k.where(_free(k, p, g), state[LENGTH] * uphill, 0), 0.0), 1.0)
@@ -100,13 +99,13 @@ def _recur(k: Trace, state: Pointer, sums: Pointer) -> None:
     alpha: list[Value] = []
     for i in range(PAIRS):
         alpha.append(
-            inverse[i] * (sums[2 * PAIRS + 2 * i] - total(a * gram[2 * i, j] for j, a in enumerate(alpha)))
+            inverse[i] * (sums[2 * PAIRS + 2 * i] - sum(a * gram[2 * i, j] for j, a in enumerate(alpha)))
         )
     new: dict[int, Any] = {MIX + 2 * i + 1: -gamma * alpha[i] for i in range(PAIRS)}
     for i in reversed(range(PAIRS)):
         along = gamma * sums[2 * PAIRS + 2 * i + 1]
-        along += total(new[MIX + 2 * j + 1] * gram[2 * max(i, j) + 1, min(i, j)] for j in range(PAIRS))
-        along += total(new[MIX + 2 * j] * gram[2 * j, i] for j in range(i + 1, PAIRS))
+        along += sum(new[MIX + 2 * j + 1] * gram[2 * max(i, j) + 1, min(i, j)] for j in range(PAIRS))
+        along += sum(new[MIX + 2 * j] * gram[2 * j, i] for j in range(i + 1, PAIRS))
         new[MIX + 2 * i] = alpha[i] - inverse[i] * along
     better = value < state[VALUE]
     new |= {GAMMA: gamma, STEPS: state[STEPS] + 1, LENGTH: k.where(better, 1, 0.3 * state[LENGTH])}

@@ -11,37 +11,38 @@ from cellsmith.core.errors import InputError
 from cellsmith.topology.problem.objectives import Goal, TensorFunction, load_case_weights, miss_weights
 from cellsmith.topology.problem.targets import MODULI, from_moduli, mandel
 from cellsmith.topology.settings import Settings
-from cellsmith.voxels.physics.element import Element
-from cellsmith.voxels.physics.properties import mean_moduli
+from cellsmith.voxels.physics.physics import Physics
 
 STIFF = 200.0  # the weight of a constraint beside a function whose change is 1 for a doubled tensor
 # Shares of the solid's Young's and shear moduli, or conductivity, that a cell is made to keep.
 SOFTEST_AUXETIC, SOFTEST = 0.02, 0.001
 
 
-def modulus_table(element: Element, name: str) -> np.ndarray:
+def modulus_table(physics: Physics, name: str) -> np.ndarray:
     """T with modulus = sum_ij T_ij C_ij, for the mean K, G or k."""
-    units = np.eye(element.cases**2).reshape(-1, element.cases, element.cases)
-    return np.reshape([mean_moduli(unit, element.elastic)[name] for unit in units], units.shape[1:])
+    units = np.eye(physics.cases**2).reshape(-1, physics.cases, physics.cases)
+    return np.reshape([physics.mean_moduli(unit)[name] for unit in units], units.shape[1:])
 
 
-def isotropic_parts(element: Element) -> dict[str, np.ndarray]:
+def isotropic_parts(physics: Physics) -> dict[str, np.ndarray]:
     """The tensor of a unit K, G or k."""
-    d = element.dimension
-    return {"K": from_moduli(d, 1, 0), "G": from_moduli(d, 0, 1)} if element.elastic else {"k": np.eye(d)}
+    d = physics.dimension
+    return (
+        {"K": from_moduli(d, 1, 0), "G": from_moduli(d, 0, 1)} if physics.components > 1 else {"k": np.eye(d)}
+    )
 
 
-def anisotropy_table(element: Element) -> np.ndarray:
+def anisotropy_table(physics: Physics) -> np.ndarray:
     """A with A vec(C) = C less its isotropic part, in the Mandel norm."""
-    parts = isotropic_parts(element).items()
-    isotropic = sum(np.outer(part, modulus_table(element, name)) for name, part in parts)
-    return mandel(element).reshape(-1, 1) * (np.eye(element.cases**2) - isotropic)
+    parts = isotropic_parts(physics).items()
+    isotropic = sum(np.outer(part, modulus_table(physics, name)) for name, part in parts)
+    return mandel(physics).reshape(-1, 1) * (np.eye(physics.cases**2) - isotropic)
 
 
-def anisotropy(element: Element, tensor: np.ndarray) -> float:
+def anisotropy(physics: Physics, tensor: np.ndarray) -> float:
     """The miss of the tensor's own isotropic part."""
     return float(
-        np.linalg.norm(anisotropy_table(element) @ tensor.ravel()) / np.linalg.norm(mandel(element) * tensor)
+        np.linalg.norm(anisotropy_table(physics) @ tensor.ravel()) / np.linalg.norm(mandel(physics) * tensor)
     )
 
 
@@ -93,22 +94,22 @@ def _users(function: TensorFunction, unit: float, solid: torch.Tensor, volume: f
 
 
 def goal_of(settings: Settings, device: Device) -> Goal:
-    element, solid = settings.element, settings.solid_tensor / settings.unit
+    physics, solid = settings.physics, settings.solid_tensor / settings.unit
     if settings.target is not None:
         target = settings.target / settings.unit
         if settings.phase_field:
-            return Goal(load_case_weights(element, target), target, None, settings.volume, STIFF)
-        return Goal(miss_weights(element, target), target, None, settings.volume)
+            return Goal(load_case_weights(physics, target), target, None, settings.volume, STIFF)
+        return Goal(miss_weights(physics, target), target, None, settings.volume)
     home = replace(device, where=torch.device("cpu")) if settings.objective else device
     table = partial(home.tensor, dtype=torch.float64)
     aim: TensorFunction
     if settings.maximize:
-        aim = partial(_log_compliance, table(isotropic_parts(element)[MODULI[settings.maximize]]))
+        aim = partial(_log_compliance, table(isotropic_parts(physics)[MODULI[settings.maximize]]))
     elif settings.objective:
         aim = _users(settings.objective, settings.unit, table(solid), settings.volume or 0.5)
     else:
-        aim = _poisson(table(solid), element.dimension)
-    departure, norm = table(anisotropy_table(element)), table(mandel(element))
+        aim = _poisson(table(solid), physics.dimension)
+    departure, norm = table(anisotropy_table(physics)), table(mandel(physics))
 
     def isotropic(tensor: torch.Tensor) -> torch.Tensor:
         return (

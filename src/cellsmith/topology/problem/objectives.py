@@ -14,7 +14,7 @@ import torch
 
 from cellsmith.core.device import Device
 from cellsmith.topology.problem.targets import mandel
-from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.physics import Physics
 
 TensorFunction = Callable[[torch.Tensor], torch.Tensor]
 # A function counts by a soft maximum over the realizations. By its mean, a grey cell would win that is solid
@@ -25,14 +25,14 @@ WORST = 4.0
 SPREAD = 0.1
 
 
-def miss_weights(element: Element, target: np.ndarray) -> np.ndarray:
+def miss_weights(physics: Physics, target: np.ndarray) -> np.ndarray:
     """For the square of the miss."""
-    return mandel(element) ** 2 / np.sum((mandel(element) * target) ** 2)
+    return mandel(physics) ** 2 / np.sum((mandel(physics) * target) ** 2)
 
 
-def load_case_weights(element: Element, target: np.ndarray) -> np.ndarray:
+def load_case_weights(physics: Physics, target: np.ndarray) -> np.ndarray:
     """For the sum over the unit strains E of |C:E - C*:E|^2 / |C*:E|^2."""
-    rows = mandel(element).diagonal()[:, None]
+    rows = mandel(physics).diagonal()[:, None]
     return rows / (rows * target**2).sum(0)
 
 

@@ -17,6 +17,7 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
+from cellsmith.core.errors import NotConverged
 from cellsmith.core.kernels.launch import blocks, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.timers import Timers
@@ -25,13 +26,12 @@ from cellsmith.topology.problem.objectives import Goal, Objective
 from cellsmith.topology.problem.regularization import PhaseField
 from cellsmith.topology.problem.slabs import mean_product, new_field
 from cellsmith.topology.problem.symmetry import Symmetry
-from cellsmith.voxels.homogenize import MOST_ITERATIONS, NotConverged
-from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.defaults import MOST_ITERATIONS
+from cellsmith.voxels.physics.physics import Physics
 from cellsmith.voxels.solver import pointwise
-from cellsmith.voxels.solver.cg import Outcome
+from cellsmith.voxels.solver.cg import Convergence
 from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.solver import Solver
-from cellsmith.voxels.solver.stencil import total
 
 # A solve that needs more goes on with care, since in single precision its running residual would drift.
 QUICK_ITERATIONS = 300
@@ -83,7 +83,7 @@ class Formulation:
     """Everything that defines f, besides the grid."""
 
     solid: np.ndarray  # of a size near 1
-    elastic: bool
+    physics: Physics
     goal: Goal
     taps: Sequence[Taps] = ()
     laws: Sequence[Law] = (Law(),)
@@ -121,7 +121,7 @@ def _pull(
 ) -> None:  # fmt: skip
     """out_e = slope_e sum_pair weights[pair] q[pair, e], or with `add`, that is added."""
     for _, voxel, _, inside in pointwise.walk(k, size, 1):
-        energy = total(weights[pair] * q.load(pair * stride + voxel, inside) for pair in range(pairs))
+        energy = sum(weights[pair] * q.load(pair * stride + voxel, inside) for pair in range(pairs))
         out.store(voxel, out.load(voxel, inside & (add != 0)) + slope.load(voxel, inside) * energy, inside)
 
 
@@ -146,24 +146,24 @@ class Problem:
 
     def __init__(self, grid: Grid, formulation: Formulation, timers: Timers | None = None) -> None:
         self.grid, self.timers, self.laws = grid, timers or Timers(grid.device.where), formulation.laws
-        self.element = element = Element(grid.dimension, formulation.elastic)
-        self.solvers = [Solver(grid, formulation.solid, elastic=element.elastic) for _ in self.laws]
+        self.physics = physics = formulation.physics
+        self.solvers = [Solver(grid, physics, [formulation.solid]) for _ in self.laws]
         self.objective = Objective(formulation.goal, grid.device, len(self.laws))
         self.filter = Filter(grid, formulation.taps)
-        self.symmetry = Symmetry(formulation.symmetry, grid, element, formulation.nodal)
+        self.symmetry = Symmetry(formulation.symmetry, grid, physics, formulation.nodal)
         weight = formulation.phase_field
         self.regularization = PhaseField(grid, weight, formulation.nodal) if weight else None
         self.evaluations = self.iterations = 0
         self.converged = True
         self._work, self.slopes = new_field(grid), [new_field(grid) for _ in self.laws]
         self._volume_slope = new_field(grid) if formulation.goal.volume else None
-        size, pairs = self._work.numel(), element.cases * (element.cases + 1) // 2
+        size, pairs = self._work.numel(), physics.cases * (physics.cases + 1) // 2
         # The padding keeps the pairs of a voxel on different cache sets.
         self.energies = grid.device.zeros(len(self.laws), pairs, blocks(size, 1024) * 1024 + 48)
         self._sizes, self._programs = (size, self.energies.shape[-1]), pointwise.programs(grid.device, size)
         self._constants = {"pairs": pairs, "lanes": pointwise.lanes(grid.device)}
         self._sums = grid.device.zeros(len(self.laws), self._programs, pairs, dtype=torch.float64)
-        self._upper = grid.device.tensor(np.flatnonzero(np.tri(element.cases).T), torch.int64)
+        self._upper = grid.device.tensor(np.flatnonzero(np.tri(physics.cases).T), torch.int64)
         # The response of the last evaluation, and that of the linearized point.
         self.response, self.base = grid.device.zeros(2, len(self.laws) * pairs + 1, dtype=torch.float64)
 
@@ -194,7 +194,7 @@ class Problem:
                 return solved
         return self._count(self.symmetry.solve(solver, tolerance, MOST_ITERATIONS, careful=True))
 
-    def _count(self, outcome: Outcome) -> bool:
+    def _count(self, outcome: Convergence) -> bool:
         """Add up a solve's iterations, and tell whether it converged."""
         self.iterations += int(outcome.iterations.sum())
         return bool(outcome.converged.all())
@@ -222,7 +222,8 @@ class Problem:
                 self._volume_slope.copy_(self._mean_density(y, 1))
 
     def _mean_density(self, y: torch.Tensor, order: int) -> torch.Tensor:
-        return total(law.density(y, order) for law in self.laws) / len(self.laws)
+        densities = [law.density(y, order) for law in self.laws]
+        return sum(densities[1:], densities[0]) / len(self.laws)
 
     def _pushed(self, change: torch.Tensor) -> torch.Tensor:
         """The change of z for a change of y."""
@@ -298,7 +299,7 @@ class Problem:
         """Turn the change of scale in the work field into sum_ij W_ij u_i K_e du_j; du is its effect on u."""
         scale, loads, moves = self._forced[:3]
         self.grid.own(scale).copy_(self._work)
-        for first in range(0, self.element.cases, len(loads)):
+        for first in range(0, self.physics.cases, len(loads)):
             _balance(self.grid, solver.loads(scale, loads, first))
             with self.timers("solve"):
                 solve = partial(solver.solve_forced, moves.zero_(), loads, tolerance)

@@ -15,9 +15,9 @@ import torch
 from cellsmith.core.kernels.launch import kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.voxels.physics.element import Element
-from cellsmith.voxels.solver.grid import Grid
-from cellsmith.voxels.solver.operator import element_pair, line_masks
-from cellsmith.voxels.solver.stencil import Box, butterflies, total
+from cellsmith.voxels.physics.physics import Conduction
+from cellsmith.voxels.solver.grid import Grid, Indexing, Tiling
+from cellsmith.voxels.solver.stencil import Box, butterflies, element_pair
 
 GAUSS = ((-math.sqrt(0.6), 5 / 18), (0.0, 8 / 18), (math.sqrt(0.6), 5 / 18))
 
@@ -48,16 +48,14 @@ def _integrals(fields: Sequence[list[Any]]) -> tuple[Any, list[Any]]:
 @kernel
 def _nodal(
     k: Trace, out: Pointer, sums: Pointer, rho: Pointer, direction: Pointer, stiffness: Pointer, depth: Value,
-    tiles: Pointer, *extents: Value, dimension: int, second: bool,
+    tiling: Tiling[Pointer, Value], *, indexing: Indexing, second: bool,
 ) -> None:  # fmt: skip
     """Add the nodal forces to `out`. As in the operator, a lane computes both elements around its node."""
-    box, corners = Box(k, tiles, k.program, extents, dimension), 1 << dimension
+    box, corners = Box(k, tiling, k.program, indexing), 1 << indexing.dimension
     running = k.variable(0, torch.float64, wide=True)
     for row in box.rows(below=1):
         for run in box.runs():
-            pairs = [
-                element_pair(run, f, [row.starts], [0] * corners) for f in (rho, direction)[: 1 + second]
-            ]
+            pairs = [element_pair(run, f, [row.starts]) for f in (rho, direction)[: 1 + second]]
             sides = []
             for fields in zip(*pairs, strict=True):
                 well, moments = _integrals([[mode * (1 / corners) for mode in modes] for modes in fields])
@@ -68,10 +66,10 @@ def _nodal(
             lines = [
                 sides[0][m] + sides[1][m] + sides[0][m + 1] - sides[1][m + 1] for m in range(0, corners, 2)
             ]
-            masks = line_masks(box, row, run)
+            masks = box.line_masks(row, run)
             for start, force, mask in zip(row.starts, butterflies(lines, back=True), masks, strict=True):
                 out.store(start + run.index, out.load(start + run.index, mask) + force, mask)
-            energy = depth * well + total(s * mode for s, mode in zip(springs, fields[-1], strict=True))
+            energy = depth * well + sum(s * mode for s, mode in zip(springs, fields[-1], strict=True))
             running += k.where(masks[0], energy, 0)  # of the element above the node
     sums[k.program] = k.sum(running)
 
@@ -82,10 +80,10 @@ class PhaseField:
         edges = np.array(grid.spacing) / (grid.voxels * math.prod(grid.spacing)) ** (1 / grid.dimension)
         self._depth, self._tension = float(weight / edges.max()), float(weight * edges.max())
         self._edges = tuple(edges.tolist())
-        laplacian = Element(grid.dimension, False).matrix(np.eye(grid.dimension), self._edges)
+        laplacian = Element(Conduction(grid.dimension)).matrix(np.eye(grid.dimension), self._edges)
         self._stiffness = grid.device.tensor(self._tension * laplacian.diagonal(), torch.float64)
-        self._tiles = grid.tiles(0, grid.owned)
-        self._sums = grid.device.zeros(len(self._tiles), dtype=torch.float64)
+        self._tiling = grid.tiling()
+        self._sums = grid.device.zeros(self._tiling.tiles, dtype=torch.float64)
         self._padded = [grid.field(dtype=torch.float64) for _ in range(2 * (grid.ranks.size > 1))]
         self._halos = [grid.halo(field) for field in self._padded]
 
@@ -108,8 +106,8 @@ class PhaseField:
         grid = self.grid
         if self.nodal:
             _nodal(
-                len(self._tiles), out, self._sums, fields[0], fields[-1], self._stiffness, self._depth,
-                self._tiles, *grid.extents, dimension=grid.dimension, second=len(fields) > 1,
+                self._tiling.tiles, out, self._sums, fields[0], fields[-1], self._stiffness, self._depth,
+                self._tiling, indexing=grid.indexing, second=len(fields) > 1,
                 lanes=grid.lanes,
             )  # fmt: skip
             return self._sums.sum()

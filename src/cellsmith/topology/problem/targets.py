@@ -10,25 +10,24 @@ import numpy as np
 
 from cellsmith.core.errors import InputError
 from cellsmith.topology.files.tables import FORMS, read_tensor, read_text
-from cellsmith.voxels.physics.element import Element, isotropic
 from cellsmith.voxels.physics.phases import Material, parse_material, parse_values
-from cellsmith.voxels.physics.properties import bounds, mean_moduli
+from cellsmith.voxels.physics.physics import LinearElasticity, Physics, isotropic
 
 MODULI = {"bulk": "K", "shear": "G", "conductivity": "k"}
 ASYMMETRY = 1e-3  # of the largest entry: what rounding to three digits leaves
 FAINTEST = 1e-5  # of the solid, for the tensor's smallest eigenvalue; void is 1e-6 while the design is grey
 
 
-def mandel(element: Element) -> np.ndarray:
+def mandel(physics: Physics) -> np.ndarray:
     """Factors that turn a Voigt matrix into one whose plain norm is the tensor's."""
-    rows = np.array([np.sqrt(len(set(name))) for name in element.names])
+    rows = np.array([np.sqrt(len(set(name))) for name in physics.names])
     return np.outer(rows, rows)
 
 
-def miss(element: Element, tensor: np.ndarray, target: np.ndarray) -> float:
+def miss(physics: Physics, tensor: np.ndarray, target: np.ndarray) -> float:
     """|C - C*| / |C*|."""
     return float(
-        np.linalg.norm(mandel(element) * (tensor - target)) / np.linalg.norm(mandel(element) * target)
+        np.linalg.norm(mandel(physics) * (tensor - target)) / np.linalg.norm(mandel(physics) * target)
     )
 
 
@@ -39,7 +38,7 @@ def _is_file(given: Any) -> bool:
 
 
 def _checked_tensor(given: Any, dimension: int) -> tuple[np.ndarray, bool]:
-    cases = Element(dimension, True).cases
+    cases = LinearElasticity(dimension).cases
     wanted = (
         f"a {dimension}D target is a {cases} x {cases} stiffness or a {dimension} x {dimension} conductivity"
     )
@@ -67,7 +66,7 @@ def _checked_tensor(given: Any, dimension: int) -> tuple[np.ndarray, bool]:
 
 
 def from_moduli(dimension: int, bulk: float, shear: float) -> np.ndarray:
-    normal = np.arange(Element(dimension, True).cases) < dimension
+    normal = np.arange(LinearElasticity(dimension).cases) < dimension
     return (bulk - 2 * shear / dimension) * np.outer(normal, normal) + shear * np.diag(1 + normal)
 
 
@@ -141,9 +140,9 @@ def parse_solid(given: Any) -> Material:
     return solid
 
 
-def upper_bounds(solid: np.ndarray, elastic: bool, volume: float) -> dict[str, float]:
+def upper_bounds(solid: np.ndarray, physics: Physics, volume: float) -> dict[str, float]:
     """Hashin and Shtrikman's, with void. They hold for the mean moduli of anisotropic cells too."""
-    found = bounds([solid, 0 * solid], [volume, 1 - volume], elastic)
+    found = physics.bounds([solid, 0 * solid], [volume, 1 - volume])
     return {name: kinds["hashin_shtrikman_upper"] for name, kinds in found.items()}
 
 
@@ -152,9 +151,9 @@ def _ratios(target: np.ndarray, solid: np.ndarray) -> np.ndarray:
     return np.sort(np.linalg.eigvals(np.linalg.solve(solid, target)).real)[[0, -1]]
 
 
-def _broken_bound(target: np.ndarray, solid: np.ndarray, elastic: bool, volume: float | None) -> str:
-    limits, share = upper_bounds(solid, elastic, volume or 1), volume or 1
-    for name, value in mean_moduli(target, elastic).items():
+def _broken_bound(target: np.ndarray, solid: np.ndarray, physics: Physics, volume: float | None) -> str:
+    limits, share = upper_bounds(solid, physics, volume or 1), volume or 1
+    for name, value in physics.mean_moduli(target).items():
         if value > limits[name] * (1 + 1e-9):
             bound = f"Hashin-Shtrikman bound at volume {volume:g}" if volume else "solid's own"
             return f"its {name} = {value:.6g} is above the {bound}, {name} = {limits[name]:.6g}"
@@ -165,10 +164,10 @@ def _broken_bound(target: np.ndarray, solid: np.ndarray, elastic: bool, volume: 
     return ""
 
 
-def check_target(target: np.ndarray, solid: np.ndarray, elastic: bool, volume: float | None) -> None:
+def check_target(target: np.ndarray, solid: np.ndarray, physics: Physics, volume: float | None) -> None:
     if (least := np.linalg.eigvalsh(target)[0]) <= 0:
         raise InputError(f"the target tensor is not positive definite: it has the eigenvalue {least:.6g}")
-    if cause := _broken_bound(target, solid, elastic, volume):
+    if cause := _broken_bound(target, solid, physics, volume):
         raise InputError(f"no cell of this solid can have the target: {cause}")
     if (ratio := _ratios(target, solid)[0]) < FAINTEST:
         raise InputError(

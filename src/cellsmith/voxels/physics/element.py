@@ -6,117 +6,144 @@ Powers of t are orthogonal, so twice the mean energy density is X^T H X with
 
     H = sum_n 3^-|n| B_n^T C B_n,    B_n[v, (n + bit a, i)] = G[v, i, a] 2^(1 - d) / h_a,
 
-where G takes the gradient d_a u_i to component v of the Voigt strain, or of the temperature gradient. For
-isotropic elasticity in 3D, 45 of H's 576 entries are not zero. A mode's components are adjacent.
+where G is the physics' gradient table. For isotropic elasticity in 3D, 45 of H's 576 entries are not zero.
+A mode's components are adjacent.
 """
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-VOIGT = {2: ((0, 0), (1, 1), (0, 1)), 3: ((0, 0), (1, 1), (2, 2), (1, 2), (0, 2), (0, 1))}
+from cellsmith.voxels.physics.physics import Physics
+
+Spacing = tuple[float, ...]
 Entries = tuple[tuple[int, int], ...]
+GENERIC_SPACING = (1.0, 1.3, 1.7)  # unequal, so that no entry vanishes by chance
+ROUNDING = 1e-12  # of an entry of a table made from numbers near 1
+ZERO_PIVOT = 1e-13  # a pivot that has fallen to this share of its first value belongs to a rigid motion
 
 
-def isotropic(dimension: int, young: float, poisson: float, plane: str = "strain") -> np.ndarray:
-    """The Voigt stiffness, with engineering shear."""
-    shear = young / (2 * (1 + poisson))
-    lame = 2 * shear * poisson / (1 - poisson if dimension == 2 and plane == "stress" else 1 - 2 * poisson)
-    normal = np.array([i == j for i, j in VOIGT[dimension]], float)
-    return lame * np.outer(normal, normal) + shear * np.diag(1 + normal)
+class Sparsity(NamedTuple):
+    """Where each of an element's tables can differ from zero. Kernels get only those entries."""
+
+    matrix: Entries
+    factor: Entries
+    affine: Entries
 
 
 @dataclass(frozen=True)
 class Element:
     """What kernels are compiled for. Materials and spacing reach them as tables, at run time."""
 
-    dimension: int
-    elastic: bool
+    physics: Physics
+    isotropic: bool = False  # it serves only isotropic materials, and leaves out the couplings of others
+
+    @classmethod
+    def for_materials(cls, physics: Physics, materials: Iterable[np.ndarray]) -> "Element":
+        """The cheapest one that keeps every coupling."""
+        return cls(physics, all(physics.is_isotropic(material) for material in materials))
 
     @property
-    def components(self) -> int:
-        return self.dimension if self.elastic else 1
-
-    @property
-    def cases(self) -> int:
-        return len(VOIGT[self.dimension]) if self.elastic else self.dimension
-
-    @property
-    def names(self) -> list[str]:
-        """Of the load cases, which are the tensor's rows."""
-        return (
-            ["xyz"[i] + "xyz"[j] for i, j in VOIGT[self.dimension]]
-            if self.elastic
-            else [*"xyz"][: self.cases]
-        )
+    def corners(self) -> int:
+        return 1 << self.physics.dimension
 
     @property
     def unknowns(self) -> int:
-        return self.components << self.dimension
-
-    def bit(self, axis: int) -> int:
-        return 1 << (self.dimension - 1 - axis)
-
-    @cached_property
-    def gradient(self) -> np.ndarray:
-        """G [case, component, axis]."""
-        table = np.zeros((self.cases, self.components, self.dimension))
-        for v in range(self.cases):
-            i, a = VOIGT[self.dimension][v] if self.elastic else (0, v)
-            table[v, i, a] = 1
-            if self.elastic:
-                table[v, a, i] = 1
-        return table
+        return self.corners * self.physics.components
 
     @property
-    def unit_loads(self) -> np.ndarray:
-        """The symmetric gradient [case, component, axis] of each unit macroscopic strain."""
-        return self.gradient / self.gradient.sum((1, 2), keepdims=True)
+    def sparsity(self) -> Sparsity:
+        return _sparsity(self)
 
-    def strain(self, spacing: tuple[float, ...], power: int = 0) -> np.ndarray:
+    def bit(self, axis: int) -> int:
+        return 1 << (self.physics.dimension - 1 - axis)
+
+    def strain(self, spacing: Spacing, power: int = 0) -> np.ndarray:
         """B_n [case, unknown]. B_0 gives the element's mean strain."""
-        table = np.zeros((self.cases, 1 << self.dimension, self.components))
+        physics = self.physics
+        table = np.zeros((physics.cases, self.corners, physics.components))
         for axis, edge in enumerate(spacing):
             if not power & self.bit(axis):
-                table[:, power | self.bit(axis)] = (
-                    self.gradient[..., axis] * 2.0 ** (1 - self.dimension) / edge
-                )
-        return table.reshape(self.cases, -1)
+                mode = power | self.bit(axis)
+                table[:, mode] = physics.gradient[..., axis] * 2.0 ** (1 - physics.dimension) / edge
+        return table.reshape(physics.cases, -1)
 
-    def matrix(self, material: np.ndarray, spacing: tuple[float, ...]) -> np.ndarray:
-        strains = [self.strain(spacing, power) for power in range(1 << self.dimension)]
+    def matrix(self, material: np.ndarray, spacing: Spacing) -> np.ndarray:
+        strains = [self.strain(spacing, power) for power in range(self.corners)]
         return np.sum([b.T @ material @ b / 3 ** n.bit_count() for n, b in enumerate(strains)], axis=0)
 
-    def affine(self, spacing: tuple[float, ...]) -> np.ndarray:
+    def affine(self, spacing: Spacing) -> np.ndarray:
         """The modes [case, unknown] of the unit macroscopic strains."""
-        table = np.zeros((self.cases, 1 << self.dimension, self.components))
+        physics = self.physics
+        table = np.zeros((physics.cases, self.corners, physics.components))
         for axis, edge in enumerate(spacing):
-            table[:, self.bit(axis)] = self.unit_loads[..., axis] * 2.0 ** (self.dimension - 1) * edge
-        return table.reshape(self.cases, -1)
+            table[:, self.bit(axis)] = physics.unit_loads[..., axis] * 2.0 ** (physics.dimension - 1) * edge
+        return table.reshape(physics.cases, -1)
 
-    def factor(self, material: np.ndarray, spacing: tuple[float, ...]) -> np.ndarray:
+    def factor(self, material: np.ndarray, spacing: Spacing) -> np.ndarray:
         """The upper triangle R with H = R^T R. Through it, rounding gives a rotation no energy."""
         rest = self.matrix(material, spacing)
-        noise, upper = 1e-13 * rest.diagonal(), np.zeros_like(rest)
+        noise = ZERO_PIVOT * rest.diagonal()
+        upper = np.zeros_like(rest)
         for row in range(len(rest)):
             if rest[row, row] > noise[row]:
                 upper[row, row:] = rest[row, row:] / np.sqrt(rest[row, row])
                 rest = rest - np.outer(upper[row], upper[row])
         return upper
 
-    @cache  # noqa: B019  there are four elements
-    def entries(self, table: str) -> Entries:
-        """Where `matrix`, `factor` or `affine` can differ from zero, for isotropic materials."""
-        material = isotropic(self.dimension, 1.0, 0.3) if self.elastic else np.eye(self.dimension)
-        spacing = (1.0, 1.3, 1.7)[: self.dimension]
-        values = self.affine(spacing) if table == "affine" else getattr(self, table)(material, spacing)
-        return tuple((int(row), int(column)) for row, column in np.argwhere(abs(values) > 1e-12))
+    def packed_matrices(self, materials: Sequence[np.ndarray], spacing: Spacing) -> np.ndarray:
+        """H [material, entry of `sparsity.matrix`]."""
+        return self._packed(self.matrix, self.sparsity.matrix, materials, spacing)
+
+    def packed_factors(self, materials: Sequence[np.ndarray], spacing: Spacing) -> np.ndarray:
+        """R [material, entry of `sparsity.factor`]."""
+        return self._packed(self.factor, self.sparsity.factor, materials, spacing)
+
+    def _packed(
+        self,
+        table: Callable[[np.ndarray, Spacing], np.ndarray],
+        entries: Entries,
+        materials: Sequence[np.ndarray],
+        spacing: Spacing,
+    ) -> np.ndarray:
+        if self.isotropic and not all(self.physics.is_isotropic(material) for material in materials):
+            raise ValueError("an isotropic element would lose the couplings of an anisotropic material")
+        rows, columns = np.transpose(entries)
+        return np.array([table(material, spacing)[rows, columns] for material in materials])
 
     def corner_matrix(self, matrix: np.ndarray) -> np.ndarray:
         """From the Hadamard basis to the corners."""
         transform: np.ndarray = np.ones((1, 1))
-        for _ in range(self.dimension):
+        for _ in range(self.physics.dimension):
             transform = np.kron(transform, [[1, 1], [-1, 1]])
-        transform = np.kron(transform, np.eye(self.components))
+        transform = np.kron(transform, np.eye(self.physics.components))
         return transform.T @ matrix @ transform
+
+
+def _generic_material(element: Element) -> np.ndarray:
+    """One with every coupling that the element serves, and with no relation between them."""
+    random = np.random.default_rng(0)
+    if element.isotropic:
+        parts = element.physics.isotropic_parts().values()
+        return np.sum([random.uniform(1, 2) * part for part in parts], axis=0)
+    cases = element.physics.cases
+    root = np.eye(cases) + random.uniform(0, 1, (cases, cases))
+    return root @ root.T
+
+
+def _nonzero(table: np.ndarray) -> Entries:
+    return tuple((int(row), int(column)) for row, column in np.argwhere(abs(table) > ROUNDING))
+
+
+@cache
+def _sparsity(element: Element) -> Sparsity:
+    material = _generic_material(element)
+    spacing = GENERIC_SPACING[: element.physics.dimension]
+    return Sparsity(
+        matrix=_nonzero(element.matrix(material, spacing)),
+        factor=_nonzero(element.factor(material, spacing)),
+        affine=_nonzero(element.affine(spacing)),
+    )

@@ -4,17 +4,17 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from cellsmith.core.errors import InputError
-from cellsmith.voxels.physics.element import isotropic
 
 COLOUR = 1 << 24  # added to 0xRRGGBB for the label of a pixel that is not grey
 FORMS = "void, E=...,nu=..., K=...,G=... or k=..."
 SYNONYMS = {"young": "e", "bulk": "k", "shear": "g", "conductivity": "k"}
 SYNONYMS |= dict.fromkeys(["\N{GREEK SMALL LETTER NU}", "v", "poisson"], "nu")
+TRUTH_LABELS = {"false": 0, "true": 1}
+LEAST_MODULUS = 1e-100  # between these, products of three moduli are still numbers
+MOST_MODULUS = 1e100
+GivenPhases = Mapping[int, object] | Mapping[str, object] | Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,6 @@ class Material:
     def void(self) -> bool:
         return not (self.young or self.conductivity)
 
-    def tensor(self, dimension: int, elastic: bool, plane: str = "strain") -> np.ndarray:
-        if elastic:
-            return isotropic(dimension, self.young, self.poisson, plane)
-        return self.conductivity * np.eye(dimension)
-
     def stored(self) -> str | dict[str, float]:
         """A form that `parse_material` reads."""
         if self.void:
@@ -41,27 +36,27 @@ class Material:
         return {"E": self.young, "nu": self.poisson} if self.young else {"k": self.conductivity}
 
 
-def are_elastic(phases: Mapping[int, Material]) -> bool:
-    return any(material.young for material in phases.values())
-
-
-def parse_values(given: str | Mapping[str, Any]) -> dict[str, float]:
-    """`name=number` pairs, with names in lower case. Commas, semicolons or spaces part them."""
-    if isinstance(given, str):
-        words = re.findall(r"[^\s,;]+", re.sub(r"\s*=\s*", "=", given).replace("\N{MINUS SIGN}", "-"))
-        if stray := [word for word in words if "=" not in word]:
+def _split_values(text: str) -> list[tuple[str, str]]:
+    tidy = re.sub(r"\s*=\s*", "=", text).replace("\N{MINUS SIGN}", "-")
+    items = []
+    for word in re.findall(r"[^\s,;]+", tidy):
+        name, equals, number = word.partition("=")
+        if not equals:
             hint = (
-                "write decimals with a point"
-                if stray[0][0].isdigit()
-                else "expected name=number, without units"
+                "write decimals with a point" if word[0].isdigit() else "expected name=number, without units"
             )
-            raise InputError(f"cannot read {stray[0]!r} in {given!r}: {hint}")
-        items = [word.partition("=")[::2] for word in words]
-    else:
-        items = list(given.items())
+            raise InputError(f"cannot read {word!r} in {text!r}: {hint}")
+        items.append((name, number))
+    return items
+
+
+def parse_values(given: str | Mapping[str, str | float]) -> dict[str, float]:
+    """`name=number` pairs, with names in lower case. The delimiters are commas, semicolons or spaces."""
+    items = _split_values(given) if isinstance(given, str) else given.items()
     values: dict[str, float] = {}
     for name, text in items:
-        key = SYNONYMS.get(str(name).lower(), str(name).lower())
+        key = str(name).lower()
+        key = SYNONYMS.get(key, key)
         if key in values:
             raise InputError(f"{name} is given twice in {given!r} (K and k count as one name)")
         try:
@@ -73,7 +68,7 @@ def parse_values(given: str | Mapping[str, Any]) -> dict[str, float]:
     return values
 
 
-def parse_material(given: Any) -> Material:
+def parse_material(given: object) -> Material:
     """K beside G is the bulk modulus, and alone it is the conductivity, in either letter case."""
     if isinstance(given, Material):
         return given
@@ -82,10 +77,10 @@ def parse_material(given: Any) -> Material:
     if not (isinstance(given, Mapping) or (isinstance(given, str) and "=" in given)):
         raise InputError(f"cannot read the material {given!r}; give {FORMS}")
     values = parse_values(given)
-    if any(value and not 1e-100 <= value <= 1e100 for name, value in values.items() if name != "nu"):
-        raise InputError(
-            f"moduli and conductivities cannot be negative, or outside 1e-100 to 1e100: {given!r}"
-        )
+    moduli = [value for name, value in values.items() if name != "nu" and value]
+    if not all(LEAST_MODULUS <= modulus <= MOST_MODULUS for modulus in moduli):
+        limits = f"{LEAST_MODULUS:g} to {MOST_MODULUS:g}"
+        raise InputError(f"moduli and conductivities cannot be negative, or outside {limits}: {given!r}")
     match sorted(values):
         case ["k"]:
             return Material(conductivity=values["k"])
@@ -105,13 +100,15 @@ def parse_material(given: Any) -> Material:
     raise InputError(f"the material {given!r} has {', '.join(values) or 'no values'}; give {FORMS}")
 
 
-def parse_label(given: Any) -> int:
+def parse_label(given: object) -> int:
     text = str(given).strip().lower()
     if re.fullmatch("#[0-9a-f]{6}", text):
-        return int(text[1:3], 16) if text[1:3] * 3 == text[1:] else COLOUR + int(text[1:], 16)
-    if text in ("false", "true"):
-        return int(text == "true")
-    if not (whole := re.fullmatch(r"([+-]?\d{1,20})(\.0*)?", text)):
+        red, green, blue = bytes.fromhex(text[1:])
+        return red if red == green == blue else COLOUR + int(text[1:], 16)
+    if text in TRUTH_LABELS:
+        return TRUTH_LABELS[text]
+    whole = re.fullmatch(r"([+-]?\d{1,20})(\.0*)?", text)
+    if not whole:
         raise InputError(f"the label {given!r} is neither a whole number nor a colour such as #ff0000")
     return int(whole[1])
 
@@ -120,22 +117,26 @@ def label_name(label: int) -> str:
     return f"#{label - COLOUR:06x}" if COLOUR <= label < 2 * COLOUR else str(label)
 
 
-def parse_phases(given: Mapping[Any, Any] | Iterable[str]) -> dict[int, Material]:
+def _split_phase(text: object) -> tuple[str, str]:
+    if not isinstance(text, str) or ":" not in text:
+        raise InputError(f"the phase {text!r} needs its label, as in 1:E=210,nu=0.3 or 0:void")
+    label, _, material = text.partition(":")
+    if ":" in material:
+        raise InputError(f"{text!r} has several labels; give each its own --phase")
+    return label, material
+
+
+def parse_phases(given: GivenPhases) -> dict[int, Material]:
     """From a mapping of labels to materials, or from texts `LABEL:MATERIAL`."""
-    if isinstance(given, Mapping):
-        items = list(given.items())
-    else:
-        texts = [given] if isinstance(given, str) else list(given)
-        if bad := [text for text in texts if not isinstance(text, str) or ":" not in text]:
-            raise InputError(f"the phase {bad[0]!r} needs its label, as in 1:E=210,nu=0.3 or 0:void")
-        if several := [text for text in texts if text.count(":") > 1]:
-            raise InputError(f"{several[0]!r} has several labels; give each its own --phase")
-        items = [text.partition(":")[::2] for text in texts]
+    if isinstance(given, str):
+        given = [given]
+    items = list(given.items()) if isinstance(given, Mapping) else [_split_phase(text) for text in given]
     phases: dict[int, Material] = {}
     for name, material in items:
-        if (label := parse_label(name)) in phases:
+        label = parse_label(name)
+        if label in phases:
             raise InputError(f"label {label_name(label)} is given more than one phase")
         phases[label] = parse_material(material)
-    if are_elastic(phases) and any(m.conductivity for m in phases.values()):
+    if any(m.young for m in phases.values()) and any(m.conductivity for m in phases.values()):
         raise InputError("some phases are elastic and some conduct; give all E and nu, or all k")
     return phases

@@ -1,33 +1,74 @@
-"""A periodic grid, and this rank's slab of it along x. Node i is the low corner of voxel i.
+"""A grid, and this rank's slab of it along x. Node i is the low corner of voxel i.
 
-A field is a contiguous tensor [..., planes, (ny,) nz]. Plane indices wrap around. One rank stores just its nx
-planes, and is its own neighbour. With more ranks, two ghost planes follow a rank's own: the next rank's
-first, then the previous rank's last, so that the same wrapped index finds them. Kernels call the last axis z.
+A field is a contiguous tensor [..., planes, (ny,) nz]. One rank stores just its nx planes, and the boundary
+says what lies beyond them. With more ranks, two ghost planes follow a rank's own: the plane above its slab,
+and then the one below. Kernels call the last axis z.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
-from cellsmith.core.kernels.launch import blocks
+from cellsmith.core.kernels.launch import Array, Count, blocks
 from cellsmith.core.ranks import Ranks
+from cellsmith.voxels.boundary import PERIODIC, Boundary, Index
 from cellsmith.voxels.solver import pointwise
 
 Launch = Callable[[], object]
 ALONE = Ranks()
+GHOST_PLANES = 2
 GATHERED_NODES = 40_000  # a coarse grid this small costs less to repeat on every rank than to exchange
 THREADED_NODES = 8_000  # below this, waking threads costs more than it saves
 HUGE_ITEMS = 1 << 20  # from here NumPy allocates, which asks for huge pages and so faults far less often
+HALVED_EDGES = 1.45  # edges within about sqrt(2) of the shortest double, which keeps coarse voxels near cubes
+IMBALANCE = 1.1  # the thickest slab over the mean one, allowed so that coarse grids can share the cuts
+PAGE_BYTES = 4096  # addresses that differ by a multiple of this share a cache set
+STAGGER_BYTES = 448  # between the starts of fields in a page: seven cache lines
+CPU_TILE = (32, 64)  # the longest edges across the lanes
+CPU_THINNEST_TILE = 8  # planes; the operator computes one more, which would then cost over an eighth
+CPU_TILES_A_THREAD = 4  # so that threads finish at about the same time
 GPU_LANES = 32  # of a stencil
 GPU_TILE = 16  # the longest edge across the lanes
 GPU_WARPS = 4_096  # tiles shrink until a launch has this many: a program walks its rows in turn
-_stagger = itertools.cycle(range(0, 4096, 448))
+_stagger = itertools.cycle(range(0, PAGE_BYTES, STAGGER_BYTES))
+
+
+class Extents(NamedTuple, Generic[Count]):
+    """The stored shape as kernels see it: in 2D the middle axis has length 1."""
+
+    planes: Count
+    ny: Count
+    nz: Count
+
+
+class Tiling(NamedTuple, Generic[Array, Count]):
+    """Boxes that cover planes of a grid, one for a program, and that grid's extents."""
+
+    boxes: Array  # [x0, x1, y0, y1, z0, z1]
+    tiles: Count
+    planes: Count
+    ny: Count
+    nz: Count
+
+
+class Indexing(NamedTuple):
+    """What a kernel knows of a grid when it is compiled."""
+
+    dimension: int
+    boundary: Boundary
+    ghosts: bool  # planes beyond the slab are stored, so along x there is no need to ask the boundary
+
+
+class LaunchOptions(TypedDict):
+    lanes: int
+    threaded: bool
 
 
 @dataclass(frozen=True)
@@ -37,6 +78,7 @@ class Grid:
     device: Device
     ranks: Ranks
     cuts: tuple[int, ...]  # rank r owns the planes from cuts[r] up to cuts[r + 1]
+    boundary: Boundary
 
     @classmethod
     def of(
@@ -45,10 +87,12 @@ class Grid:
         device: Device,
         spacing: Sequence[float] | None = None,
         ranks: Ranks = ALONE,
+        boundary: Boundary = PERIODIC,
     ) -> "Grid":
+        counts = tuple(int(n) for n in shape)
         spacing = spacing or [1.0] * len(shape)
         edges = tuple(float(h) / min(spacing) for h in spacing)
-        return cls(tuple(int(n) for n in shape), edges, device, ranks, _cut(int(shape[0]), ranks.size))
+        return cls(counts, edges, device, ranks, _cut(counts[0], ranks.size), boundary)
 
     @property
     def dimension(self) -> int:
@@ -69,14 +113,22 @@ class Grid:
         return self.slab.stop - self.slab.start
 
     @property
-    def stored(self) -> tuple[int, ...]:
-        """The shape of a field, with ghost planes."""
-        return (self.owned + 2 * (self.ranks.size > 1), *self.shape[1:])
+    def has_ghosts(self) -> bool:
+        return self.ranks.size > 1
 
     @property
-    def extents(self) -> tuple[int, int, int]:
-        """The stored shape as kernels see it: in 2D the middle axis has length 1."""
-        return self.stored[0], math.prod(self.shape[1:-1]), self.shape[-1]
+    def stored(self) -> tuple[int, ...]:
+        """The shape of a field, with ghost planes."""
+        planes = self.owned + GHOST_PLANES if self.has_ghosts else self.owned
+        return (planes, *self.shape[1:])
+
+    @property
+    def extents(self) -> Extents[int]:
+        return Extents(self.stored[0], math.prod(self.shape[1:-1]), self.shape[-1])
+
+    @property
+    def indexing(self) -> Indexing:
+        return Indexing(self.dimension, self.boundary, self.has_ghosts)
 
     @property
     def size(self) -> int:
@@ -90,7 +142,11 @@ class Grid:
     @property
     def plane_programs(self) -> int:
         """The programs that share a plane, in a kernel that has no tiles."""
-        return self.extents[1] if self.device.triton else 1
+        return self.extents.ny if self.device.triton else 1
+
+    def stored_plane(self, plane: Index) -> Index:
+        """Where a plane is kept that is counted from the slab's first, and may be the one above its last."""
+        return plane if self.has_ghosts else self.boundary.image(plane, self.owned)
 
     def field(self, *leading: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Zeros. Fields start on different cache sets, or those of a power-of-two grid evict each other."""
@@ -99,85 +155,103 @@ class Grid:
         if self.device.where.type == "cuda":
             return self.device.zeros(*leading, *self.stored, dtype=dtype)
         if items < HUGE_ITEMS:
-            memory = self.device.zeros(items + 4096 // dtype.itemsize, dtype=dtype)
+            memory = self.device.zeros(items + PAGE_BYTES // dtype.itemsize, dtype=dtype)
         else:
-            memory = torch.from_numpy(np.zeros(items * dtype.itemsize + 4096, np.uint8)).view(dtype)
-        first = (next(_stagger) - memory.data_ptr()) % 4096 // dtype.itemsize
+            memory = torch.from_numpy(np.zeros(items * dtype.itemsize + PAGE_BYTES, np.uint8)).view(dtype)
+        first = (next(_stagger) - memory.data_ptr()) % PAGE_BYTES // dtype.itemsize
         return memory[first : first + items].view(*leading, *self.stored)
 
     def own(self, field: torch.Tensor) -> torch.Tensor:
         """A view without the ghost planes."""
         return field.narrow(-self.dimension, 0, self.owned)
 
-    def options(self, slots: int = 1) -> dict:
-        """Launch options for a stencil kernel over `slots` fields."""
-        return {"lanes": self.lanes, "threaded": slots * self.size >= THREADED_NODES}
+    def options(self, slots: int = 1) -> LaunchOptions:
+        """For a stencil kernel over `slots` fields."""
+        return LaunchOptions(lanes=self.lanes, threaded=slots * self.size >= THREADED_NODES)
 
-    def pointwise_options(self, slots: int = 1) -> dict:
-        return self.options(slots) | {"lanes": pointwise.lanes(self.device)}
+    def pointwise_options(self, slots: int = 1) -> LaunchOptions:
+        return LaunchOptions(lanes=pointwise.lanes(self.device), threaded=self.options(slots)["threaded"])
 
-    def tiles(self, first: int, last: int, slots: int = 1) -> torch.Tensor:
-        """Boxes [x0, x1, y0, y1, z0, z1] that cover the planes from `first` up to `last`, one for a program.
+    def tiling(self, planes: range | None = None, slots: int = 1) -> Tiling[torch.Tensor, int]:
+        """Of some of the slab's planes, or of all.
 
         The operator repeats one layer of elements below a box, so boxes are as large as the workers allow.
         """
+        if planes is None:
+            planes = range(self.owned)
         _, ny, nz = self.extents
-        edges = (
-            self._gpu_edges(last - first, slots)
-            if self.device.triton
-            else self._cpu_edges(last - first, slots)
-        )
-        cuts = [_even_cuts(first, last, edges[0]), _even_cuts(0, ny, edges[1]), np.r_[0 : nz : edges[2], nz]]
+        choose_edges = self._gpu_edges if self.device.triton else self._cpu_edges
+        along_x, along_y, along_z = choose_edges(len(planes), slots)
+        cuts = [_even_cuts(planes, along_x), _even_cuts(range(ny), along_y), np.r_[0:nz:along_z, nz]]
         places = np.indices([len(along) - 1 for along in cuts]).reshape(3, -1)
-        bounds = [along[place + side] for along, place in zip(cuts, places, strict=True) for side in (0, 1)]
-        return self.device.tensor(np.column_stack(bounds), torch.int32)
+        bounds = []
+        for along, place in zip(cuts, places, strict=True):
+            bounds += [along[place], along[place + 1]]
+        boxes = self.device.tensor(np.column_stack(bounds), torch.int32)
+        return Tiling(boxes, len(boxes), *self.extents)
 
-    def _cpu_edges(self, planes: int, slots: int) -> list[int]:
+    def _cpu_edges(self, planes: int, slots: int) -> tuple[int, int, int]:
         _, ny, nz = self.extents
-        edges = [32, 64, nz]
-        wanted = 1 if torch.get_num_threads() == 1 else 4 * torch.get_num_threads()
-        while slots * blocks(planes, edges[0]) * blocks(ny, edges[1]) < wanted and edges[0] > 8:
-            edges[1 if edges[1] > 2 * edges[0] else 0] //= 2
-        return edges
+        along_x, along_y = CPU_TILE
+        threads = torch.get_num_threads()
+        wanted = 1 if threads == 1 else CPU_TILES_A_THREAD * threads
+        while slots * blocks(planes, along_x) * blocks(ny, along_y) < wanted and along_x > CPU_THINNEST_TILE:
+            if along_y > 2 * along_x:
+                along_y //= 2
+            else:
+                along_x //= 2
+        return along_x, along_y, nz
 
-    def _gpu_edges(self, planes: int, slots: int) -> list[int]:
+    def _gpu_edges(self, planes: int, slots: int) -> tuple[int, int, int]:
         """A box is one run of lanes deep."""
         _, ny, nz = self.extents
-        edges = [GPU_TILE, GPU_TILE, self.lanes]
+        along_x = along_y = GPU_TILE
         warps = slots * blocks(nz, self.lanes) * self.lanes // self.device.lanes  # of a column of boxes
-        while warps * blocks(planes, edges[0]) * blocks(ny, edges[1]) < GPU_WARPS and edges[1] > 1:
-            edges[1 if edges[1] > edges[0] else 0] //= 2
-        return edges
+        while warps * blocks(planes, along_x) * blocks(ny, along_y) < GPU_WARPS and along_y > 1:
+            if along_y > along_x:
+                along_y //= 2
+            else:
+                along_x //= 2
+        return along_x, along_y, self.lanes
 
     def coarser(self) -> "Grid":
         """The grid with the shortest edges about doubled. It is gathered, whole on every rank, once small."""
-        finest = min(h for n, h in zip(self.shape, self.spacing, strict=True) if n > 1)
-        halved = [h < 1.45 * finest for h in self.spacing]
-        shape = tuple(blocks(n, 2) if half else n for n, half in zip(self.shape, halved, strict=True))
-        spacing = tuple(h * n / m for h, n, m in zip(self.spacing, self.shape, shape, strict=True))
+        axes = list(zip(self.shape, self.spacing, strict=True))
+        finest = min(h for n, h in axes if n > 1)
+        shape = tuple(blocks(n, 2) if h < HALVED_EDGES * finest else n for n, h in axes)
+        spacing = tuple(h * n / m for (n, h), m in zip(axes, shape, strict=True))
         step = 2 if shape[0] < self.shape[0] else 1
         if math.prod(shape) <= GATHERED_NODES or any(cut % step for cut in self.cuts[:-1]):
-            return Grid(shape, spacing, self.device, ALONE, (0, shape[0]))
+            return replace(self, shape=shape, spacing=spacing, ranks=ALONE, cuts=(0, shape[0]))
         return replace(self, shape=shape, spacing=spacing, cuts=tuple(blocks(cut, step) for cut in self.cuts))
+
+    def coarser_grids(self) -> list["Grid"]:
+        """Each coarser than the one before, down to one with at most two voxels along any axis."""
+        grids = [self]
+        while max(grids[-1].shape) > 2:
+            grids.append(grids[-1].coarser())
+        return grids[1:]
 
     def halo(self, field: torch.Tensor) -> "Halo":
         return Halo(self, field)
 
 
-def _even_cuts(first: int, last: int, longest: int) -> np.ndarray:
-    count = blocks(last - first, longest)
-    return first + (last - first) * np.arange(count + 1) // count
+def _even_cuts(span: range, longest: int) -> np.ndarray:
+    count = blocks(len(span), longest)
+    return span.start + len(span) * np.arange(count + 1) // count
 
 
 def _cut(planes: int, parts: int) -> tuple[int, ...]:
     """Cut at multiples of the largest power of two that keeps the balance, so coarse grids share cuts."""
     if planes < parts:
         raise InputError(f"a grid with {planes} planes along x cannot be split among {parts} ranks")
+    allowed = max(IMBALANCE * planes / parts, blocks(planes, parts) + 1)
     unit = 1
-    for trial in (2**power for power in range(1, planes.bit_length())):
+    for power in range(1, planes.bit_length()):
+        trial = 2**power
         units = blocks(planes, trial)
         thickest = blocks(units, parts) * trial
-        if units >= parts and thickest <= max(1.1 * planes / parts, blocks(planes, parts) + 1):
+        if units >= parts and thickest <= allowed:
             unit = trial
     units = blocks(planes, unit)
     return tuple(min(units * part // parts * unit, planes) for part in range(parts + 1))
@@ -189,18 +263,23 @@ class Halo:
     def __init__(self, grid: Grid, field: torch.Tensor) -> None:
         self.ranks = ranks = grid.ranks
         self._wait: Launch | None = None
-        if ranks.size > 1:
-            planes = field.unbind(-grid.dimension)
-            self._first, self._last, self._above, self._below = (planes[i] for i in (0, -3, -2, -1))
-            self._next, self._previous = (ranks.rank + 1) % ranks.size, (ranks.rank - 1) % ranks.size
-            self._out, self._in = field.new_empty(2, 2, *self._first.shape)
+        if ranks.size == 1:
+            return
+        planes = field.unbind(-grid.dimension)
+        self._first = planes[0]
+        self._last = planes[grid.owned - 1]
+        self._above, self._below = planes[grid.owned :]
+        self._next = grid.boundary.image(ranks.rank + 1, ranks.size)
+        self._previous = grid.boundary.image(ranks.rank - 1, ranks.size)
+        self._out, self._in = field.new_empty(2, GHOST_PLANES, *self._first.shape)
 
     def start(self) -> None:
-        """Send the boundary planes. Work that reads no ghost plane may run until `finish`."""
+        """Send the outer planes. Work that reads no ghost plane may run until `finish`."""
         if self.ranks.size > 1:
             torch.stack([self._first, self._last], out=self._out)
             send = [(self._out[0], self._previous), (self._out[1], self._next)]
-            self._wait = self.ranks.swap(send, [(self._in[0], self._next), (self._in[1], self._previous)])
+            receive = [(self._in[0], self._next), (self._in[1], self._previous)]
+            self._wait = self.ranks.swap(send, receive)
 
     def finish(self) -> None:
         if self._wait is not None:
@@ -216,5 +295,6 @@ class Halo:
         """Add what was scattered to the upper ghost plane to the plane that it stands for."""
         if self.ranks.size > 1:
             self._out[0].copy_(self._above)
-            self.ranks.swap([(self._out[0], self._next)], [(self._in[0], self._previous)])()
+            wait = self.ranks.swap([(self._out[0], self._next)], [(self._in[0], self._previous)])
+            wait()
             self._first.add_(self._in[0])

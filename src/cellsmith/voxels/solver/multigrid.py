@@ -11,149 +11,204 @@ cost little, can make up for that with three cycles: the eigenvalues x of its M 
 """
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cellsmith.core.kernels.launch import kernel
-from cellsmith.core.kernels.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.physics import Conduction, LinearElasticity, Physics
 from cellsmith.voxels.solver import pointwise
-from cellsmith.voxels.solver.grid import Launch
-from cellsmith.voxels.solver.operator import RESIDUAL, SMOOTH, Operator
-from cellsmith.voxels.solver.stencil import Box, butterflies, total
+from cellsmith.voxels.solver.grid import Indexing, Launch, Tiling
+from cellsmith.voxels.solver.operator import Fused, Operands, Operator, Smoother
+from cellsmith.voxels.solver.stencil import Box, butterflies
 from cellsmith.voxels.solver.transfer import Transfer
 
-# Damping factors of the sweeps, over the largest eigenvalue, for elasticity and for conduction. On the
-# coarse levels a second sweep, with Chebyshev's factors, saves 15 to 30% of the iterations and costs 8%.
-FINEST_SWEEPS = {True: (1.85,), False: (1.4,)}
-COARSE_SWEEPS = {True: (4.66, 1.16), False: (3.15, 1.13)}
-# That polynomial is 5 x (1 - 1.55 x (1 - 15 x / 31)). It saves a third of the iterations on struts and
-# foams, and on a composite of low contrast it only costs 5%.
-REPEATS, REPEATED_GAIN = (15 / 31, 1.55), 5.0
-REPEATED_SHARE, REPEATED_VOXELS = 1 / 12, 500  # the level's most, of the finest grid, and its fewest
+# Damping factors of the sweeps, over the largest eigenvalue. On the coarse levels a second sweep, with
+# Chebyshev's factors, saves 15 to 30% of the iterations and costs 8%.
+Dampings = dict[type[Physics], Sequence[float]]
+FINEST_SWEEPS: Dampings = {LinearElasticity: (1.85,), Conduction: (1.4,)}
+COARSE_SWEEPS: Dampings = {LinearElasticity: (4.66, 1.16), Conduction: (3.15, 1.13)}
+# The polynomial of the repeated cycles is 5 x (1 - 1.55 x (1 - 15 x / 31)). It saves a third of the
+# iterations on struts and foams, and on a composite of low contrast it only costs 5%.
+REPEATS = (15 / 31, 1.55)
+REPEATED_GAIN = 5.0
+REPEATED_SHARE = 1 / 12  # the most voxels of the level that is repeated, over the finest grid's
+REPEATED_VOXELS = 500  # and its fewest: a smaller one no longer resolves the parts
+TINY = 1e-30  # a node's block below this is void; its inverse is still finite in single precision
 
 
 @kernel
 def _jacobi(
-    k: Trace, out: Pointer, b: Pointer, weight: Pointer, damping: Pointer, cases: Pointer, size: Value, *,
-    n: int,
-) -> None:  # fmt: skip
+    k: Trace,
+    out: Pointer,
+    b: Pointer,
+    smoother: Smoother[Pointer],
+    cases: Pointer,
+    size: Value,
+    *,
+    components: int,
+) -> None:
     slot = pointwise.slot_of(k, size)
     with k.when(cases[slot] >= 0):
-        for i, node, item, inside in pointwise.walk(k, size, n):
-            at = slot * n * size + item
-            out.store(at, damping[i] * weight.load(node, inside) * b.load(at, inside), inside)
+        for i, node, offset, inside in pointwise.walk(k, size, components):
+            at = slot * components * size + offset
+            out.store(
+                at, smoother.damping[i] * smoother.weight.load(node, inside) * b.load(at, inside), inside
+            )
+
+
+def _largest_row_sum(k: Trace, element: Element, blocks: Pointer, moments: list[list[Value]]) -> Number:
+    """Of a node's block of K, from the modes [material][mode] of the scales around it."""
+    n = element.physics.components
+    largest: Number = 0.0
+    for i in range(n):
+        row_sum: Number = 0
+        for j in range(n):
+            mode = element.bit(i) ^ element.bit(j)  # the entry changes sign across the axes i and j
+            terms = [blocks[(t * n + i) * n + j] * modes[mode] for t, modes in enumerate(moments)]
+            row_sum += abs(sum(terms[1:], terms[0]))
+        largest = k.maximum(row_sum, largest)
+    return largest
 
 
 @kernel
 def _weights(
-    k: Trace, weight: Pointer, scale: Pointer, block: Pointer, tiles: Pointer, *extents: Value,
-    element: Element, terms: int,
-) -> None:  # fmt: skip
-    box, n = Box(k, tiles, k.program, extents, element.dimension), element.components
+    k: Trace,
+    weight: Pointer,
+    scale: Pointer,
+    blocks: Pointer,
+    tiling: Tiling[Pointer, Value],
+    *,
+    element: Element,
+    materials: int,
+    indexing: Indexing,
+) -> None:
+    box = Box(k, tiling, k.program, indexing)
     for row in box.rows(below=1, above=-1):  # the voxels around a node start one layer below it
         for run in box.runs():
-            around = [(start, shift) for start in row.starts for shift in (-1, 0)]
-            moments = [
-                butterflies([run.load(scale, t * box.size + s, d) for s, d in around]) for t in range(terms)
-            ]
-            largest: Any = 0.0
-            for i in range(n):
-                modes = [element.bit(i) ^ element.bit(j) for j in range(n)]
-                entries = (
-                    total(block[(t * n + i) * n + j] * moments[t][mode] for t in range(terms))
-                    for j, mode in enumerate(modes)
-                )
-                largest = k.maximum(total(abs(entry) for entry in entries), largest)
-            run.store(weight, row.starts[-1], k.where(largest > 1e-30, 1 / k.maximum(largest, 1e-30), 0))
+            around = list(itertools.product(row.starts, (-1, 0)))
+            moments = []
+            for t in range(materials):
+                scales = [run.load(scale, t * box.size + start, shift) for start, shift in around]
+                moments.append(butterflies(scales))
+            largest = k.convert(_largest_row_sum(k, element, blocks, moments), weight.dtype, wide=True)
+            run.store(weight, row.starts[-1], k.where(largest > TINY, 1 / k.maximum(largest, TINY), 0))
 
 
-def _node_blocks(operator: Operator) -> np.ndarray:
-    """For each material, a corner's block of the element matrix, scaled to bound that matrix."""
-    element, n = operator.element, operator.element.components
-    flat = sum(element.bit(axis) for axis, count in enumerate(operator.grid.shape) if count == 1)
-    varies = np.repeat([not mode & flat for mode in range(1 << element.dimension)], n)  # not along one voxel
-    corners = np.kron(np.eye(1 << element.dimension), np.ones((n, n)))
-    result = []
-    for matrix in operator.matrices:
-        full = element.corner_matrix(matrix * np.outer(varies, varies))
-        largest = np.linalg.eigvals(np.linalg.pinv(full * corners) @ full).real.max()
-        result.append(full[:n, :n] * largest)
-    return np.array(result)
+def _node_block(operator: Operator, material: np.ndarray) -> np.ndarray:
+    """A corner's block of the element matrix, scaled to bound that matrix."""
+    element = operator.element
+    grid = operator.grid
+    n = element.physics.components
+    flat = sum(element.bit(axis) for axis, count in enumerate(grid.shape) if count == 1)
+    varies = np.repeat([not mode & flat for mode in range(element.corners)], n)  # not along one voxel
+    matrix = np.where(np.outer(varies, varies), element.matrix(material, grid.spacing), 0)
+    full = element.corner_matrix(matrix)
+    own_blocks = full * np.kron(np.eye(element.corners), np.ones((n, n)))
+    largest = np.linalg.eigvals(np.linalg.pinv(own_blocks) @ full).real.max()
+    if element.isotropic:
+        return full[:n, :n] * largest
+    # Only isotropy makes each corner's block the mirror image of the first's. This bounds them all.
+    row_sums = abs(own_blocks).sum(1).reshape(element.corners, n)
+    return np.diag(row_sums.max(0)) * largest
 
 
 class Level:
     """One grid's operator and smoother."""
 
-    def __init__(self, operator: Operator, sweeps: dict[bool, Any] = FINEST_SWEEPS) -> None:
-        self.operator, grid = operator, operator.grid
-        node_blocks = _node_blocks(operator)
-        diagonal = node_blocks.sum(0).diagonal() + 1e-30
+    def __init__(self, operator: Operator, dampings: Dampings = FINEST_SWEEPS) -> None:
+        self.operator = operator
+        grid = operator.grid
+        blocks = np.array([_node_block(operator, material) for material in operator.materials])
+        diagonal = blocks.sum(0).diagonal() + TINY
         weight = grid.field()
-        self.sweeps = [(weight, grid.device.tensor(f / diagonal)) for f in sweeps[operator.element.elastic]]
-        tiles = grid.tiles(0, grid.owned)
+        factors = dampings[type(operator.element.physics)]
+        self.sweeps = [Smoother(weight, grid.device.tensor(factor / diagonal)) for factor in factors]
+        tiling = grid.tiling()
         self.weigh = _weights.bind(
-            len(tiles), weight, operator.scale, grid.device.tensor(node_blocks / diagonal[:, None]), tiles,
-            *grid.extents, element=operator.element, terms=len(node_blocks), **grid.options(),
-        )  # fmt: skip
+            tiling.tiles,
+            weight,
+            operator.scale,
+            grid.device.tensor(blocks / diagonal[:, None]),
+            tiling,
+            element=operator.element,
+            materials=len(blocks),
+            indexing=grid.indexing,
+            **grid.options(),
+        )
 
-    def jacobi(self, out: torch.Tensor, b: torch.Tensor, cases: torch.Tensor) -> Launch:
+    def jacobi(self, out: Tensor, b: Tensor, cases: Tensor) -> Launch:
         """out = W b, the first sweep from zero."""
-        grid, (slots, n) = self.operator.grid, out.shape[:2]
-        arguments = out, b, *self.sweeps[0], cases, grid.size
+        grid = self.operator.grid
+        slots, components = out.shape[:2]
         programs = slots * pointwise.programs(grid.device, grid.size)
-        return _jacobi.bind(programs, *arguments, n=n, **grid.pointwise_options(slots))
+        options = grid.pointwise_options(slots)
+        return _jacobi.bind(
+            programs, out, b, self.sweeps[0], cases, grid.size, components=components, **options
+        )
 
 
 class Multigrid:
     def __init__(self, finest: Level, slender: bool = False) -> None:
-        self.levels, operator = [finest], finest.operator
-        self._repeated_voxels = slender * REPEATED_SHARE * operator.grid.voxels
-        grid, always = operator.grid, operator.grid.device.zeros(1, dtype=torch.int64)
-        self.setup: list[Launch] = [finest.weigh]
-        while max(grid.shape) > 2:
-            grid = grid.coarser()
+        operator = finest.operator
+        self.levels = [finest]
+        for grid in operator.grid.coarser_grids():
             coarser = Operator(grid, operator.element, operator.materials, operator.slots)
             self.levels.append(Level(coarser, COARSE_SWEEPS))
-        for fine, coarse in itertools.pairwise(self.levels):
-            a, b = fine.operator, coarse.operator
-            self.setup += Transfer(a.grid, b.grid, voxels=True).restrict(b.scale[None], a.scale[None], always)
-            self.setup += [b.grid.halo(b.scale).fill, coarse.weigh]
+        self._repeated = self._level_to_repeat() if slender else None
+        always = operator.grid.device.zeros(1, dtype=torch.int64)
+        self.setup: list[Launch] = [finest.weigh]
+        for above, below in itertools.pairwise(self.levels):
+            fine, coarse = above.operator, below.operator
+            transfer = Transfer(fine.grid, coarse.grid, voxels=True)
+            self.setup += transfer.restrict(coarse.scale[None], fine.scale[None], always)
+            self.setup += [coarse.grid.halo(coarse.scale).fill, below.weigh]
 
-    def bind(
-        self, z: torch.Tensor, r: torch.Tensor, t: torch.Tensor, cases: torch.Tensor, depth: int = 0
-    ) -> list[Launch]:
+    def _level_to_repeat(self) -> Level | None:
+        """The first that is small enough, unless that is too small."""
+        most = REPEATED_SHARE * self.levels[0].operator.grid.voxels
+        for level in self.levels:
+            voxels = level.operator.grid.voxels
+            if voxels <= most:
+                return level if voxels >= REPEATED_VOXELS else None
+        return None
+
+    def bind(self, z: Tensor, r: Tensor, t: Tensor, cases: Tensor, depth: int = 0) -> list[Launch]:
         """z = M r, where the scratch field t holds the first sweep. Each further one swaps the two."""
         level = self.levels[depth]
+        operator = level.operator
         steps: list[Launch] = []
         for sweep in level.sweeps[1:]:
-            steps += level.operator.bind(SMOOTH, z, t, r, cases, smoother=sweep)
+            steps += operator.bind(Fused.SMOOTH, Operands(z, t, r), cases, smoother=sweep)
             z, t = t, z
         if depth + 1 < len(self.levels):
-            below = self.levels[depth + 1]
-            transfer = Transfer(level.operator.grid, below.operator.grid)
-            coarse_z, coarse_r = (below.operator.field() for _ in range(2))
-            steps += level.operator.bind(RESIDUAL, z, t, r, cases)
+            coarse = self.levels[depth + 1].operator
+            transfer = Transfer(operator.grid, coarse.grid)
+            coarse_z = coarse.field()
+            coarse_r = coarse.field()
+            steps += operator.bind(Fused.RESIDUAL, Operands(z, t, r), cases)
             steps += transfer.restrict(coarse_r, z, cases)
             steps += self._correct(coarse_z, coarse_r, cases, depth + 1)
             steps += transfer.interpolate(t, coarse_z, cases)
         for sweep in reversed(level.sweeps):
-            steps += level.operator.bind(SMOOTH, z, t, r, cases, smoother=sweep)
+            steps += operator.bind(Fused.SMOOTH, Operands(z, t, r), cases, smoother=sweep)
             z, t = t, z
         return steps
 
-    def _correct(self, z: torch.Tensor, r: torch.Tensor, cases: torch.Tensor, depth: int) -> list[Launch]:
+    def _correct(self, z: Tensor, r: Tensor, cases: Tensor, depth: int) -> list[Launch]:
         """z = M r on a coarse level, where r may be overwritten."""
-        level, above = self.levels[depth], self.levels[depth - 1].operator.grid
-        operator, t = level.operator, level.operator.field()
+        level = self.levels[depth]
+        t = level.operator.field()
         cycle = [level.jacobi(t, r, cases), *self.bind(z, r, t, cases, depth)]
-        if not REPEATED_VOXELS <= operator.grid.voxels <= self._repeated_voxels < above.voxels:
+        if level is not self._repeated:
             return cycle
-        kept = operator.field()
-        residual = operator.bind(RESIDUAL, r, z, kept, cases)
+        kept = level.operator.field()
+        residual = level.operator.bind(Fused.RESIDUAL, Operands(r, z, kept), cases)
         steps: list[Launch] = [partial(kept.copy_, r), *cycle]
         for factor in REPEATS:
             steps += [partial(z.mul_, factor), *residual, *cycle]

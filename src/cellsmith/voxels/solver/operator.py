@@ -8,79 +8,178 @@ A kernel serves several *slots*, each with its own fields. `cases[slot]` is its 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from enum import StrEnum, auto
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from cellsmith.core.kernels.launch import kernel
-from cellsmith.core.kernels.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.launch import Array, Count, kernel
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.voxels.physics.element import Element
-from cellsmith.voxels.solver.grid import Grid, Launch
-from cellsmith.voxels.solver.stencil import Box, Row, Run, butterflies, total
+from cellsmith.voxels.solver.grid import Grid, Indexing, Launch, Tiling
+from cellsmith.voxels.solver.stencil import Box, Lanes, Row, butterflies, element_pair
 
-# Jobs: what is stored, and what is summed. The last two read u and b at the slot's case.
-PRODUCT = "product"  # K u; u.Ku and u.b
-RESIDUAL = "residual"  # b - K u
-SMOOTH = "smooth"  # u + W (b - K u)
-STRAINED = "strained"  # -K (u + affine); its energy
-FORCED = "forced"  # b - K u; u.Ku - 2 u.b
-
-Table = Pointer | list[Value]  # the entries of H for each material, in memory or already loaded
+Matrices = Pointer | list[Value]  # the entries of H for each material, in memory or already loaded
 
 
-def element_pair(run: Run, u: Pointer, starts: list[list[Value]], affine: list[Any]) -> list[list[Any]]:
-    """The modes of the elements below and above each node of a row. `starts` is [component][line]."""
-    lines = [[butterflies([run.load(u, s, shift) for s in rows]) for rows in starts] for shift in (-1, 0, 1)]
-    pair = []
-    for low, high in (lines[:2], lines[1:]):
-        modes: list[Any] = []
-        for m in range(len(starts[0])):
-            modes += [b[m] + a[m] for a, b in zip(low, high, strict=True)]
-            modes += [b[m] - a[m] for a, b in zip(low, high, strict=True)]
-        pair.append([mode + offset for mode, offset in zip(modes, affine, strict=True)])
-    return pair
+class Fused(StrEnum):
+    """What the kernel stores, and what it sums."""
+
+    PRODUCT = auto()  # K u; u.Ku and u.b
+    RESIDUAL = auto()  # b - K u
+    SMOOTH = auto()  # u + W (b - K u)
+    STRAINED = auto()  # -K (u + affine); its energy
+    FORCED = auto()  # b - K u; u.Ku - 2 u.b
 
 
-def _forces(element: Element, pair: list[list[Any]], scales: list[list[Value]], matrix: Table) -> list[Any]:
-    """The forces [component][line] on a row's lines of nodes."""
-    n, entries = element.components, element.entries("matrix")
-    forces: list[list[Any]] = [[0] * (1 << element.dimension - 1) for _ in range(n)]
-    for term, (s_below, s_above) in enumerate(scales):
-        for position, (row, column) in enumerate(entries):
-            mode, i = divmod(row, n)
-            below, above = s_below * pair[0][column], s_above * pair[1][column]
-            both = below - above if mode & 1 else below + above  # the node is the low corner of `above`
-            forces[i][mode >> 1] += matrix[term * len(entries) + position] * both
-    return [butterflies(modes, back=True) for modes in forces]
+BY_CASE = (Fused.STRAINED, Fused.FORCED)  # these read u and b at the slot's case, and need u's ghosts current
+SUMMING = (Fused.PRODUCT, Fused.STRAINED, Fused.FORCED)
 
 
-def _energy(element: Element, modes: list[Any], scales: list[Value], matrix: Table) -> Any:
-    entries = element.entries("matrix")
-    return total(
-        scale
-        * total(
-            matrix[term * len(entries) + position] * (modes[row] * modes[column]) * (1 + (row < column))
-            for position, (row, column) in enumerate(entries)
-            if row <= column
-        )
-        for term, scale in enumerate(scales)
-    )
+class Operands(NamedTuple, Generic[Array]):
+    """Fields [slot or case, component, ...]. `out` must not be one of the others."""
+
+    out: Array
+    u: Array
+    b: Array
 
 
-def line_masks(box: Box, row: Row, run: Run) -> list[Value]:
-    """Which lanes of each line of nodes belong to the box."""
-    sides = [row.x >= box.x0, row.x + 1 < box.x1]
-    if box.dimension == 3:
-        sides = [x & y for x in sides for y in (row.y >= box.y0, row.y + 1 < box.y1)]
-    return [run.inside & side for side in sides]
+class Coefficients(NamedTuple, Generic[Array]):
+    scale: Array  # [material, voxel]
+    matrices: Array  # [material, entry]
+    affine: Array  # [case, unknown]: the modes of each case's macroscopic strain
 
 
-def _scatter(out: Pointer, places: list[Value], forces: list[Any], masks: list[Value]) -> Value:
+class Smoother(NamedTuple, Generic[Array]):
+    """W, for one sweep."""
+
+    weight: Array  # [node]
+    damping: Array  # [component]
+
+
+class TileSums(NamedTuple, Generic[Array, Count]):
+    values: Array  # [slot, 2, tile], from the launch's first tile on
+    tiles: Count  # of all launches
+
+
+class OperatorKind(NamedTuple):
+    """What the kernel is compiled for."""
+
+    element: Element
+    materials: int
+    fused: Fused
+
+
+class _Stencil:
+    """The traced work of one slot on one box."""
+
+    def __init__(
+        self,
+        box: Box,
+        fields: Operands[Pointer],
+        coefficients: Coefficients[Pointer],
+        smoother: Smoother[Pointer],
+        slot: Value,
+        case: Value,
+        kind: OperatorKind,
+    ) -> None:
+        self.box = box
+        self.fields = fields
+        self.scale = coefficients.scale
+        self.smoother = smoother
+        self.element, self.materials, self.fused = kind
+        self.entries = self.element.sparsity.matrix
+        self.reads = self._components(case if self.fused in BY_CASE else slot)
+        self.writes = self._components(slot)
+        self.affine = self._affine(coefficients.affine, case) if self.fused is Fused.STRAINED else None
+        self.matrices: Matrices = coefficients.matrices
+        if box.k.triton:  # a GPU has the registers
+            self.matrices = [coefficients.matrices[i] for i in range(self.materials * len(self.entries))]
+
+    def _components(self, field: Value) -> list[Value]:
+        """Where each begins."""
+        n = self.element.physics.components
+        return [(field * n + i) * self.box.size for i in range(n)]
+
+    def _affine(self, table: Pointer, case: Value) -> list[Number]:
+        unknowns = self.element.unknowns
+        moved = {column for _, column in self.element.sparsity.affine}
+        return [table[case * unknowns + j] if j in moved else 0 for j in range(unknowns)]
+
+    def _prefetch(self, row: Row, run: Lanes) -> None:
+        here = row.starts[0]
+        for start in row.starts[1::2]:  # the other lines were here a row ago
+            run.prefetch(self.fields.u, [first + start for first in self.reads])
+            run.prefetch(self.fields.out, [first + start for first in self.writes])
+        if self.fused is not Fused.STRAINED:
+            run.prefetch(self.fields.b, [first + here for first in self.reads])
+        run.prefetch(self.scale, [t * self.box.size + here for t in range(self.materials)])
+        if self.fused is Fused.SMOOTH:
+            run.prefetch(self.smoother.weight, [here])
+
+    def _scales(self, row: Row, run: Lanes, material: int) -> tuple[Value, Value]:
+        """Of the voxels below and above each node."""
+        start = material * self.box.size + row.starts[0]
+        return run.load(self.scale, start, -1), run.load(self.scale, start)
+
+    def _forces(self, pair: list[list[Value]], scales: list[tuple[Value, Value]]) -> list[list[Number]]:
+        """The forces [component][line] on a row's lines of nodes."""
+        n = self.element.physics.components
+        modes_below, modes_above = pair
+        forces: list[list[Number]] = [[0] * (self.element.corners // 2) for _ in range(n)]
+        for material, (scale_below, scale_above) in enumerate(scales):
+            for position, (row, column) in enumerate(self.entries):
+                mode, i = divmod(row, n)
+                below = scale_below * modes_below[column]
+                above = scale_above * modes_above[column]
+                both = below - above if mode & 1 else below + above  # the node is the low corner of `above`
+                forces[i][mode >> 1] += self.matrices[material * len(self.entries) + position] * both
+        return [butterflies(modes, back=True) for modes in forces]
+
+    def _energy(self, modes: list[Value], scales: list[Value]) -> Number:
+        """X^T H X, from H's upper triangle."""
+        energy: Number = 0
+        for material, scale in enumerate(scales):
+            form: Number = 0
+            for position, (row, column) in enumerate(self.entries):
+                if row <= column:
+                    entry = self.matrices[material * len(self.entries) + position]
+                    term = entry * (modes[row] * modes[column])
+                    form += term if row == column else term * 2
+            energy += scale * form
+        return energy
+
+    def apply(self, row: Row, run: Lanes, masks: list[Value]) -> tuple[Number, Number]:
+        """Store the row's first line of nodes. Return its u.Ku, or its strained energy, and its u.b."""
+        out, u, b = self.fields
+        here = row.starts[0]
+        self._prefetch(row, run)
+        lines = [[first + start for start in row.starts] for first in self.reads]
+        pair = element_pair(run, u, lines, self.affine)
+        scales = [self._scales(row, run, material) for material in range(self.materials)]
+        works = []
+        products = []
+        for i, forces in enumerate(self._forces(pair, scales)):
+            places = [self.writes[i] + start + run.index for start in row.starts]
+            force = _scatter(out, places, forces, masks)
+            value = run.load(u, self.reads[i] + here)
+            load = 0 if self.fused is Fused.STRAINED else run.load(b, self.reads[i] + here)
+            result = force if self.fused is Fused.PRODUCT else load - force
+            if self.fused is Fused.SMOOTH:
+                result = value + self.smoother.damping[i] * run.load(self.smoother.weight, here) * result
+            out.store(places[0], result, masks[0])
+            works.append(load * value)
+            products.append(force * value)
+        if self.fused is Fused.STRAINED:
+            return self._energy(pair[1], [above for _, above in scales]), 0
+        return sum(products), sum(works)
+
+
+def _scatter(out: Pointer, places: list[Value], forces: list[Number], masks: list[Value]) -> Value:
     """Add forces to a row's lines, and return the first, which is complete. The last has nothing yet."""
-    sums = [
-        force + out.load(place, mask) for force, place, mask in zip(forces[:-1], places, masks, strict=False)
-    ]
+    sums = [forces[line] + out.load(places[line], masks[line]) for line in range(len(places) - 1)]
     for force, place, mask in zip([*sums[1:], forces[-1]], places[1:], masks[1:], strict=True):
         out.store(place, force, mask)
     return sums[0]
@@ -88,94 +187,98 @@ def _scatter(out: Pointer, places: list[Value], forces: list[Any], masks: list[V
 
 @kernel
 def _operator(
-    k: Trace, out: Pointer, u: Pointer, b: Pointer, scale: Pointer, weight: Pointer, matrix: Pointer,
-    affine: Pointer, damping: Pointer, sums: Pointer, cases: Pointer, tiles: Pointer, count: Value,
-    all_tiles: Value, *extents: Value, element: Element, terms: int, job: str,
-) -> None:  # fmt: skip
-    slot, tile, n = k.program // count, k.program % count, element.components
-    box, case = Box(k, tiles, tile, extents, element.dimension), cases[slot]
-    source = case if job in (STRAINED, FORCED) else slot
-    reads, writes = ([(field * n + i) * box.size for i in range(n)] for field in (source, slot))
-    first, second = (k.variable(0, torch.float64, wide=True) for _ in range(2))
+    k: Trace,
+    fields: Operands[Pointer],
+    coefficients: Coefficients[Pointer],
+    smoother: Smoother[Pointer],
+    sums: TileSums[Pointer, Value],
+    cases: Pointer,
+    tiling: Tiling[Pointer, Value],
+    *,
+    kind: OperatorKind,
+    indexing: Indexing,
+) -> None:
+    slot = k.program // tiling.tiles
+    tile = k.program % tiling.tiles
+    box = Box(k, tiling, tile, indexing)
+    case = cases[slot]
+    energy_sum = k.variable(0, torch.float64, wide=True)
+    work_sum = k.variable(0, torch.float64, wide=True)
     with k.when(case >= 0):
-        moved = {column for _, column in element.entries("affine")} if job == STRAINED else ()
-        offsets = [affine[case * element.unknowns + j] if j in moved else 0 for j in range(element.unknowns)]
-        entries = terms * len(element.entries("matrix"))
-        table: Table = [matrix[i] for i in range(entries)] if k.triton else matrix  # a GPU has the registers
+        stencil = _Stencil(box, fields, coefficients, smoother, slot, case, kind)
         for row in box.rows(below=1):
             for run in box.runs():
-                here, masks = row.starts[0], line_masks(box, row, run)
-                for start in row.starts[1::2]:  # the other lines were here a row ago
-                    run.prefetch(u, [i + start for i in reads])
-                    run.prefetch(out, [i + start for i in writes])
-                run.prefetch(b, [i + here for i in reads if job != STRAINED])
-                run.prefetch(scale, [t * box.size + here for t in range(terms)])
-                run.prefetch(weight, [here] * (job == SMOOTH))
-                pair = element_pair(run, u, [[i + start for start in row.starts] for i in reads], offsets)
-                scales = [[run.load(scale, t * box.size + here, z) for z in (-1, 0)] for t in range(terms)]
-                loads, products = [], []
-                for i, forces in enumerate(_forces(element, pair, scales, table)):
-                    places = [writes[i] + start + run.index for start in row.starts]
-                    force, value = _scatter(out, places, forces, masks), run.load(u, reads[i] + here)
-                    load = 0 if job == STRAINED else run.load(b, reads[i] + here)
-                    result = force if job == PRODUCT else load - force
-                    if job == SMOOTH:
-                        result = value + damping[i] * run.load(weight, here) * result
-                    out.store(places[0], result, masks[0])
-                    loads.append(load * value)
-                    products.append(force * value)
-                if job == STRAINED:
-                    products = [_energy(element, pair[1], [above for _, above in scales], table)]
-                if job not in (RESIDUAL, SMOOTH):
-                    first += k.where(masks[0], total(products) - (job == FORCED) * 2 * total(loads), 0)
-                if job == PRODUCT:
-                    second += k.where(masks[0], total(loads), 0)
-        if job not in (RESIDUAL, SMOOTH):
-            sums[2 * slot * all_tiles + tile] = k.sum(first)
-            sums[(2 * slot + 1) * all_tiles + tile] = k.sum(second)
+                masks = box.line_masks(row, run)
+                energy, work = stencil.apply(row, run, masks)
+                if kind.fused is Fused.FORCED:
+                    energy = energy - 2 * work
+                if kind.fused in SUMMING:
+                    energy_sum += k.where(masks[0], energy, 0)
+                if kind.fused is Fused.PRODUCT:
+                    work_sum += k.where(masks[0], work, 0)
+        if kind.fused in SUMMING:
+            sums.values[2 * slot * sums.tiles + tile] = k.sum(energy_sum)
+            sums.values[(2 * slot + 1) * sums.tiles + tile] = k.sum(work_sum)
 
 
 class Operator:
-    """K on one grid, for `slots` fields at a time. Its methods return launches with their tensors fixed."""
+    """K on one grid, for `slots` fields at a time. It gives launches with their tensors fixed."""
 
     def __init__(self, grid: Grid, element: Element, materials: Sequence[np.ndarray], slots: int) -> None:
-        self.grid, self.element, self.materials, self.slots = grid, element, materials, slots
+        self.grid = grid
+        self.element = element
+        self.materials = materials
+        self.slots = slots
         self.scale = grid.field(len(materials))
-        self.matrices = [element.matrix(material, grid.spacing) for material in materials]
-        self._matrix = grid.device.tensor([[m[e] for e in element.entries("matrix")] for m in self.matrices])
-        self.affine = grid.device.tensor(element.affine(grid.spacing))
+        matrices = grid.device.tensor(element.packed_matrices(materials, grid.spacing))
+        unit_strains = grid.device.tensor(element.affine(grid.spacing))
+        self.coefficients = Coefficients(self.scale, matrices, unit_strains)
         # Planes that read no ghost come first, and run while the ghosts are on their way.
-        n = grid.owned
-        spans = [(0, n)] if grid.ranks.size == 1 or n < 3 else [(1, n - 1), (0, 1), (n - 1, n)]
-        parts = [grid.tiles(*span, slots) for span in spans]
-        self._tiles, self._interior = torch.cat(parts), len(parts[0]) if n >= 3 else 0
+        planes = range(grid.owned)
+        inner = planes[1:-1]
+        spans = [inner, planes[:1], planes[-1:]] if grid.has_ghosts and inner else [planes]
+        tilings = [grid.tiling(span, slots) for span in spans]
+        self._boxes = torch.cat([tiling.boxes for tiling in tilings])
+        self._inner_tiles = tilings[0].tiles if inner else 0
 
-    def field(self, count: int | None = None) -> torch.Tensor:
-        return self.grid.field(count or self.slots, self.element.components)
+    def field(self, count: int | None = None) -> Tensor:
+        return self.grid.field(count or self.slots, self.element.physics.components)
 
-    def sums(self) -> torch.Tensor:
+    def sums(self) -> Tensor:
         """Room for the two sums of each slot and tile."""
-        return self.grid.device.zeros(self.slots, 2, len(self._tiles), dtype=torch.float64)
+        return self.grid.device.zeros(self.slots, 2, len(self._boxes), dtype=torch.float64)
 
     def bind(
-        self, job: str, out: torch.Tensor, u: torch.Tensor, b: torch.Tensor, cases: torch.Tensor,
-        sums: torch.Tensor | None = None, smoother: Sequence[torch.Tensor] = (),
-        scale: torch.Tensor | None = None,
-    ) -> list[Launch]:  # fmt: skip
-        """`out` must not be `u` or `b`. STRAINED and FORCED expect u's ghosts to be current."""
-        grid, tiles = self.grid, self._tiles
-        weight, damping = smoother or (out, out)
-        scale = self.scale if scale is None else scale
-        flat = (self.sums() if sums is None else sums).view(-1)
+        self,
+        fused: Fused,
+        fields: Operands[Tensor],
+        cases: Tensor,
+        *,
+        sums: Tensor | None = None,
+        smoother: Smoother[Tensor] | None = None,
+        coefficients: Coefficients[Tensor] | None = None,
+    ) -> list[Launch]:
+        """`coefficients` stand in for the operator's own, whose loads are the unit strains."""
+        grid = self.grid
+        tiles = len(self._boxes)
+        flat_sums = (self.sums() if sums is None else sums).view(-1)
+        unread = Smoother(fields.out, fields.out)
 
         def part(first: int, last: int) -> Launch:
             return _operator.bind(
-                self.slots * (last - first), out, u, b, scale, weight, self._matrix, self.affine, damping,
-                flat[first:], cases, tiles[first:], last - first, len(tiles), *grid.extents,
-                element=self.element, terms=len(self.materials), job=job, **grid.options(self.slots),
-            )  # fmt: skip
+                self.slots * (last - first),
+                fields,
+                coefficients or self.coefficients,
+                smoother or unread,
+                TileSums(flat_sums[first:], tiles),
+                cases,
+                Tiling(self._boxes[first:], last - first, *grid.extents),
+                kind=OperatorKind(self.element, len(self.materials), fused),
+                indexing=grid.indexing,
+                **grid.options(self.slots),
+            )
 
-        if grid.ranks.size == 1 or job in (STRAINED, FORCED):
-            return [part(0, len(tiles))]
-        halo = grid.halo(u)
-        return [halo.start, part(0, self._interior), halo.finish, part(self._interior, len(tiles))]
+        if not grid.has_ghosts or fused in BY_CASE:
+            return [part(0, tiles)]
+        halo = grid.halo(fields.u)
+        return [halo.start, part(0, self._inner_tiles), halo.finish, part(self._inner_tiles, tiles)]

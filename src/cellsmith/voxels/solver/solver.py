@@ -1,68 +1,104 @@
-"""The cell problem on one grid: for each unit strain E, find the periodic u with K (u + E x) = 0.
+"""The cell problem on one grid: for each macroscopic strain E, find the u with K (u + E x) = 0.
 
 Lengths are in units of the shortest voxel edge, and K is scaled by the voxel's volume, so that the effective
 tensor is the mean over voxels of s_e u_i^T K_e u_j. Everything is allocated once.
 """
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.voxels.physics.element import Element
-from cellsmith.voxels.solver import cg
-from cellsmith.voxels.solver.cg import ConjugateGradients, Outcome, Stop
+from cellsmith.voxels.physics.physics import Physics
+from cellsmith.voxels.solver.cg import (
+    CONVERGED,
+    STALLED,
+    ConjugateGradients,
+    Convergence,
+    Preconditioner,
+    Stop,
+    WorkFields,
+)
 from cellsmith.voxels.solver.energy import Energies
 from cellsmith.voxels.solver.green import Green
 from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.multigrid import Level, Multigrid
-from cellsmith.voxels.solver.operator import STRAINED, Operator
+from cellsmith.voxels.solver.operator import Fused, Operands, Operator
 
 Progress = Callable[[int, str], None]  # cases done, and a text
-CAUTION = 0.1  # a confirmed solve expects modes as slow as effective / stiffest, divided by this
+SLOW_MODE_SHARE = 0.1  # a confirmed solve expects modes as slow as effective / stiffest, divided by this
 BATCHED_NODES = {"cpu": 20_000, "cuda": 2_200_000}  # up to here, all cases run at once, to save launches
+LIMIT = 1000  # iterations of a case, for a caller without a limit of its own
+FLOOR = 1e-9  # of a diagonal entry, likewise: far below that of any connected cell of a material near 1
+NO_FLOOR = 1e-150  # its square is still a number
+KEPT_LOOPS = 8  # of forced solves; on a GPU each holds a graph
+LEVEL_SCALARS = 3  # fields on every level: the scales of two materials, and the smoother's weight
+COARSE_FIELDS = 3  # of a slot: the residual, the correction and scratch
+TRANSFORM_SCRATCH = 3  # scalar fields, beside the spectrum
 
 
-def slots_for(grid: Grid, element: Element) -> int:
-    return element.cases if grid.voxels <= BATCHED_NODES[grid.device.where.type] * grid.ranks.size else 1
+def slots_for(grid: Grid, physics: Physics) -> int:
+    return physics.cases if grid.voxels <= BATCHED_NODES[grid.device.where.type] * grid.ranks.size else 1
 
 
-def solver_bytes(grid: Grid, element: Element, fft: bool = False) -> int:
+def solver_bytes(grid: Grid, physics: Physics, fft: bool = False) -> int:
     """The memory of a `Solver` with two materials."""
-    field, coarse, level = slots_for(grid, element) * element.components, 0, grid
-    while max(level.shape) > 2:
-        level = level.coarser()
-        coarse += (3 * field + 3) * level.size
-    fine = (element.cases * element.components + 5 * field + 3) * grid.size
-    return (fine + (field + 3) * grid.size if fft else fine + coarse) * grid.device.dtype.itemsize
+    field = slots_for(grid, physics) * physics.components
+    solutions = physics.cases * physics.components
+    items = (solutions + len(WorkFields._fields) * field + LEVEL_SCALARS) * grid.size
+    if fft:
+        items += (field + TRANSFORM_SCRATCH) * grid.size
+    else:
+        items += (COARSE_FIELDS * field + LEVEL_SCALARS) * sum(level.size for level in grid.coarser_grids())
+    return items * grid.device.dtype.itemsize
 
 
 class Solver:
-    """`materials` are one or two isotropic Voigt stiffnesses, or conductivities, of a size near 1.
+    """`materials` are one or two tensors C, of a size near 1, which `scale` mixes in each voxel.
 
     The preconditioner is multigrid or, given a `reference` material, that material's Green operator.
     `slender` gives multigrid a stronger cycle, which pays for struts and foams in void or in a soft matrix.
     """
 
     def __init__(
-        self, grid: Grid, *materials: np.ndarray, elastic: bool, reference: np.ndarray | None = None,
+        self,
+        grid: Grid,
+        physics: Physics,
+        materials: Sequence[np.ndarray],
+        *,
+        reference: np.ndarray | None = None,
         slender: bool = False,
-    ) -> None:  # fmt: skip
-        self.grid, self.element = grid, Element(grid.dimension, elastic)
-        self.operator = Operator(grid, self.element, materials, slots_for(grid, self.element))
+    ) -> None:
+        self.grid = grid
+        self.physics = physics
+        self.element = Element.for_materials(physics, materials)
+        self.operator = Operator(grid, self.element, materials, slots_for(grid, physics))
         self.scale = self.operator.scale
-        self.u = self.operator.field(self.element.cases)
+        self.u = self.operator.field(physics.cases)
         self.energies = Energies(self.operator, self.u)
         level = Level(self.operator)
-        inverse = Multigrid(level, slender) if reference is None else Green(grid, self.element, reference)
-        self._setup = [grid.halo(self.scale).fill, *inverse.setup]
-        self.cg = ConjugateGradients(level, inverse)
-        self._loops: dict[tuple[int, int], DeviceLoop] = {}
-        self._order = torch.arange(self.element.cases, device=grid.device.where)
+        preconditioner: Preconditioner
+        if reference is None:
+            preconditioner = Multigrid(level, slender)
+        else:
+            preconditioner = Green(grid, Element.for_materials(physics, [reference]), reference)
+        self._setup = [grid.halo(self.scale).fill, *preconditioner.setup]
+        self.cg = ConjugateGradients(level, preconditioner)
+        self._unit_modes = self.element.affine(grid.spacing)
+        self._load = self.operator.coefficients.affine.clone()  # the modes of the strains being solved for
+        self._forced_loops: dict[tuple[int, int], DeviceLoop] = {}  # the last used comes last
+        self._order = torch.arange(physics.cases, device=grid.device.where)
 
-    def set_scale(self, scale: torch.Tensor | None = None) -> None:
+    @cached_property
+    def loop(self) -> DeviceLoop:
+        """The iteration of `solve`."""
+        return self.cg.strained_loop(self.u, self.operator.coefficients._replace(affine=self._load))
+
+    def set_scale(self, scale: Tensor | None = None) -> None:
         """Take this rank's scales, or those written into `self.scale`, and set the multigrid up for them."""
         if scale is not None:
             self.grid.own(self.scale).copy_(scale)
@@ -70,61 +106,101 @@ class Solver:
             launch()
 
     def solve(
-        self, tolerance: float, cases: Iterable[int] | None = None, *, confirm: bool = True,
-        floor: float = 1e-9, limit: int = 1000, impatient: bool = False, progress: Progress | None = None,
-    ) -> Outcome:  # fmt: skip
+        self,
+        tolerance: float,
+        cases: Iterable[int] | None = None,
+        *,
+        strains: np.ndarray | None = None,
+        confirm: bool = True,
+        floor: float = FLOOR,
+        limit: int = LIMIT,
+        impatient: bool = False,
+        progress: Progress | None = None,
+    ) -> Convergence:
         """Improve `self.u` until each case's C_ii is within `tolerance` x max(C_ii, floor).
 
-        `confirm` ends on a true residual, and estimates the error with more caution. An `impatient` solve
-        gives all cases up as soon as one seems beyond the precision.
+        `self.u[case]` answers the macroscopic strain `strains[case]`, or else the case's unit strain, which
+        is what `tensor` and `loads` expect. `confirm` ends on a true residual, and allows for slow modes in
+        the error. An `impatient` solve gives all cases up as soon as one seems beyond the precision.
         """
-        voxels, rounding = self.grid.voxels, torch.finfo(self.u.dtype).eps ** 2
+        if strains is None:
+            self._load.copy_(self.operator.coefficients.affine)
+        else:
+            self._load.copy_(self.grid.device.tensor(strains @ self._unit_modes))
+        voxels = self.grid.voxels
+        rounding = torch.finfo(self.u.dtype).eps ** 2
         stop = Stop(
-            tolerance, floor * voxels, confirm, confirm * CAUTION * voxels, impatient * rounding * voxels
+            tolerance=tolerance,
+            floor=floor * voxels,
+            confirm=1.0 if confirm else 0.0,
+            stiffest=SLOW_MODE_SHARE * voxels if confirm else 0.0,
+            hopeless=rounding * voxels if impatient else 0.0,
         )
-        return self._run(self.u, None, cases, stop, limit, progress)
+        return self._run(self.loop, self.u, cases, stop, limit, progress)
 
     def solve_forced(
-        self, u: torch.Tensor, b: torch.Tensor, tolerance: float, cases: Iterable[int] | None = None, *,
-        confirm: bool = True, limit: int = 1000,
-    ) -> Outcome:  # fmt: skip
-        """Improve u until the energy of its error in K u = b is `tolerance` times its own. Reuse u and b."""
-        return self._run(u, b, cases, Stop(tolerance, 1e-150, confirm), limit, None)
+        self,
+        u: Tensor,
+        b: Tensor,
+        tolerance: float,
+        cases: Iterable[int] | None = None,
+        *,
+        confirm: bool = True,
+        limit: int = LIMIT,
+    ) -> Convergence:
+        """Improve u until the energy of its error in K u = b is `tolerance` times its own.
+
+        Reuse the memory of u and b, and their loop is not built anew.
+        """
+        stop = Stop(tolerance, NO_FLOOR, confirm=1.0 if confirm else 0.0, stiffest=0.0, hopeless=0.0)
+        return self._run(self._forced_loop(u, b), u, cases, stop, limit, None)
+
+    def _forced_loop(self, u: Tensor, b: Tensor) -> DeviceLoop:
+        loops = self._forced_loops
+        key = (u.data_ptr(), b.data_ptr())
+        loops[key] = loops.pop(key) if key in loops else self.cg.forced_loop(u, b)
+        if len(loops) > KEPT_LOOPS:
+            del loops[next(iter(loops))]
+        return loops[key]
 
     def _run(
-        self, u: torch.Tensor, b: torch.Tensor | None, cases: Iterable[int] | None, stop: Stop, limit: int,
+        self,
+        loop: DeviceLoop,
+        u: Tensor,
+        cases: Iterable[int] | None,
+        stop: Stop[float],
+        limit: int,
         progress: Progress | None,
-    ) -> Outcome:  # fmt: skip
-        key = (u.data_ptr(), 0 if b is None else b.data_ptr())
-        loop = self._loops.pop(key, None) or self.cg.loop(u, b)
-        self._loops = dict([*self._loops.items(), (key, loop)][-8:])
+    ) -> Convergence:
         self.grid.halo(u).fill()
-        chosen = [int(case) for case in (range(len(u)) if cases is None else cases)]
-        states, slots = np.zeros((len(chosen), cg.ENERGY + 1)), self.operator.slots
+        chosen = list(range(len(u))) if cases is None else [int(case) for case in cases]
+        result = Convergence(np.zeros(len(chosen), int), np.zeros(len(chosen)), np.zeros(len(chosen), bool))
+        slots = self.operator.slots
         for first in range(0, len(chosen), slots):
+            batch = slice(first, first + slots)
             show = None if progress is None else partial(progress, first)
-            states[first : first + slots] = self.cg.run(
-                loop, chosen[first : first + slots], stop, limit, show
-            )
-            if stop.hopeless and cg.STALLED in states[:, cg.STATUS]:
+            standing = self.cg.run(loop, chosen[batch], stop, limit, show)
+            result.iterations[batch] = standing.steps
+            result.error[batch] = standing.error
+            result.converged[batch] = standing.status == CONVERGED
+            if stop.hopeless and STALLED in standing.status:
                 break
-        return Outcome(
-            states[:, cg.STEPS].astype(int), states[:, cg.ERROR], states[:, cg.STATUS] == cg.CONVERGED
-        )
+        return result
 
-    def tensor(self) -> torch.Tensor:
+    def tensor(self) -> Tensor:
         """The effective tensor, from the energy of `self.u`: float64, on the device."""
         return self.energies.tensor()
 
-    def loads(self, scale: torch.Tensor, out: torch.Tensor, first: int = 0) -> torch.Tensor:
+    def loads(self, scale: Tensor, out: Tensor, first: int = 0) -> Tensor:
         """out[j] = -K(scale) (u + E x) for the cases first + j: the loads that a change of scale causes."""
         self.grid.halo(scale).fill()
-        slots = self.operator.slots
-        for j in range(0, len(out), slots):
-            cases = self._order[:slots] + (first + j)
+        operator = self.operator
+        changed = operator.coefficients._replace(scale=scale)
+        unread = self.cg.sums.residual
+        for j in range(0, len(out), operator.slots):
+            cases = self._order[: operator.slots] + (first + j)
             cases = torch.where(cases < first + len(out), cases, -1)
-            for launch in self.operator.bind(
-                STRAINED, out[j:], self.u, self.u, cases, self.cg.sums[1], scale=scale
-            ):
+            fields = Operands(out[j:], self.u, self.u)
+            for launch in operator.bind(Fused.STRAINED, fields, cases, sums=unread, coefficients=changed):
                 launch()
         return out

@@ -1,19 +1,24 @@
-"""Traced building blocks for kernels on a grid. Lanes run along the last axis, and indices wrap around.
+"""Traced building blocks for kernels on a grid. Lanes run along the last axis.
 
 Lists of corner values, and of modes, are ordered as in `element`, with the last axis changing fastest.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from cellsmith.core.kernels.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.launch import Count
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
+from cellsmith.voxels.boundary import Boundary
+from cellsmith.voxels.solver.grid import Indexing, Tiling
 
-AHEAD = 128  # items; 64 and 256 were slower
+Summand = TypeVar("Summand", Value, Number, torch.Tensor)
+AHEAD = 128  # items that are prefetched; 64 and 256 were slower
 
 
-def butterflies(values: Sequence[Any], back: bool = False) -> list[Any]:
+def butterflies(values: Sequence[Summand], back: bool = False) -> list[Summand]:
     """Corner values to modes, or by the transpose, mode forces to corner forces."""
     if len(values) == 1:
         return list(values)
@@ -24,12 +29,8 @@ def butterflies(values: Sequence[Any], back: bool = False) -> list[Any]:
     return [a + b for a, b in pairs] + [b - a for a, b in pairs]
 
 
-def total(terms: Any) -> Any:
-    """A sum that is the number 0 when empty, which then costs nothing."""
-    result: Any = 0
-    for term in terms:
-        result = result + term
-    return result
+def dot(a: Sequence[Number], b: Sequence[Number]) -> Number:
+    return sum(x * y for x, y in zip(a, b, strict=True))
 
 
 class Row(NamedTuple):
@@ -41,79 +42,152 @@ class Row(NamedTuple):
 
 
 class Box:
-    """One program's tile of a grid; see `Grid.tiles`."""
+    """One program's tile of a grid."""
 
-    def __init__(
-        self, k: Trace, tiles: Pointer, tile: Value, extents: Sequence[Value], dimension: int
-    ) -> None:
-        self.k, self.dimension = k, dimension
-        self.x0, self.x1, self.y0, self.y1, self.z0, self.z1 = (tiles[6 * tile + i] for i in range(6))
-        self.planes, self.ny, self.nz = extents
-        self.size = self.planes * self.ny * self.nz
+    def __init__(self, k: Trace, tiling: Tiling[Pointer, Value], tile: Value, indexing: Indexing) -> None:
+        self.k = k
+        self.tiling = tiling
+        self.indexing = indexing
+        self.x0, self.x1, self.y0, self.y1, self.z0, self.z1 = (tiling.boxes[6 * tile + i] for i in range(6))
+        self.size = tiling.planes * tiling.ny * tiling.nz
 
     def _sides(self, index: Value, count: Value) -> list[Value]:
-        where = self.k.where
-        return [where(index < 0, count - 1, index), where(index + 1 == count, 0, index + 1)]
+        """The nodes on both sides of a voxel, which may be the one before the first."""
+        boundary = self.indexing.boundary
+        low = self.k.where(index < 0, boundary.before_first(count), index)
+        high = self.k.where(index + 1 == count, boundary.after_last(count), index + 1)
+        return [low, high]
+
+    def _planes(self, x: Value) -> list[Value]:
+        if self.indexing.ghosts:
+            return [self.k.where(x < 0, self.tiling.planes - 1, x), x + 1]
+        return self._sides(x, self.tiling.planes)
 
     def rows(self, below: int = 0, above: int = 0) -> Iterator[Row]:
         """Loop over the tile's rows, with `below` (0 or 1) more layers before it, and `above` after it."""
+        ny, nz = self.tiling.ny, self.tiling.nz
         for x in self.k.range(self.x0 - below, self.x1 + above):
-            xs = self._sides(x, self.planes)
-            if self.dimension == 2:
-                yield Row(x, self.y0, [i * self.nz for i in xs])
+            planes = self._planes(x)
+            if self.indexing.dimension == 2:
+                yield Row(x, self.y0, [i * nz for i in planes])
                 continue
             for y in self.k.range(self.y0 - below, self.y1 + above):
-                yield Row(x, y, [(i * self.ny + j) * self.nz for i in xs for j in self._sides(y, self.ny)])
+                yield Row(x, y, [(i * ny + j) * nz for i in planes for j in self._sides(y, ny)])
 
-    def runs(self) -> Iterator["Run"]:
+    def runs(self) -> Iterator["Lanes"]:
         """A GPU's box is a single run, so its masks and offsets are made once for all rows."""
-        for z in [self.z0] if self.k.triton else self.k.range(self.z0, self.z1, self.k.lanes):
-            yield Run(self.k, z, self.nz)
+        firsts = [self.z0] if self.k.triton else self.k.range(self.z0, self.z1, self.k.lanes)
+        for z in firsts:
+            yield Lanes(self.k, z, self.tiling.nz, self.indexing.boundary)
+
+    def line_masks(self, row: Row, run: "Lanes") -> list[Value]:
+        """Which lanes of each of a row's lines of nodes belong to the box."""
+        sides = [row.x >= self.x0, row.x + 1 < self.x1]
+        if self.indexing.dimension == 3:
+            along_y = [row.y >= self.y0, row.y + 1 < self.y1]
+            sides = [x & y for x, y in itertools.product(sides, along_y)]
+        return [run.inside & side for side in sides]
 
 
-class Run:
-    """The lanes at z, z + 1, ... of any row."""
+class Lanes:
+    """A run of lanes: those at z, z + 1, ... of any row."""
 
-    def __init__(self, k: Trace, z: Value, nz: Value) -> None:
-        self.k, self.z, self.nz = k, z, nz
+    def __init__(self, k: Trace, z: Value, nz: Value, boundary: Boundary) -> None:
+        self.k = k
+        self.z = z
+        self.nz = nz
+        self.boundary = boundary
         self.index = z + k.lane
         self._left = (nz - z).to(torch.int32)
         self.inside = k.lane < self._left
 
     def load(self, field: Pointer, start: Value, shift: int = 0) -> Value:
         """The row at `start`, moved by -1, 0 or 1 along z. Unmoved, it is zero past its end."""
-        k, index = self.k, start + self.index
+        k = self.k
+        index = start + self.index
         if shift == 0:
             return field.load(index, self.inside)
         if k.triton:  # where a gather costs no more than any load
-            return field.load(start + self._wrapped(shift))
+            return field.load(start + self._neighbours(shift))
         if shift > 0:
             inner = field.load(index + 1, k.lane < self._left - 1)
-            return k.where(k.lane == self._left - 1, field[start], inner)
-        wraps = k.lane == (-self.z).to(torch.int32)
-        return k.where(wraps, field[start + self.nz - 1], field.load(index - 1, self.inside & ~wraps))
+            is_last = k.lane == self._left - 1
+            return k.where(is_last, field[start + self.boundary.after_last(self.nz)], inner)
+        is_first = k.lane == (-self.z).to(torch.int32)
+        outer = field[start + self.boundary.before_first(self.nz)]
+        return k.where(is_first, outer, field.load(index - 1, self.inside & ~is_first))
 
-    def _wrapped(self, shift: int) -> Value:
-        """Each lane's neighbour along z. Lanes past the end get the row's first item."""
+    def _neighbours(self, shift: int) -> Value:
+        """Each lane's neighbour along z. Lanes past the end get that of the last."""
+        where = self.k.where
         z = self.index + shift
-        return self.k.where(z < 0, self.nz - 1, self.k.where(z < self.nz, z, 0))
+        before = self.boundary.before_first(self.nz)
+        return where(z < 0, before, where(z < self.nz, z, self.boundary.after_last(self.nz)))
 
     def prefetch(self, field: Pointer, starts: Sequence[Value]) -> None:
         """A stencil has more streams than a CPU's prefetcher follows; this halves the time on large grids."""
         for start in starts:
             field.prefetch(start + self.z + AHEAD)
 
-    def store(self, field: Pointer, start: Value, value: Value) -> None:
+    def store(self, field: Pointer, start: Value, value: Number) -> None:
         field.store(start + self.index, value, self.inside)
 
-    def modes(self, field: Pointer, first: Value, row: Row, size: Value, components: int) -> list[Any]:
+    def modes(self, field: Pointer, first: Value, row: Row, size: Value, components: int) -> list[Value]:
         """The modes of this run's elements, for the nodal field [component, size] that begins at `first`."""
-        self.prefetch(
-            field, [first + i * size + start for i in range(components) for start in row.starts[1::2]]
-        )
-        corners = [(start, shift) for start in row.starts for shift in (0, 1)]
-        each = [
-            butterflies([self.load(field, first + i * size + start, shift) for start, shift in corners])
-            for i in range(components)
-        ]
-        return [modes[m] for m in range(len(corners)) for modes in each]
+        for i in range(components):
+            self.prefetch(field, [first + i * size + start for start in row.starts[1::2]])
+        corners = list(itertools.product(row.starts, (0, 1)))
+        by_component = []
+        for i in range(components):
+            values = [self.load(field, first + i * size + start, shift) for start, shift in corners]
+            by_component.append(butterflies(values))
+        return list(itertools.chain.from_iterable(zip(*by_component, strict=True)))
+
+
+def element_pair(
+    run: Lanes, u: Pointer, starts: Sequence[Sequence[Value]], affine: Sequence[Number] | None = None
+) -> list[list[Value]]:
+    """The modes of the elements below and above each node of a row. `starts` is [component][line]."""
+
+    def across(shift: int) -> list[list[Value]]:
+        """[component][mode across the row]."""
+        return [butterflies([run.load(u, start, shift) for start in lines]) for lines in starts]
+
+    pair = []
+    for low, high in itertools.pairwise([across(-1), across(0), across(1)]):
+        modes = []
+        for m in range(len(starts[0])):
+            modes += [b[m] + a[m] for a, b in zip(low, high, strict=True)]
+            modes += [b[m] - a[m] for a, b in zip(low, high, strict=True)]
+        if affine is not None:
+            modes = [mode + offset for mode, offset in zip(modes, affine, strict=True)]
+        pair.append(modes)
+    return pair
+
+
+class Sharing(NamedTuple, Generic[Count]):
+    """Of a kernel without tiles: `parts` programs share the `ny` rows of each plane of each slot."""
+
+    planes: Count
+    ny: Count
+    parts: Count
+
+
+class PlanePart(NamedTuple):
+    """One program's rows of one plane."""
+
+    slot: Value
+    x: Value
+    y0: Value
+    y1: Value
+
+
+def plane_part(k: Trace, sharing: Sharing[Value]) -> PlanePart:
+    planes, ny, parts = sharing
+    part = k.program % parts
+    return PlanePart(
+        slot=k.program // (planes * parts),
+        x=k.program // parts % planes,
+        y0=ny * part // parts,
+        y1=ny * (part + 1) // parts,
+    )

@@ -7,39 +7,73 @@ interpolation.
 """
 
 import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from cellsmith.core.kernels.launch import kernel
+from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.voxels.solver.grid import Grid, Launch
-from cellsmith.voxels.solver.stencil import Run, total
+from cellsmith.voxels.solver.grid import Grid, Indexing, Launch
+from cellsmith.voxels.solver.stencil import Lanes, Sharing, plane_part
 
 Taps = list[list[tuple[int, float]]]  # for each index on one grid, the indices and weights on the other
+Lines = list[tuple[Value, Value]]  # the starts and weights of rows
+INTERPOLATION_TAPS = 2
+RESTRICTION_TAPS = 3  # at least: one width for most grids, and so one kernel
+
+
+class Weighting(NamedTuple, Generic[Array]):
+    """How the planes and rows that a kernel writes are mixed from those that it reads."""
+
+    sources: Array  # [planes, then rows; tap]
+    weight: Array
+    shares: Array  # [fine z], of the upper coarse node
+
+
+class GridFields(NamedTuple, Generic[Array, Count]):
+    """Fields [slot, field, ...] on one of the grids."""
+
+    values: Array
+    fields: Count  # of a slot
+    size: Count  # of a field
+    ny: Count
+    nz: Count
 
 
 def _upper_shares(n: int, m: int, voxels: bool) -> np.ndarray:
     i = np.arange(n)
     if m == n:
         return np.zeros(n)
-    return np.maximum((i + 1) * m - (i // 2 + 1) * n, 0) / m if voxels else (i * m - i // 2 * n) / n
+    if voxels:
+        return np.maximum((i + 1) * m - (i // 2 + 1) * n, 0) / m
+    return (i * m - i // 2 * n) / n
+
+
+def _axis_taps(n: int, m: int, voxels: bool, own: slice, stored_at: Callable[[int], int]) -> Taps:
+    """The coarse nodes around each of the `own` fine ones."""
+    shares = _upper_shares(n, m, voxels)
+    taps = []
+    for i in range(own.start, own.stop):
+        low = i if m == n else i // 2
+        around = [(low, 1 - shares[i]), (low + 1, shares[i])]
+        taps.append([(stored_at(j), weight) for j, weight in around if weight])
+    return taps
 
 
 def _taps(fine: Grid, coarse: Grid, voxels: bool) -> list[Taps]:
     """The coarse planes around each of this rank's fine planes, and likewise the rows."""
-    spans = [(fine.shape[0], coarse.shape[0], fine.slab, coarse.slab.start, coarse.stored[0])]
-    spans.append((fine.extents[1], coarse.extents[1], slice(0, fine.extents[1]), 0, coarse.extents[1]))
-    axes = []
-    for n, m, own, first, stored in spans:
-        shares, taps = _upper_shares(n, m, voxels), []
-        for i in range(own.start, own.stop):
-            low = (i if m == n else i // 2) - first
-            taps.append([(j % stored, w) for j, w in ((low, 1 - shares[i]), (low + 1, shares[i])) if w])
-        axes.append(taps)
-    return axes
+    ny, my = fine.extents.ny, coarse.extents.ny
+    first = coarse.slab.start
+    return [
+        _axis_taps(
+            fine.shape[0], coarse.shape[0], voxels, fine.slab, lambda j: coarse.stored_plane(j - first)
+        ),
+        _axis_taps(ny, my, voxels, slice(0, ny), lambda j: coarse.boundary.image(j, my)),
+    ]
 
 
 def _transposed(taps: Taps, count: int) -> Taps:
@@ -50,37 +84,42 @@ def _transposed(taps: Taps, count: int) -> Taps:
     return result
 
 
-def _tables(grid: Grid, axes: list[Taps], width: int) -> list[torch.Tensor]:
-    """Indices and weights [planes, then rows; width], filled up with weightless repeats."""
-    rows = [
-        pairs + [(pairs[0][0] if pairs else 0, 0.0)] * (width - len(pairs)) for taps in axes for pairs in taps
-    ]
-    table = np.array(rows)
-    return [grid.device.tensor(table[..., 0], torch.int32), grid.device.tensor(table[..., 1])]
-
-
 def _lines(
-    index: Pointer, weight: Pointer, x: Value, y: Value, ny: Value, nz: Value, width: int, dimension: int
-) -> list[tuple[Value, Value]]:
-    """The starts and weights of the other grid's rows that the table entries x and y reach."""
-    lines = [(index[x * width + t] * ny * nz, weight[x * width + t]) for t in range(width)]
-    if dimension == 2:
-        return lines
+    weighting: Weighting[Pointer], source: GridFields[Pointer, Value], entries: Sequence[Value], taps: int
+) -> Lines:
+    """The source's rows that the table's entries reach: that of a plane, and in 3D that of a row."""
+    sources, weight, _ = weighting
+    of_plane = [entries[0] * taps + tap for tap in range(taps)]
+    planes = [(sources[i] * source.ny * source.nz, weight[i]) for i in of_plane]
+    if len(entries) == 1:
+        return planes
+    of_row = [entries[1] * taps + tap for tap in range(taps)]
     return [
-        (s + index[y * width + t] * nz, w * weight[y * width + t]) for s, w in lines for t in range(width)
+        (start + sources[i] * source.nz, w * weight[i]) for (start, w), i in itertools.product(planes, of_row)
     ]
 
 
-def _restricted(k: Trace, mix: Any, shares: Pointer, z: Value, nz: Value, mz: Value) -> Value:
-    """Coarse lanes z, z + 1, ... of the fine row that `mix(index, mask)` loads."""
-    lanes, left = k.lanes, (nz - 2 * z).to(torch.int32)
-    before = 2 * k.where(z == 0, mz, z) - lanes  # its last two lanes are the nodes that precede this run
+def _mixed(values: Pointer, first: Value, lines: Lines, z: Value, mask: Value) -> Value:
+    """The weighted sum of rows of the field that begins at `first`."""
+    terms = [weight * values.load(first + start + z, mask) for start, weight in lines]
+    return sum(terms[1:], terms[0])
+
+
+def _halved(mix: Callable[[Value, Value], Value], shares: Pointer, run: Lanes, nz: Value) -> Value:
+    """A run of coarse lanes, of the fine row that `mix(index, mask)` loads."""
+    k = run.k
+    z = run.z
+    lanes = k.lanes
+    left = (nz - 2 * z).to(torch.int32)
+    # The last two lanes from `before` are the fine nodes that precede this run.
+    before = 2 * k.where(z == 0, run.boundary.before_first(run.nz) + 1, z) - lanes
     masks = [
         (k.lane >= lanes - 2) & (k.lane < (nz - before).to(torch.int32)),
         k.lane < left,
         k.lane < left - lanes,
     ]
-    upper, lower = [], []
+    upper = []
+    lower = []
     for first, mask in zip((before, 2 * z, 2 * z + lanes), masks, strict=True):
         value = mix(first + k.lane, mask)
         upper.append(value * shares.load(first + k.lane, mask))
@@ -91,91 +130,141 @@ def _restricted(k: Trace, mix: Any, shares: Pointer, z: Value, nz: Value, mz: Va
 
 @kernel
 def _restrict(
-    k: Trace, coarse: Pointer, fine: Pointer, index: Pointer, weight: Pointer, shares: Pointer,
-    cases: Pointer, fields: Value, planes: Value, my: Value, mz: Value, fine_size: Value, ny: Value,
-    nz: Value, parts: Value, *, dimension: int, width: int, halve: bool,
-) -> None:  # fmt: skip
-    slot, x, part = k.program // (planes * parts), k.program // parts % planes, k.program % parts
+    k: Trace,
+    coarse: GridFields[Pointer, Value],
+    fine: GridFields[Pointer, Value],
+    weighting: Weighting[Pointer],
+    cases: Pointer,
+    sharing: Sharing[Value],
+    *,
+    indexing: Indexing,
+    taps: int,
+    halve: bool,
+) -> None:
+    slot, x, y0, y1 = plane_part(k, sharing)
     with k.when(cases[slot] >= 0):
-        for y in k.range(my * part // parts, my * (part + 1) // parts):
-            lines = _lines(index, weight, x, planes + y, ny, nz, width, dimension)
-            for field in k.range(slot * fields, (slot + 1) * fields):
+        for y in k.range(y0, y1):
+            entries = [x] if indexing.dimension == 2 else [x, sharing.planes + y]
+            lines = _lines(weighting, fine, entries, taps)
+            for field in k.range(slot * fine.fields, (slot + 1) * fine.fields):
+                first = field * fine.size
+                mix = partial(_mixed, fine.values, first, lines)
+                for z in k.range(0, coarse.nz, k.lanes):
+                    run = Lanes(k, z, coarse.nz, indexing.boundary)
+                    if halve:
+                        for (start, _), half in itertools.product(lines, (0, 1)):  # for the next row
+                            fine.values.prefetch(first + start + 2 * (fine.nz + z) + half * k.lanes)
+                        value = _halved(mix, weighting.shares, run, fine.nz)
+                    else:
+                        value = mix(run.index, run.inside)
+                    run.store(coarse.values, field * coarse.size + (x * coarse.ny + y) * coarse.nz, value)
 
-                def mix(
-                    at: Value, mask: Value, first: Value = field * fine_size, lines: Any = lines
-                ) -> Value:
-                    return total(w * fine.load(first + start + at, mask) for start, w in lines)
 
-                for z in k.range(0, mz, k.lanes):
-                    run = Run(k, z, mz)
-                    for (start, _), half in itertools.product(lines, range(2 * halve)):  # for the next row
-                        fine.prefetch(field * fine_size + start + 2 * (nz + z) + half * k.lanes)
-                    value = _restricted(k, mix, shares, z, nz, mz) if halve else mix(run.index, run.inside)
-                    run.store(coarse, ((field * planes + x) * my + y) * mz, value)
+def _add_to_row(fine: GridFields[Pointer, Value], start: Value, run: Lanes, value: Value) -> None:
+    run.prefetch(fine.values, [start + fine.nz])
+    run.store(fine.values, start, run.load(fine.values, start) + value)
+
+
+def _mixed_run(run: Lanes, values: Pointer, first: Value, lines: Lines, shift: int) -> Value:
+    terms = [weight * run.load(values, first + start, shift) for start, weight in lines]
+    return sum(terms[1:], terms[0])
 
 
 @kernel
 def _interpolate(
-    k: Trace, fine: Pointer, coarse: Pointer, index: Pointer, weight: Pointer, shares: Pointer,
-    cases: Pointer, fields: Value, planes: Value, ny: Value, nz: Value, fine_size: Value, coarse_size: Value,
-    my: Value, mz: Value, parts: Value, *, dimension: int, halve: bool,
-) -> None:  # fmt: skip
-    slot, x, part = k.program // (planes * parts), k.program // parts % planes, k.program % parts
+    k: Trace,
+    fine: GridFields[Pointer, Value],
+    coarse: GridFields[Pointer, Value],
+    weighting: Weighting[Pointer],
+    cases: Pointer,
+    sharing: Sharing[Value],
+    *,
+    indexing: Indexing,
+    halve: bool,
+) -> None:
+    slot, x, y0, y1 = plane_part(k, sharing)
     with k.when(cases[slot] >= 0):
-        for y in k.range(ny * part // parts, ny * (part + 1) // parts):
-            lines = _lines(index, weight, x, planes + y, my, mz, 2, dimension)
-            for field in k.range(slot * fields, (slot + 1) * fields):
-                start = field * fine_size + (x * ny + y) * nz
-                for z in k.range(0, mz, k.lanes):
-                    source, first = Run(k, z, mz), field * coarse_size
-                    low, high = (
-                        total(w * source.load(coarse, first + s, d) for s, w in lines) for d in (0, 1)
-                    )
-                    for half in range(1 + halve):
-                        run, value = Run(k, z * (1 + halve) + half * k.lanes, nz), low
-                        if halve:
-                            a, b = (k.shuffle(v, v, half * k.lanes // 2, repeat=2) for v in (low, high - low))
-                            value = a + b * shares.load(run.index, run.inside)
-                        run.prefetch(fine, [start + nz])
-                        run.store(fine, start, run.load(fine, start) + value)
+        for y in k.range(y0, y1):
+            entries = [x] if indexing.dimension == 2 else [x, sharing.planes + y]
+            lines = _lines(weighting, coarse, entries, INTERPOLATION_TAPS)
+            for field in k.range(slot * fine.fields, (slot + 1) * fine.fields):
+                start = field * fine.size + (x * fine.ny + y) * fine.nz
+                for z in k.range(0, coarse.nz, k.lanes):
+                    source = Lanes(k, z, coarse.nz, indexing.boundary)
+                    low = _mixed_run(source, coarse.values, field * coarse.size, lines, 0)
+                    if not halve:
+                        _add_to_row(fine, start, source, low)
+                        continue
+                    rise = _mixed_run(source, coarse.values, field * coarse.size, lines, 1) - low
+                    for half in (0, 1):
+                        run = Lanes(k, z * 2 + half * k.lanes, fine.nz, indexing.boundary)
+                        base, slope = (k.shuffle(v, v, half * k.lanes // 2, repeat=2) for v in (low, rise))
+                        share = weighting.shares.load(run.index, run.inside)
+                        _add_to_row(fine, start, run, base + slope * share)
+
+
+def _on_grid(grid: Grid, values: Tensor) -> GridFields[Tensor, int]:
+    return GridFields(values, values.shape[1], grid.size, grid.extents.ny, grid.extents.nz)
 
 
 class Transfer:
     """Between two grids, for fields [slot, field, ...]. They sit on nodes, or on `voxels`."""
 
     def __init__(self, fine: Grid, coarse: Grid, voxels: bool = False) -> None:
-        self.fine, self.coarse = fine, coarse
+        self.fine = fine
+        self.coarse = coarse
         self._taps = _taps(fine, coarse, voxels)
         self._shares = fine.device.tensor(_upper_shares(fine.shape[-1], coarse.shape[-1], voxels))
-        self._constants: dict[str, Any] = {
-            "dimension": fine.dimension,
-            "halve": coarse.shape[-1] < fine.shape[-1],
-        }
+        self._halve = coarse.shape[-1] < fine.shape[-1]
 
-    def restrict(self, out: torch.Tensor, field: torch.Tensor, cases: torch.Tensor) -> list[Launch]:
+    def _weighting(self, axes: list[Taps], taps: int) -> Weighting[Tensor]:
+        """Entries with fewer taps are filled up with weightless repeats."""
+        rows = []
+        for pairs in itertools.chain(*axes):
+            repeat = (pairs[0][0] if pairs else 0, 0.0)
+            rows.append(pairs + [repeat] * (taps - len(pairs)))
+        table = np.array(rows)
+        device = self.fine.device
+        return Weighting(
+            device.tensor(table[..., 0], torch.int32), device.tensor(table[..., 1]), self._shares
+        )
+
+    def restrict(self, out: Tensor, field: Tensor, cases: Tensor) -> list[Launch]:
         """Each rank scatters its own planes. What lands on another rank's is sent there and added."""
         fine, coarse = self.fine, self.coarse
-        planes, my, mz = coarse.extents
+        planes, my, _ = coarse.extents
         axes = [_transposed(taps, count) for taps, count in zip(self._taps, (planes, my), strict=True)]
-        width = max(3, *(len(pairs) for taps in axes for pairs in taps))
-        parts = coarse.plane_programs
+        taps = max(RESTRICTION_TAPS, *map(len, itertools.chain(*axes)))
         launch = _restrict.bind(
-            len(out) * planes * parts, out, field, *_tables(fine, axes, width), self._shares, cases,
-            out.shape[1], planes, my, mz, fine.size, *fine.extents[1:], parts,
-            width=width, **self._constants, **fine.options(len(out)),
-        )  # fmt: skip
-        if fine.ranks.size == 1:
+            len(out) * planes * coarse.plane_programs,
+            _on_grid(coarse, out),
+            _on_grid(fine, field),
+            self._weighting(axes, taps),
+            cases,
+            Sharing(planes, my, coarse.plane_programs),
+            indexing=fine.indexing,
+            taps=taps,
+            halve=self._halve,
+            **fine.options(len(out)),
+        )
+        if not fine.has_ghosts:
             return [launch]
-        return [launch, coarse.halo(out).fold if coarse.ranks.size > 1 else partial(fine.ranks.sum_, out)]
+        if coarse.has_ghosts:
+            return [launch, coarse.halo(out).fold]
+        return [launch, partial(fine.ranks.sum_, out)]
 
-    def interpolate(self, out: torch.Tensor, field: torch.Tensor, cases: torch.Tensor) -> list[Launch]:
+    def interpolate(self, out: Tensor, field: Tensor, cases: Tensor) -> list[Launch]:
         """Add the coarse field to `out`."""
         fine, coarse = self.fine, self.coarse
-        _, ny, nz = fine.extents
-        parts = fine.plane_programs
         launch = _interpolate.bind(
-            len(out) * fine.owned * parts, out, field, *_tables(fine, self._taps, 2), self._shares,
-            cases, out.shape[1], fine.owned, ny, nz, fine.size, coarse.size, *coarse.extents[1:],
-            parts, **self._constants, **fine.options(len(out)),
-        )  # fmt: skip
-        return [launch] if coarse.ranks.size == 1 else [coarse.halo(field).fill, launch]
+            len(out) * fine.owned * fine.plane_programs,
+            _on_grid(fine, out),
+            _on_grid(coarse, field),
+            self._weighting(self._taps, INTERPOLATION_TAPS),
+            cases,
+            Sharing(fine.owned, fine.extents.ny, fine.plane_programs),
+            indexing=fine.indexing,
+            halve=self._halve,
+            **fine.options(len(out)),
+        )
+        return [coarse.halo(field).fill, launch] if coarse.has_ghosts else [launch]

@@ -10,8 +10,9 @@ import numpy as np
 
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.files.images.arrays import open_hdf5, open_netcdf, open_numpy, open_raw, open_vti
-from cellsmith.voxels.files.images.pictures import PICTURES, TIFFS, open_folder, open_picture
+from cellsmith.voxels.files.images.pictures import PICTURES, TIFFS, open_folder, open_picture, pictures_in
 from cellsmith.voxels.files.images.source import Source, forward, reading
+from cellsmith.voxels.physics.phases import Material, parse_phases
 
 RAW = (".raw", ".bin", ".dat", ".vol", ".img")
 CONTAINERS = {".npy": open_numpy, ".npz": open_numpy, ".h5": open_hdf5, ".hdf5": open_hdf5, ".hdf": open_hdf5}
@@ -25,7 +26,16 @@ class Image(NamedTuple):
     axes: str  # as stored, slowest first
     spacing: Sequence[float] | None
     plane: str | None
-    material: str | None  # of label 1, in a design
+    material: str | None  # of label 1, where label 0 is void
+
+    def phases(self) -> dict[int, Material]:
+        """Those that the file gives."""
+        return parse_phases({0: "void", 1: self.material}) if self.material else {}
+
+
+def files_of(path: Path) -> list[Path]:
+    """The file itself, or a folder's pictures."""
+    return pictures_in(path) if path.is_dir() else [path]
 
 
 def _open(

@@ -128,6 +128,10 @@ def open_picture(path: Path, known: Collection[int]) -> AbstractContextManager[S
     return _tiff(path) if path.suffix.lower() in TIFFS else _pillow(path, known)
 
 
+def pictures_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() in TIFFS + PICTURES)
+
+
 def _slices(folder: Path) -> list[Path]:
     """In the order of the last number in their names, which must be all that tells them apart."""
     files = [

@@ -1,0 +1,6 @@
+"""The names by which an HDF5 or NetCDF image describes itself, so that it is read without options."""
+
+SOLID_VARIABLE = "solid"  # the array that is taken among several: 0 is void, and 1 is solid
+SOLID_MATERIAL = "solid_material"  # a root attribute, as are the next: the material of that array's 1
+SPACING = "spacing"  # the voxel's edges along x, y and z
+PLANE = "plane"  # strain or stress
