@@ -389,6 +389,43 @@ FAULTS = {
 }
 
 
+@pytest.mark.parametrize(
+    "format", ["proteindatabank", "dlp4", "gaussian-in", "rmc6f", "gromos", "gromacs", "gen", "res", "vasp"]
+)
+def test_a_file_cut_at_a_line_gives_no_fewer_atoms(tmp_path, read, format):
+    ase.io.write(tmp_path / "whole", salt(), format)
+    lines = (tmp_path / "whole").read_text().splitlines(keepends=True)
+    assert outcomes(read("cut", "".join(lines), format=format)) == ["Cl4Na4"]
+    for count in range(1, len(lines)):
+        (item,) = read("cut", "".join(lines[:count]), format=format)
+        assert isinstance(item, Unreadable) or len(item) == 8, count
+
+
+def test_only_the_frame_that_is_cut_fails_in_a_pdb_file(read):
+    frame = pdb_atom("C", 0, "C") + pdb_atom("O", 1.2, "O")
+    first, second = outcomes(read("a.pdb", frame + "END\n" + pdb_atom("C", 0, "C")))
+    assert first == "CO" and "cut short" in second
+    assert outcomes(read("a.pdb", frame)) == ["CO"]
+
+
+def test_a_qbox_output_that_ends_within_a_step_says_so(read):
+    text = (ASE_DATA / "qbox_test.xml").read_text()
+    whole = read("a.r", text, format="qbox")
+    *steps, last = read("a.r", text[: text.rindex("</atomset>")], format="qbox")
+    assert steps and steps == whole[:-1] and "cut short" in last.reason
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])
+def test_an_archive_says_how_many_members_it_skipped(tmp_path, name):
+    members = {"a.xyz": XYZ.encode(), "notes.txt": b"", "run/INCAR": b"ISIF = 3", ".hidden": b""}
+    (tmp_path / name).write_bytes(archive(name, members))
+    ase.io.write(tmp_path / "b.cif", salt())
+    (tmp_path / "damaged.zip").write_bytes(b"PK\x03\x04")
+    assert list_inputs(list(tmp_path.iterdir())).skipped == {tmp_path / name: 2}
+    ended = call("evaluate", tmp_path / name, "-o", tmp_path / "out.extxyz")
+    assert ended.status == 0 and f"{name}: skipped 2 files" in ended.err
+
+
 def test_inputs_that_once_went_wrong():
     found = {name: list(read_structures([data("faults") / name])) for name in FAULTS}
     for name, expected in FAULTS.items():

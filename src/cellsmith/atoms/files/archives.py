@@ -8,21 +8,24 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, cast
 
 from cellsmith.atoms.files import streams
-from cellsmith.atoms.files.listing import choose, is_hidden
-from cellsmith.atoms.files.streams import Source
+from cellsmith.atoms.files.selection import choose, is_hidden
+from cellsmith.atoms.files.streams import Source, open_source
 from cellsmith.core.errors import InputError
+from cellsmith.core.output import is_stream
 
 _EXPANSION = 100  # times its size that an archive may hold, beyond MAX_BYTES. Structure files have 3 to 20
+_TAR_MARK = slice(257, 263)
+_ZIP_ENCRYPTED = 1  # a bit of a member's flags
 
 
 @dataclass(frozen=True)
 class _Member:
     path: Path
     size: int
-    open: Callable[[], Any]
+    open: Callable[[], IO[bytes]]
 
 
 class Archive:
@@ -42,12 +45,13 @@ class Archive:
         self.paths = choose(list(self._members), format, self.open)
         if not self.paths:
             raise InputError("the archive holds no structure files; if it does, give their --format")
+        self.skipped = len(self._members) - len(self.paths)
 
     @contextmanager
     def open(self, path: Path) -> Iterator[Source]:
         member = self._members[path]
         with member.open() as raw:
-            source = Source(path, io.BufferedReader(raw), None, self._types)
+            source = Source(path, io.BufferedReader(cast(io.RawIOBase, raw)), None, self._types)
             if is_archive(source):
                 raise InputError("an archive within an archive is not read; unpack the outer one")
             yield source
@@ -65,7 +69,7 @@ class Archive:
 
 
 def is_archive(source: Source) -> bool:
-    return _is_zip(source) or source.start[257:263] in (b"ustar\0", b"ustar ")
+    return _is_zip(source) or source.start[_TAR_MARK] in (b"ustar\0", b"ustar ")
 
 
 @contextmanager
@@ -80,13 +84,27 @@ def open_archive(source: Source, format: str | None) -> Iterator[Archive]:
         yield Archive(members, path.stat().st_size, format, source.types)
 
 
+def skipped_members(path: Path, format: str | None) -> int:
+    """How many visible members are not taken for structures. Zero for any other file, and for a pipe."""
+    if is_stream(path):
+        return 0
+    try:
+        with open_source(path) as source:
+            if not is_archive(source):
+                return 0
+            with open_archive(source, format) as archive:
+                return archive.skipped
+    except Exception:  # reading it will say what is wrong
+        return 0
+
+
 def _is_zip(source: Source) -> bool:
     return source.start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
 
 def _zip_members(archive: zipfile.ZipFile) -> Iterator[_Member]:
     for entry in archive.infolist():
-        if entry.flag_bits & 1:
+        if entry.flag_bits & _ZIP_ENCRYPTED:
             raise InputError("the archive is encrypted; unpack it first")
         if not entry.is_dir():
             yield _Member(Path(entry.filename.lstrip("/")), entry.file_size, partial(archive.open, entry))
@@ -95,4 +113,11 @@ def _zip_members(archive: zipfile.ZipFile) -> Iterator[_Member]:
 def _tar_members(archive: tarfile.TarFile) -> Iterator[_Member]:
     for entry in archive:
         if entry.isfile() or entry.islnk():  # tar stores a file's second name as a hard link
-            yield _Member(Path(entry.name.lstrip("/")), entry.size, partial(archive.extractfile, entry))
+            yield _Member(Path(entry.name.lstrip("/")), entry.size, partial(_open_in_tar, archive, entry))
+
+
+def _open_in_tar(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> IO[bytes]:
+    member = archive.extractfile(entry)
+    if member is None:
+        raise InputError("it is a link to what is no file")
+    return member

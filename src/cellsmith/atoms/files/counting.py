@@ -11,6 +11,7 @@ from cellsmith.core.output import is_stream
 
 _BUDGET = 256 << 20  # bytes that are searched for marks; about 0.2 s
 _CHUNK = 4 << 20
+_COUNT_LINE = 64  # bytes, which hold the first line of an xyz file
 _SINGLE = ("vasp", "lammps-data", "espresso-in", "aims", "castep-cell")
 _MARKS = {  # one of these stands in each structure
     "extxyz": (b"Properties=",),
@@ -53,12 +54,14 @@ def _count(path: Path, format: str) -> int | None:
         from cellsmith.atoms.files import databases
 
         return databases.trajectory_length(path) if format == "traj" else databases.sqlite_length(path)
-    if format not in _MARKS:
-        return None
+    return _count_marks(path, format) if format in _MARKS else None
+
+
+def _count_marks(path: Path, format: str) -> int | None:
     count = 0
     lines = 0
     with path.open("rb") as file:
-        first = file.readline(64)
+        first = file.readline(_COUNT_LINE)
         file.seek(0)
         while chunk := file.read(_CHUNK) + file.readline(_CHUNK):
             count += sum(map(chunk.count, _MARKS[format]))
@@ -66,5 +69,5 @@ def _count(path: Path, format: str) -> int | None:
                 lines += chunk.count(b"\n")
     if format == "extxyz" and not count:  # plain xyz, if its frames are of one size
         count, left = divmod(lines + 1, int(first) + 2)
-        return count if count and left < 3 else None
+        return count if count and left < 3 else None  # a blank line may end it
     return count or 1

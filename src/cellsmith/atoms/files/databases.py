@@ -9,12 +9,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from ase import Atoms
 from ase.db import connect
-from ase.db.core import check
+from ase.db.core import Database, check
 from ase.db.row import AtomsRow
 from ase.io import jsonio
 from ase.io.trajectory import TrajectoryReader
@@ -81,7 +80,8 @@ def _from_lmdb(packed: bytes) -> Atoms:
         raise InputError(
             "not a row of an ASE database; older LMDB sets hold pickles, which could run any code"
         )
-    return _from_row(AtomsRow(jsonio.decode(zlib.decompressobj().decompress(packed, MAX_BYTES).decode())))
+    text = zlib.decompressobj().decompress(packed, MAX_BYTES).decode()
+    return _from_row(AtomsRow(jsonio.decode(text)))
 
 
 def json_frames(text: str) -> Iterator[Frame]:
@@ -95,14 +95,15 @@ def write_sqlite(path: Path, structures: Iterable[Atoms]) -> None:
     with connect(path, type="db", use_lock_file=False, serial=True) as database:
         database.count()  # makes the tables, were there no rows
         for atoms in structures:
-            extra = {name: atoms.arrays.pop(name) for name in list(atoms.arrays) if not _in_row(atoms, name)}
+            names = [name for name in atoms.arrays if not _in_row(atoms, name)]
+            extra = {name: atoms.arrays.pop(name) for name in names}
             data = {"info": atoms.info, "arrays": extra}
             keys = {"structure_id": atoms.info.get("id")} | atoms.info
             keys = {key: value for key, value in keys.items() if _is_key(key, value)}
             database.write(atoms, keys, data={"cellsmith": to_json(data)})
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> Database:
     """ASE would add its tables to any other SQLite file."""
     with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as connection:
         if not connection.execute("SELECT 1 FROM sqlite_master WHERE name='systems'").fetchone():
@@ -111,10 +112,11 @@ def _open(path: Path) -> Any:
 
 
 def _in_row(atoms: Atoms, name: str) -> bool:
-    return name in _ROW_ARRAYS and atoms.arrays[name].dtype.kind in ("i" if name == "tags" else "if")
+    kinds = "i" if name == "tags" else "if"
+    return name in _ROW_ARRAYS and atoms.arrays[name].dtype.kind in kinds
 
 
-def _is_key(key: str, value: Any) -> bool:
+def _is_key(key: str, value: object) -> bool:
     if _FORMULA.fullmatch(key) or key == "external_tables" or not isinstance(value, str | int | float):
         return False
     try:
@@ -138,5 +140,6 @@ def _from_row(row: AtomsRow) -> Atoms:
             atoms.calc.results.setdefault("energy", np.nan)  # SQLite stores NaN as NULL
         vouch_for_version_1(atoms)
     for key, value in data.items():
-        atoms.info[input_name(key, atoms.info) if key in atoms.info else key] = value
+        name = input_name(key, atoms.info) if key in atoms.info else key
+        atoms.info[name] = value
     return atoms

@@ -12,10 +12,17 @@ from cellsmith.core.errors import InputError
 HOW_TO_NAME_TYPES = "give each type's element in order, as in --types Bi Te (types= in Python)"
 _LAST_WEIGHED = 96  # heavier elements have no standard mass, and no ordinary compounds
 _POLONIUM = 84  # its mass is within 0.003 of bismuth's
+_DEUTERIUM_MASS = 2.014
+_DEUTERIUM_TOLERANCE = 0.005
+# Tables of masses differ by this much. CH2 is 0.02 heavier than N.
+_MASS_TOLERANCE = 0.012
+_RELATIVE_MASS_TOLERANCE = 1e-3
+_EXACT_MASS = 1e-3  # within which a mass tells polonium from bismuth
 _GROUP = re.compile(r"(?:CO|HO|PO)\d+(?![\d+])|[HD][23]O|C\d*H\d|OH(?![a-z])")
 # Elements in capitals that force fields and proteins use for atoms of H, C, N, O, P or S.
 _ATOM_NAME = re.compile(r"(?:C[ADEMORS]|H[EFGO]|N[ABDEP]|OS|P[ABO]|S[EM])(?![A-Za-z])")
 _SHORTEST_BOND = 0.72  # of the summed covalent radii. C-N read as Ca-N has 0.6, and Co=O has 0.84
+_HELIUM_AND_NEON = (2, 10)
 _SHORTEST_NOBLE_CONTACT = 1.7  # A, of He and Ne, whose covalent radii say nothing
 
 
@@ -29,6 +36,12 @@ def element_number(name: str) -> int:
     if not number:
         raise InputError(f"{name[:40]!r} is not an element")
     return number
+
+
+def leading_elements(label: str) -> list[int]:
+    """The elements that a label may start with, in any case. That of two letters comes first."""
+    symbols = dict.fromkeys([label[:2].capitalize(), label[:1].upper()])
+    return [atomic_numbers[symbol] for symbol in symbols if atomic_numbers.get(symbol)]
 
 
 @lru_cache(maxsize=4096)
@@ -48,9 +61,11 @@ def numbers_of_names(names: Sequence[str], positions: np.ndarray) -> np.ndarray:
     elements = np.array(list(map(element_number, names)))
     if len(names) == 1 or not np.isfinite(positions).all():
         return elements
-    distances, nearest = (found[:, 1] for found in KDTree(positions).query(positions[doubtful], 2))
+    distances, nearest = KDTree(positions).query(positions[doubtful], k=[2])  # the first is the atom itself
+    distances = distances.ravel()
+    nearest = nearest.ravel()
     room = _SHORTEST_BOND * (covalent_radii[elements[doubtful]] + covalent_radii[elements[nearest]])
-    room[np.isin(elements[doubtful], (2, 10))] = _SHORTEST_NOBLE_CONTACT
+    room[np.isin(elements[doubtful], _HELIUM_AND_NEON)] = _SHORTEST_NOBLE_CONTACT
     if (distances < room).any():
         first = np.argmax(distances < room)
         atom = doubtful[first]
@@ -88,12 +103,19 @@ def numbers_of_types(kinds: Sequence[int] | np.ndarray, types: tuple[int, ...]) 
 
 def number_of_mass(mass: float) -> int | None:
     """The one element of this mass, closely enough to tell CH2 from N."""
-    if abs(mass - 2.014) < 0.005:
+    if abs(mass - _DEUTERIUM_MASS) < _DEUTERIUM_TOLERANCE:
         return 1
-    misses = np.abs(atomic_masses[: _LAST_WEIGHED + 1] - mass)
-    misses[0] = np.inf
-    rounding = 0.5 if mass == np.round(mass) else 0.05 if mass == np.round(mass, 1) else 0
-    near = np.flatnonzero(misses <= max(1e-3 * mass, 0.012, rounding))
-    if _POLONIUM in near and not rounding:
-        near = near[[np.argmin(misses[near])]] if misses[near].min() < 1e-3 else near
+    errors = np.abs(atomic_masses[: _LAST_WEIGHED + 1] - mass)
+    errors[0] = np.inf
+    rounding = _rounding_of(mass)
+    near = np.flatnonzero(errors <= max(_RELATIVE_MASS_TOLERANCE * mass, _MASS_TOLERANCE, rounding))
+    if _POLONIUM in near and not rounding and errors.min() < _EXACT_MASS:
+        return int(errors.argmin())
     return int(near[0]) if len(near) == 1 else None
+
+
+def _rounding_of(mass: float) -> float:
+    """Half a unit of the last digit, if the mass is given with one decimal at most."""
+    if mass == np.round(mass):
+        return 0.5
+    return 0.05 if mass == np.round(mass, 1) else 0

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from math import pow, sqrt
 
 import numpy as np
@@ -14,6 +15,7 @@ from ase.cell import Cell
 from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 from ase.io.espresso import get_atomic_positions, get_cell_parameters, units
 
+from cellsmith.atoms.files.elements import leading_elements
 from cellsmith.atoms.files.fields import fix_atoms
 from cellsmith.atoms.files.frames import Frame
 from cellsmith.atoms.files.streams import Source, check_atom_count
@@ -35,6 +37,9 @@ _CENTRED = {
     13: ((1, 0, -1), (0, 2, 0), (1, 0, 1)),
 }
 _CARD = re.compile(r"(?i)^(ATOMIC_POSITIONS|CELL_PARAMETERS)")
+_ATOM_LINE = re.compile(r"[A-Za-z]\S*(\s+[-+.\d(]\S*){3}")
+# What stands for celldm(4) to celldm(6) beside A, B and C, by ibrav. In all others, cosAB is celldm(4).
+_COSINES = {14: ("cosbc", "cosac", "cosab"), -12: ("", "cosac", "")}
 _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -53,20 +58,11 @@ def frames(source: Source) -> Iterator[Frame]:
 def _read(content: str) -> Atoms:
     text = re.sub(r"""'[^'\n]*'|"[^"\n]*"|[!#].*""", "", content)
     text = re.sub(r"(?<=[\d.])[dD](?=[-+]?\d)", "e", text)  # Fortran's exponents
-    if not (namelist := re.search(r"(?is)&system\b(.*?)(?:/|&end)", text)):
-        raise InputError("not a pw.x input: there is no &SYSTEM namelist")
-    pairs = re.findall(r"(\w+(?:\s*\(\s*\d\s*\))?)\s*=\s*([-+]?[\d.][\w.+-]*)", namelist[1])
-    system = {re.sub(r"\s", "", key).lower(): value for key, value in pairs}
-    if int(system.get("space_group", 0)):
-        raise InputError("space_group and crystal_sg are not supported; list every atom")
-    for key in ("ibrav", "nat"):
-        if key not in system:
-            raise InputError(f"&SYSTEM does not give {key}")
-    check_atom_count(count := int(system["nat"]))
-    lines = [
-        _CARD.sub(lambda card: card[0].upper(), line.strip()) for line in text.replace(",", " ").split("\n")
-    ]
-    lines = [line for line in lines if line]
+    system = _system(text)
+    count = int(system["nat"])
+    check_atom_count(count)
+    lines = [line.strip() for line in text.replace(",", " ").split("\n")]
+    lines = [_CARD.sub(lambda card: card[0].upper(), line) for line in lines if line]
     _settle_positions(lines, count)
     cell, alat = _lattice(system, lines)
     labels, positions, moves = zip(*get_atomic_positions(lines, count, cell, alat), strict=True)
@@ -75,6 +71,21 @@ def _read(content: str) -> Atoms:
     atoms = Atoms(numbers=numbers, positions=positions, cell=cell, pbc=True)
     fix_atoms(atoms, np.array([flags or (1, 1, 1) for flags in moves]) == 0)
     return atoms
+
+
+def _system(text: str) -> dict[str, str]:
+    """The numbers of &SYSTEM. ASE's reader of namelists needs commas between them, and pw.x does not."""
+    namelist = re.search(r"(?is)&system\b(.*?)(?:/|&end)", text)
+    if not namelist:
+        raise InputError("not a pw.x input: there is no &SYSTEM namelist")
+    pairs = re.findall(r"(\w+(?:\s*\(\s*\d\s*\))?)\s*=\s*([-+]?[\d.][\w.+-]*)", namelist[1])
+    system = {re.sub(r"\s", "", key).lower(): value for key, value in pairs}
+    if int(system.get("space_group", 0)):
+        raise InputError("space_group and crystal_sg are not supported; list every atom")
+    for key in ("ibrav", "nat"):
+        if key not in system:
+            raise InputError(f"&SYSTEM does not give {key}")
+    return system
 
 
 def _settle_positions(lines: list[str], count: int) -> None:
@@ -86,16 +97,14 @@ def _settle_positions(lines: list[str], count: int) -> None:
         raise InputError(
             f"there are {len(starts)} ATOMIC_POSITIONS cards; give each structure a file of its own"
         )
-    start = starts[0]
-    rows = [*lines[start + 1 :], ""]
-    found = next(
-        index for index, row in enumerate(rows) if not re.match(r"[A-Za-z]\S*(\s+[-+.\d(]\S*){3}", row)
-    )
-    if found != count:
-        raise InputError(f"nat is {count} and ATOMIC_POSITIONS has {found} atoms")
-    for index in range(start + 1, start + 1 + count):
-        label, *words = lines[index].split()
-        lines[index] = " ".join([label, *(repr(_coordinate(word)) for word in words[:3]), *words[3:]])
+    first = starts[0] + 1
+    rows = list(takewhile(_ATOM_LINE.match, lines[first:]))
+    if len(rows) != count:
+        raise InputError(f"nat is {count} and ATOMIC_POSITIONS has {len(rows)} atoms")
+    for index, row in enumerate(rows, first):
+        label, *words = row.split()
+        coordinates = [repr(_coordinate(word)) for word in words[:3]]
+        lines[index] = " ".join([label, *coordinates, *words[3:]])
 
 
 def _coordinate(word: str) -> float:
@@ -119,11 +128,10 @@ def _evaluate(node: ast.expr) -> float:
 
 def _element(label: str, lines: list[str]) -> int:
     """A label starts with its element. Os may be osmium or a surface oxygen, which ATOMIC_SPECIES tells."""
-    symbols = dict.fromkeys([label[:2].capitalize(), label[:1].upper()])
-    readings = [atomic_numbers[symbol] for symbol in symbols if atomic_numbers.get(symbol)]
+    readings = leading_elements(label)
     if not readings:
         raise InputError(f"{label[:40]!r} is not an element")
-    species = (words for line in lines if len(words := line.split()) == 3 and words[0] == label)
+    species = (words for words in map(str.split, lines) if len(words) == 3 and words[0] == label)
     _, mass, file = next(species, ("", "0", ""))
     named = atomic_numbers.get(re.split("[^A-Za-z]", file)[0].capitalize())
     if named in readings:
@@ -151,7 +159,7 @@ def _lattice(system: dict[str, str], lines: list[str]) -> tuple[np.ndarray, floa
     if shape.get("celldm(1)"):
         celldm = [shape.get(f"celldm({index})", 0.0) for index in range(2, 7)]
     else:
-        cosines = {14: ("cosbc", "cosac", "cosab"), -12: ("", "cosac", "")}.get(ibrav, ("cosab", "", ""))
+        cosines = _COSINES.get(ibrav, ("cosab", "", ""))
         celldm = [shape.get(key, 0) / alat for key in "bc"] + [shape.get(key, 0.0) for key in cosines]
     return alat * _bravais(ibrav, *celldm), alat
 
@@ -159,13 +167,20 @@ def _lattice(system: dict[str, str], lines: list[str]) -> tuple[np.ndarray, floa
 def _bravais(ibrav: int, b: float, c: float, cos4: float, cos5: float, cos6: float) -> np.ndarray:
     """pw.x's lattice vectors in units of alat, from celldm(2) to celldm(6)."""
     if abs(ibrav) == 5:
-        x, y, z = sqrt((1 - cos4) / 2), sqrt((1 - cos4) / 6), sqrt((1 + 2 * cos4) / 3)
+        x = sqrt((1 - cos4) / 2)
+        y = sqrt((1 - cos4) / 6)
+        z = sqrt((1 + 2 * cos4) / 3)
         if ibrav == 5:
             return np.array([(x, -y, z), (0, 2 * y, z), (-x, -y, z)])
         return (z + sqrt(2) * y * (1 - 3 * np.eye(3))) / sqrt(3)
     if ibrav not in _CENTRED:  # -13 has changed its meaning between versions of pw.x
         raise InputError(f"ibrav = {ibrav} is not supported; use ibrav = 0 and CELL_PARAMETERS")
-    lengths = (1, 1, 1) if abs(ibrav) <= 3 else (1, 1, c) if 4 <= ibrav <= 7 else (1, b, c)
+    if abs(ibrav) <= 3:  # cubic
+        lengths = (1.0, 1.0, 1.0)
+    elif 4 <= ibrav <= 7:  # hexagonal or tetragonal
+        lengths = (1.0, 1.0, c)
+    else:
+        lengths = (1.0, b, c)
     if min(lengths) <= 0:
         raise InputError(f"ibrav = {ibrav} needs more lengths: celldm(2) and celldm(3), or B and C")
     cosines = {4: (0, 0, -0.5), 12: (0, 0, cos4), 13: (0, 0, cos4), -12: (0, cos5, 0), 14: (cos4, cos5, cos6)}

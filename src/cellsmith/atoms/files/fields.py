@@ -3,8 +3,9 @@
 import json
 import math
 import zlib
-from collections.abc import Container, Iterable
-from typing import Any
+from collections.abc import Container, Iterable, Mapping
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import numpy as np
 from ase import Atoms
@@ -24,22 +25,36 @@ CELL_RESULTS = frozenset(
     ["energy", "free_energy", "stress", "dipole", "magmom", "dielectric_tensor", "polarization"]
 )
 ATOM_RESULTS = frozenset(["forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges"])
+RESULTS = CELL_RESULTS | ATOM_RESULTS
 RUN_KEYS = frozenset(
     [
-        *("status", "reason", "force_calls", "cell_relaxed", "enthalpy", "volume_change"),
-        *("model", "model_sha256", "head", "settings", "cellsmith_job", "unsaved_constraints"),
+        "status",
+        "reason",
+        "force_calls",
+        "cell_relaxed",
+        "enthalpy",
+        "volume_change",
+        "model",
+        "model_sha256",
+        "head",
+        "settings",
+        "cellsmith_job",
+        "unsaved_constraints",
     ]
 )
 UNSAVED_KEY = "unsaved_constraints"
 _NEW_IN_VERSION_2 = ("enthalpy", "volume_change")
 _ROUNDING = 1e-8  # ASE writes forces with eight decimals
+_CHECKSUM_TOLERANCE = 1e-11  # relative; the norms are stored with 12 digits
+_OCCUPANCY_TOLERANCE = 1e-3
 _NO_RESULTS: dict[str, Any] = {}
 _BLANK_ATOMS = vars(Atoms())
 _BLANK_CALCULATOR = vars(SinglePointCalculator(Atoms()))
+Kept = TypeVar("Kept")
 
 
 def new_atoms(
-    numbers: np.ndarray, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, info: dict[str, Any]
+    numbers: np.ndarray, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, info: Mapping[str, object]
 ) -> Atoms:
     """Atoms that own these arrays. ASE's constructor checks and copies them, which takes ten times longer."""
     atoms = Atoms.__new__(Atoms)
@@ -55,7 +70,7 @@ def new_atoms(
     return atoms
 
 
-def attach_results(atoms: Atoms, results: dict[str, Any]) -> None:
+def attach_results(atoms: Atoms, results: Mapping[str, object]) -> None:
     """Give `atoms` a SinglePointCalculator that owns `results`, without a deep copy of `info`."""
     state = new_atoms(atoms.numbers, atoms.positions, atoms.cell.array.copy(), atoms.pbc.copy(), {})
     state.arrays = {name: array.copy() for name, array in atoms.arrays.items()}
@@ -65,11 +80,12 @@ def attach_results(atoms: Atoms, results: dict[str, Any]) -> None:
 
 
 def results_of(atoms: Atoms) -> dict[str, Any]:
+    """The calculator's own dict, whose values ASE leaves untyped."""
     return getattr(atoms.calc, "results", _NO_RESULTS)
 
 
 def check_occupancies(occupancies: Iterable[float]) -> None:
-    partial = [share for share in occupancies if abs(share - 1) > 1e-3]
+    partial = [share for share in occupancies if abs(share - 1) > _OCCUPANCY_TOLERANCE]
     if partial:
         raise InputError(
             f"partial occupancies (min {min(partial):.3g}): make an ordered structure, with one atom a site"
@@ -83,10 +99,11 @@ def fix_atoms(atoms: Atoms, fixed: np.ndarray, along_cell: bool = False) -> None
     from ase.constraints import FixAtoms, FixCartesian, FixScaled
 
     partly = FixScaled if along_cell else FixCartesian
-    codes = fixed @ [1, 2, 4]
+    codes = fixed @ [1, 2, 4]  # equal for atoms with equal flags
     for code in sorted(set(codes.tolist()) - {0}):
         indices = np.flatnonzero(codes == code)
-        atoms.constraints.append(FixAtoms(indices) if code == 7 else partly(indices, fixed[indices[0]]))
+        flags = fixed[indices[0]]
+        atoms.constraints.append(FixAtoms(indices) if flags.all() else partly(indices, flags))
 
 
 def input_name(name: str, taken: Container[str]) -> str:
@@ -129,7 +146,8 @@ def keep_input_results(atoms: Atoms) -> None:
     for name, value in results.items():
         if name not in own:
             per_atom = name in ATOM_RESULTS and np.shape(value)[:1] == (len(atoms),)
-            _keep(atoms.arrays if per_atom else info, name, value, is_ours)
+            home = atoms.arrays if per_atom else info
+            _keep(home, name, value, is_ours)
 
 
 def _own_names(atoms: Atoms) -> set[str]:
@@ -142,15 +160,14 @@ def _own_names(atoms: Atoms) -> set[str]:
     except ValueError:
         return own
     rounding = _ROUNDING * math.sqrt(3 * len(atoms) + 6)
-    for name, then, now in zip(
-        ("energy", "forces", "stress", "head"), stated, _checksums(atoms), strict=False
-    ):
-        if math.isclose(then, now, rel_tol=1e-11, abs_tol=rounding) or math.isnan(now):
+    names = ("energy", "forces", "stress", "head")
+    for name, then, now in zip(names, stated, _checksums(atoms), strict=False):
+        if math.isclose(then, now, rel_tol=_CHECKSUM_TOLERANCE, abs_tol=rounding) or math.isnan(now):
             own.add(name)
     return own
 
 
-def _keep(home: dict[str, Any], name: str, value: Any, is_later: bool) -> None:
+def _keep(home: dict[str, Kept], name: str, value: Kept, is_later: bool) -> None:
     """A later label takes the shortest name, and the label that had it moves on to input_input_*."""
     key = f"input_{name}"
     if key not in home:
@@ -168,15 +185,15 @@ def _norm(values: np.ndarray | None) -> float:
     return math.nan if values is None else math.sqrt(np.vdot(values, values))
 
 
-def to_json(value: Any, **options: Any) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     """JSON for anything. What JSON cannot hold becomes text."""
     try:
-        return json.dumps(value, default=_plain, **options)
+        return json.dumps(value, default=_plain, indent=indent)
     except (TypeError, ValueError, RecursionError):  # keys that are tuples, or a value that holds itself
         return json.dumps(str(value))
 
 
-def numbers_as_array(value: Any) -> Any:
+def numbers_as_array(value: object) -> object:
     """Undo what JSON did to an array of numbers, as ASE does."""
     if isinstance(value, list):
         try:
@@ -187,15 +204,15 @@ def numbers_as_array(value: Any) -> Any:
     return value
 
 
-def per_atom_array(values: list[Any]) -> np.ndarray:
+def per_atom_array(values: list[object]) -> np.ndarray:
     array = numbers_as_array(values)
     return array if isinstance(array, np.ndarray) else np.fromiter(values, object, len(values))
 
 
-def pack_note(atoms: Atoms, **options: Any) -> str:
+def pack_note(atoms: Atoms, indent: int | None = None) -> str:
     """What a CIF or POSCAR file has no place for, as JSON."""
     energy = results_of(atoms).get("energy")
-    return to_json({"energy": energy, "pbc": atoms.pbc, "info": atoms.info}, **options)
+    return to_json({"energy": energy, "pbc": atoms.pbc, "info": atoms.info}, indent)
 
 
 def unpack_note(atoms: Atoms, text: str) -> None:
@@ -216,7 +233,7 @@ def vouch_for_version_1(atoms: Atoms) -> None:
         atoms.info[CHECKSUMS_KEY] = checksums(atoms).rpartition("/")[0]  # its head may be the user's
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.floating):
         return float(value)
     if isinstance(value, np.ndarray | np.generic):
@@ -225,4 +242,6 @@ def _plain(value: Any) -> Any:
         return sorted(value, key=str)
     if isinstance(value, Atoms):
         return value.todict()
-    return value.symbol if type(value).__name__ == "Spacegroup" else str(value)
+    if type(value).__name__ == "Spacegroup":  # ASE's, which takes long to import
+        return attrgetter("symbol")(value)
+    return str(value)

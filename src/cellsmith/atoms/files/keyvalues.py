@@ -10,7 +10,6 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 from operator import countOf
-from typing import Any
 
 import numpy as np
 import orjson
@@ -27,15 +26,16 @@ _NAMING_KEY = re.compile(r"(?:^|[_-])(?:id|name|label|source|hash|sha256)$", re.
 _BARE = re.compile(r"[\w./@+-]+", re.ASCII)
 _WORD = re.compile(r"[^\W\d_TtFfnNi][^\\]*+")  # that starts like no number and no flag
 _BARE_WORD = re.compile(r"[^\W\d_TtFfNnIi][\w./@+-]*+", re.ASCII)
+_MOST_DIGITS = 100  # of a whole number. Python refuses to convert a very long one
 _BOOLEANS = {word: word[0] in "Tt" for word in ("T", "True", "true", "TRUE", "F", "False", "false", "FALSE")}
 
 
-def parse_line(line: str) -> tuple[dict[str, Any], dict[str, str]]:
+def parse_line(line: str) -> tuple[dict[str, object], dict[str, str]]:
     """The values by key, and apart from them "lattice", "properties" and "pbc" as they are written.
 
     A line that is not made of key=value pairs, as in plain xyz, is kept as "comment".
     """
-    info: dict[str, Any] = {}
+    info: dict[str, object] = {}
     layout: dict[str, str] = {}
     is_prose = False
     for key, text in _PAIR.findall(line):
@@ -51,7 +51,7 @@ def parse_line(line: str) -> tuple[dict[str, Any], dict[str, str]]:
     return info, layout
 
 
-def format_value(key: str, value: Any) -> str | None:
+def format_value(key: str, value: object) -> str | None:
     """The value as it stands after `key=`, or None where ASE could not read it back."""
     if isinstance(value, str):
         return _format_text(str(value))
@@ -61,8 +61,7 @@ def format_value(key: str, value: Any) -> str | None:
         return repr(float(value))
     if isinstance(value, int | np.integer):
         return _format_integer(int(value))
-    vector = isinstance(value, np.ndarray) and value.dtype.kind in "if" and value.ndim == 1
-    if vector and len(value) > 1 and not _NAMING_KEY.search(key):
+    if isinstance(value, np.ndarray) and _is_vector(value) and not _NAMING_KEY.search(key):
         return format_numbers(value)
     text = to_json(value)
     if text[0] == "[":
@@ -87,7 +86,14 @@ def number_rows(table: np.ndarray) -> list[str]:
 
 
 def quote(text: str) -> str:
-    return text if _BARE.fullmatch(text) else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    if _BARE.fullmatch(text):
+        return text
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+    return f'"{escaped}"'
+
+
+def _is_vector(array: np.ndarray) -> bool:
+    return array.dtype.kind in "if" and array.ndim == 1 and len(array) > 1
 
 
 def _format_flag(flag: bool) -> str:
@@ -98,7 +104,7 @@ def _format_integer(number: int) -> str:
     return str(number) if abs(number) < 2**63 else quote(f"_JSON {to_json(number)}")
 
 
-def _format_mapping(mapping: dict[Any, Any]) -> str:
+def _format_mapping(mapping: dict[object, object]) -> str:
     """Every result has the same settings, whose text is made once."""
     try:
         compact = orjson.dumps(mapping, option=orjson.OPT_PASSTHROUGH_DATETIME)
@@ -118,17 +124,23 @@ def _format_json(compact: bytes) -> str:
 def _format_text(text: str) -> str:
     if _BARE_WORD.fullmatch(text):
         return text
-    first = (text.replace(",", " ").split(maxsplit=1) or ["0"])[0]
-    try:
-        float(first)
-    except ValueError:
-        if text.isprintable() and first not in _BOOLEANS and first != "_JSON":
-            return quote(text)
+    words = text.replace(",", " ").split(maxsplit=1)
+    if words and text.isprintable() and _is_mere_word(words[0]):
+        return quote(text)
     return quote(f"_JSON {json.dumps(text)}")
 
 
+def _is_mere_word(word: str) -> bool:
+    """Whether no reader takes it for a number, a flag or the start of JSON."""
+    try:
+        float(word)
+    except ValueError:
+        return word not in _BOOLEANS and word != "_JSON"
+    return False
+
+
 # The common types, without the search that `format_value` makes.
-FORMATTERS: dict[type, Callable[[Any], str]] = {
+FORMATTERS: dict[type, Callable[..., str]] = {
     str: _format_text,
     bool: _format_flag,
     int: _format_integer,
@@ -145,13 +157,13 @@ def _unquote(text: str) -> str:
     return text
 
 
-def _parse_value(key: str, written: str) -> Any:
+def _parse_value(key: str, written: str) -> object:
     if _WORD.fullmatch(written):
         return written
     text = _unquote(written)
     if text.startswith("_JSON "):
         try:
-            return numbers_as_array(json.loads(text[6:]))
+            return numbers_as_array(json.loads(text.removeprefix("_JSON ")))
         except ValueError:
             return text
     inner = re.sub(r"[][{}]", " ", text) if written[0] in "[{" else text
@@ -164,13 +176,15 @@ def _parse_value(key: str, written: str) -> Any:
     return _parse_words(words, text)
 
 
-def _parse_words(words: list[str], text: str) -> Any:
+def _parse_words(words: list[str], text: str) -> object:
     if words[0] in _BOOLEANS and all(word in _BOOLEANS for word in words):
-        return [_BOOLEANS[word] for word in words] if len(words) > 1 else _BOOLEANS[words[0]]
+        flags = [_BOOLEANS[word] for word in words]
+        return flags if len(flags) > 1 else flags[0]
     if not all(map(_NUMBER.fullmatch, words)) or _PADDED.fullmatch(text):
         return text
     whole = all(word.lstrip("+-").isdigit() for word in words)
     if len(words) > 1:
-        return np.array(list(map(int if whole else float, words)))
-    number = int(words[0]) if whole and len(words[0]) < 100 else float(words[0])
+        kind = int if whole else float
+        return np.array(list(map(kind, words)))
+    number = int(words[0]) if whole and len(words[0]) < _MOST_DIGITS else float(words[0])
     return text if math.isinf(number) and "inf" not in text else number

@@ -2,8 +2,11 @@
 
 import io
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -16,7 +19,24 @@ from cellsmith.atoms.files.streams import Source, check_atom_count
 from cellsmith.core.errors import InputError
 
 _TYPE_COLUMN = {"atomic": 1, "charge": 1, "full": 2, "molecular": 2, "bond": 2, "angle": 2}
-Section = list[tuple[str, str]]  # each line's text and comment, the heading first
+# By the columns of an atom, without and with its three image flags.
+_STYLES_BY_WIDTH = {5: "atomic", 8: "atomic", 7: "full", 10: "full"}
+_CHARGE_OR_MOLECULAR = (6, 9)
+_OTHER_STYLES = ("sphere", "spin", "dipole", "ellipsoid", "hybrid", "electron")
+# A named element's mass may be this far off, as an isotope's is.
+_ISOTOPE_SHIFT = 2.1
+_RELATIVE_ISOTOPE_SHIFT = 0.05
+
+
+class _Line(NamedTuple):
+    text: str
+    comment: str
+
+
+@dataclass
+class _Section:
+    comment: str = ""  # of the heading
+    lines: list[_Line] = field(default_factory=list)
 
 
 def frames(source: Source) -> Iterator[Frame]:
@@ -30,40 +50,36 @@ def check_units(units: str) -> None:
 
 def _read(content: str, given: tuple[int, ...]) -> Atoms:
     title, _, text = content.partition("\n")
-    if units := re.search(r"units = (\w+)", title):
+    units = re.search(r"units = (\w+)", title)
+    if units:
         check_units(units[1])
-    if not (announced := re.search(r"(?m)^[ \t]*(\d+)\s+atoms\b", text)):
-        raise InputError("not a LAMMPS data file: no line below the title gives the number of atoms")
-    check_atom_count(count := int(announced[1]))
+    count = _atom_count(text)
     sections = _sections(text)
-    (_, comment), *lines = sections.get("Atoms", [("", "")])
-    if len(lines) != count:
-        raise InputError(f"the header announces {count} atoms and the Atoms section has {len(lines)}")
-    header = "\n".join(line for line, _ in sections[""])
+    rows = [line.text.split() for line in sections["Atoms"].lines]
+    if len(rows) != count:
+        raise InputError(f"the header announces {count} atoms and the Atoms section has {len(rows)}")
+    header = "\n".join(line.text for line in sections[""].lines)
     if not all(f"{axis}lo {axis}hi" in header or "avec" in header for axis in "xyz"):
         raise InputError("the header does not give the box (xlo xhi, ylo yhi, zlo zhi)")
-    rows = [line.split() for line, _ in lines]
-    style = _style(comment, rows, header)
-    labels = dict(line.split()[:2] for line, _ in sections.get("Atom Type Labels", [])[1:])
-    types = {label: number for number, label in labels.items()}
-    for row in rows:
-        row[_TYPE_COLUMN[style]] = types.get(row[_TYPE_COLUMN[style]], row[_TYPE_COLUMN[style]])
-    used = sorted({row[_TYPE_COLUMN[style]] for row in rows})
-    if not all(kind.isdigit() for kind in used):
-        raise InputError("an atom's type is neither a number nor one of the Atom Type Labels")
-    kinds = list(map(int, used))
-    numbers = (
-        numbers_of_types(kinds, given).tolist() if given else _elements(used, labels, sections["Masses"])
-    )
-    elements = dict(zip(kinds, numbers, strict=True))
+    style = _style(sections["Atoms"].comment, rows, header)
+    elements = _settle_types(rows, _TYPE_COLUMN[style], sections, given)
     clean = "\n".join(["", header, "Atoms", "", *map(" ".join, rows)])
     atoms = read_lammps_data(io.StringIO(clean), Z_of_type=elements, atom_style=style)
     atoms.info = {"comment": title.strip()} if title.strip() else {}
     return atoms
 
 
-def _sections(text: str) -> dict[str, Section]:
-    sections: dict[str, Section] = {"": [], "Masses": []}
+def _atom_count(text: str) -> int:
+    announced = re.search(r"(?m)^[ \t]*(\d+)\s+atoms\b", text)
+    if not announced:
+        raise InputError("not a LAMMPS data file: no line below the title gives the number of atoms")
+    check_atom_count(int(announced[1]))
+    return int(announced[1])
+
+
+def _sections(text: str) -> dict[str, _Section]:
+    """By heading. The header has none, and an absent section is empty."""
+    sections: dict[str, _Section] = defaultdict(_Section)
     section = sections[""]
     for line in io.StringIO(text):
         content, _, comment = line.partition("#")
@@ -71,51 +87,74 @@ def _sections(text: str) -> dict[str, Section]:
         if re.fullmatch(r"[A-Z][A-Za-z]+(13)?( [A-Z][a-z]+)*", content):
             if content == "Atoms" and content in sections:
                 raise InputError("the file has several Atoms sections, and a data file holds one structure")
-            section = sections[content] = []
-        if content:
-            section.append((content, comment.strip()))
+            section = _Section(comment.strip())
+            sections[content] = section
+        elif content:
+            section.lines.append(_Line(content, comment.strip()))
     return sections
 
 
 def _style(comment: str, rows: list[list[str]], header: str) -> str:
-    if (named := re.split(r"[\s/]", comment)[0]) in _TYPE_COLUMN:
+    named = re.split(r"[\s/]", comment)[0]
+    if named in _TYPE_COLUMN:
         return named
     width = len(rows[0])
-    if named in ("sphere", "spin", "dipole", "ellipsoid", "hybrid", "electron") or not 5 <= width <= 10:
+    if named in _OTHER_STYLES or width not in (*_STYLES_BY_WIDTH, *_CHARGE_OR_MOLECULAR):
         raise InputError(f"unsupported atom style; these are read: {', '.join(_TYPE_COLUMN)}")
-    if width not in (6, 9):
-        return "atomic" if width in (5, 8) else "full"
-    kinds = int(match[1]) if (match := re.search(r"(\d+) atom types", header)) else len(rows)
-    styles = [
-        style
-        for style in ("charge", "molecular")
-        if all(
-            row[_TYPE_COLUMN[style]].isdigit() and 0 < int(row[_TYPE_COLUMN[style]]) <= kinds for row in rows
-        )
-    ]
+    if width in _STYLES_BY_WIDTH:
+        return _STYLES_BY_WIDTH[width]
+    announced = re.search(r"(\d+) atom types", header)
+    kinds = int(announced[1]) if announced else len(rows)
+    styles = [style for style in ("charge", "molecular") if _holds_types(rows, _TYPE_COLUMN[style], kinds)]
     if len(styles) != 1:
         raise InputError("the atom style is unclear: write 'Atoms # charge' or 'Atoms # molecular'")
     return styles[0]
 
 
-def _elements(used: list[str], labels: dict[str, str], section: Section) -> list[int]:
-    types = {label: number for number, label in labels.items()}
+def _holds_types(rows: list[list[str]], column: int, kinds: int) -> bool:
+    return all(row[column].isdigit() and 0 < int(row[column]) <= kinds for row in rows)
+
+
+def _settle_types(
+    rows: list[list[str]], column: int, sections: dict[str, _Section], given: tuple[int, ...]
+) -> dict[int, int]:
+    """Put numbers for the labels in `column`, and return each type's element."""
+    labels = dict(line.text.split()[:2] for line in sections["Atom Type Labels"].lines)
+    labelled = {label: kind for kind, label in labels.items()}
+    for row in rows:
+        row[column] = labelled.get(row[column], row[column])
+    used = sorted({row[column] for row in rows})
+    if not all(kind.isdigit() for kind in used):
+        raise InputError("an atom's type is neither a number nor one of the Atom Type Labels")
+    kinds = list(map(int, used))
+    if given:
+        return dict(zip(kinds, numbers_of_types(kinds, given).tolist(), strict=True))
     masses = {}
-    for line, comment in section[1:]:
-        kind, mass = line.split()[:2]
-        masses[types.get(kind, kind)] = float(mass), comment
-    if {mass for mass, _ in masses.values()} == {1.0}:  # placeholders, not hydrogen
-        masses = {kind: (np.nan, comment) for kind, (_, comment) in masses.items()}
-    return [_element(kind, labels.get(kind, ""), *masses.get(kind, (np.nan, ""))) for kind in used]
+    comments = {}
+    for line in sections["Masses"].lines:
+        name, mass = line.text.split()[:2]
+        kind = labelled.get(name, name)
+        masses[kind] = float(mass)
+        comments[kind] = line.comment
+    if set(masses.values()) == {1.0}:  # placeholders, not hydrogen
+        masses.clear()
+    return {
+        int(kind): _element(kind, labels.get(kind, ""), masses.get(kind, np.nan), comments.get(kind, ""))
+        for kind in used
+    }
 
 
 def _element(kind: str, label: str, mass: float, comment: str) -> int:
     """From a label or comment that is an element, else from the mass."""
     for name in (label, *comment.split()[:1]):
         number = atomic_numbers.get(name, 0)
-        if number and not abs(atomic_masses[number] - mass) > max(2.1, 0.05 * mass):
+        is_other_mass = abs(atomic_masses[number] - mass) > max(
+            _ISOTOPE_SHIFT, _RELATIVE_ISOTOPE_SHIFT * mass
+        )
+        if number and not is_other_mass:
             return number
-    if weighed := number_of_mass(mass):
+    weighed = number_of_mass(mass)
+    if weighed:
         return weighed
     cause = "has no mass" if np.isnan(mass) else f"has the mass {mass:g}, which marks no one element"
     raise InputError(f"atom type {kind} {cause}; {HOW_TO_NAME_TYPES}")

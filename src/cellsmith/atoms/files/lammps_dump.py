@@ -17,7 +17,7 @@ from cellsmith.atoms.files.fields import attach_results, results_of
 from cellsmith.atoms.files.frames import Frame
 from cellsmith.atoms.files.general import read_piece
 from cellsmith.atoms.files.lammps import check_units
-from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of
+from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of, rows_of
 from cellsmith.core.errors import InputError
 
 _FRAME = re.compile(r".*\n(?:(?!ITEM: TIMESTEP).*\n)*+")
@@ -28,7 +28,8 @@ _VELOCITIES = ("vx", "vy", "vz")  # whose unit the file does not give
 
 def frames(source: Source) -> Iterator[Frame]:
     for piece in pieces_of(source.open_text(), _FRAME):
-        if units := re.search(r"ITEM: UNITS\s+(\w+)", piece):
+        units = re.search(r"ITEM: UNITS\s+(\w+)", piece)
+        if units:
             check_units(units[1])
         if "ITEM: TIMESTEP" in piece:
             yield partial(_read, piece, source.types)
@@ -44,7 +45,7 @@ def _read(text: str, types: tuple[int, ...]) -> Atoms:
     count = int(announced[1])
     check_atom_count(count)
     names = section[1].split()
-    rows = [words for line in section[2].split("\n") if (words := line.split())]
+    rows = rows_of(section[2])
     if len(rows) != count:
         raise InputError(f"the frame announces {count} atoms and has {len(rows)}")
     if any(len(row) != len(names) for row in rows):
@@ -80,13 +81,15 @@ def _numbers(
     is_numbered = bool(kinds) and kinds[0].isdigit()
     if types and is_numbered:
         return numbers_of_types(np.array(kinds, int), types)
-    names = columns.get("element") or columns.get("typelabel") or (() if is_numbered else kinds)
+    labels = () if is_numbered else kinds
+    names = columns.get("element") or columns.get("typelabel") or labels
     if set(names) == {"C"} and len(set(kinds)) > 1:  # what LAMMPS writes without dump_modify element
         raise InputError(f"atoms of every type are called C, which is LAMMPS's default; {HOW_TO_NAME_TYPES}")
     if names:
         return numbers_of_names(names, positions)
     elements = {mass: number_of_mass(float(mass)) for mass in set(columns.get("mass", ()))}
-    if elements and all(elements.values()) and {float(mass) for mass in elements} != {1.0}:
+    are_placeholders = {float(mass) for mass in elements} == {1.0}
+    if elements and all(elements.values()) and not are_placeholders:
         return np.array([elements[mass] for mass in columns["mass"]])
     if not kinds:
         raise InputError("the dump names no elements: it has no column element or type")

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from ase import Atoms
@@ -60,24 +60,25 @@ def frames(source: Source) -> Iterator[Frame]:
             yield from _find(document, None)
 
 
-def _find(node: Any, name: Any) -> Iterator[Frame]:
+def _find(node: object, name: object) -> Iterator[Frame]:
     """A structure is named by an id beside it, or by its key in a mapping of structures."""
     if _is_structure(node):
         yield partial(_from_pymatgen, node, name)
     elif isinstance(node, dict):
         name = next((node[key] for key in _ID_KEYS if isinstance(node.get(key), str | int)), name)
         for key, child in node.items():
-            yield from _find(child, key if _is_structure(child) and "structure" not in key else name)
+            is_named_by_key = _is_structure(child) and "structure" not in key
+            yield from _find(child, key if is_named_by_key else name)
     elif isinstance(node, list):
         for child in node:
             yield from _find(child, name)
 
 
-def _is_structure(node: Any) -> bool:
+def _is_structure(node: object) -> TypeGuard[dict[str, Any]]:
     return isinstance(node, dict) and isinstance(node.get("sites"), list)
 
 
-def _from_pymatgen(stored: dict[str, Any], name: Any = None) -> Atoms:
+def _from_pymatgen(stored: dict[str, Any], name: object = None) -> Atoms:
     sites = stored["sites"]
     check_atom_count(len(sites))
     check_occupancies(species.get("occu", 1) for site in sites for species in site["species"])
@@ -90,7 +91,8 @@ def _from_pymatgen(stored: dict[str, Any], name: Any = None) -> Atoms:
         atoms.set_scaled_positions([site["abc"] for site in sites])
     else:
         atoms.positions = [site["xyz"] for site in sites]
-    atoms.info = {key: _unwrap(value) for key, value in (stored.get("properties") or {}).items()}
+    properties = stored.get("properties") or {}
+    atoms.info = {key: _unwrap(value) for key, value in properties.items()}
     atoms.info.update({key: stored[key] for key in ("charge", "spin_multiplicity") if stored.get(key)})
     if name is not None:
         atoms.info.setdefault("id", name)
@@ -114,7 +116,7 @@ def _copy_site_properties(atoms: Atoms, sites: list[dict[str, Any]]) -> None:
         atoms.arrays.setdefault("oxi_states", np.array(states, float))
 
 
-def _unwrap(value: Any) -> Any:
+def _unwrap(value: Any) -> object:
     """Arrays and magnetic moments, as pymatgen stores them."""
     if isinstance(value, dict) and value.get("@class") in ("array", "Magmom"):
         return _unwrap(value.get("data", value.get("moment")))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -16,7 +17,8 @@ from cellsmith.atoms.files.elements import checked_types
 from cellsmith.atoms.files.fields import VERSION_KEY, check_occupancies, keep_input_results
 from cellsmith.atoms.files.formats import checked_format, detect, frames_of
 from cellsmith.atoms.files.frames import Frame, failing
-from cellsmith.atoms.files.listing import input_files, is_bundle
+from cellsmith.atoms.files.listing import input_files
+from cellsmith.atoms.files.selection import is_bundle
 from cellsmith.atoms.files.streams import Source, check_atom_count, open_source, plain_name
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import is_stream
@@ -25,14 +27,8 @@ _SUFFIX = re.compile(
     r"(?i)(?<=.)\.((ext)?xyz|cif|vasp|poscar|contcar|traj|db|jsonl?|pwi|in|data|lmp"
     r"|aselmdb|pdb|res|cell|xml|pwo|out|dump|lammpstrj|xsf|gen|cfg|gro|sdf|mol)$"
 )
-_RUN_FILES = (
-    "POSCAR",
-    "CONTCAR",
-    "OUTCAR",
-    "XDATCAR",
-    "vasprun.xml",
-    "geometry.in",
-)  # every run has these names
+_RUN_FILES = ("POSCAR", "CONTCAR", "OUTCAR", "XDATCAR", "vasprun.xml", "geometry.in")  # in every run
+_LAST_ELEMENT = 118
 _NUMBERED_XYZ = re.compile(rb"(?m)^[ \t]*\d+[ \t]+[-+.\d]|[=:]type:")
 
 
@@ -54,6 +50,17 @@ class _Origin:
 
 
 _Found = tuple[_Origin, int, Frame]  # with the frame's number in that origin
+
+
+class _FirstFrame(NamedTuple):
+    """It waits for the next, since it is numbered only if others of its origin follow."""
+
+    number: int
+    item: Atoms | str
+    origin: _Origin
+
+    def labelled(self, is_alone: bool) -> tuple[int, Atoms | Unreadable]:
+        return self.number, _labelled(self.item, self.origin, None if is_alone else 0)
 
 
 def read_structures(
@@ -82,19 +89,19 @@ def read_frames(
     `wanted` is asked once for each frame, in order. Ids and sources are made from `shown_as`, if given.
     """
     found = _find(path, shown_as or path, checked_format(format), checked_types(types))
-    held: tuple[int, Atoms | str, _Origin] | None = None  # a first frame is numbered only if others follow
+    held: _FirstFrame | None = None
     for number, (origin, index, frame) in enumerate(found):
         if held is not None:
-            yield held[0], _labelled(held[1], held[2], 0 if origin is held[2] else None)
+            yield held.labelled(is_alone=origin is not held.origin)
             held = None
         if not wanted(number):
             continue
-        if index:
+        if index > 0:
             yield number, _labelled(_built(frame, origin), origin, index)
         else:
-            held = number, _built(frame, origin), origin
+            held = _FirstFrame(number, _built(frame, origin), origin)
     if held is not None:
-        yield held[0], _labelled(held[1], held[2], None)
+        yield held.labelled(is_alone=True)
 
 
 def _find(path: Path, shown: Path, format: str | None, types: tuple[int, ...]) -> Iterator[_Found]:
@@ -155,17 +162,16 @@ def _checked(atoms: Atoms) -> Atoms:
     numbers = atoms.numbers.tolist()
     check_atom_count(len(numbers))
     if VERSION_KEY not in atoms.info:  # a failed result of ours may hold anything
-        if not 0 < min(numbers) <= max(numbers) <= 118:
-            raise InputError("an atom is no element: its atomic number is outside 1 to 118")
+        if not 0 < min(numbers) <= max(numbers) <= _LAST_ELEMENT:
+            raise InputError(f"an atom is no element: its atomic number is outside 1 to {_LAST_ELEMENT}")
         positions = atoms.positions
         cell = atoms.cell.array
         if not math.isfinite(np.vdot(positions, positions) + np.vdot(cell, cell)):
             raise InputError("a position or a cell vector is not finite")
     sites = atoms.info.get("occupancy")  # left by ASE's CIF reader
     if isinstance(sites, dict):
-        check_occupancies(
-            share for site in sites.values() if isinstance(site, dict) for share in site.values()
-        )
+        shared_sites = [site for site in sites.values() if isinstance(site, dict)]
+        check_occupancies(share for site in shared_sites for share in site.values())
     keep_input_results(atoms)
     return atoms
 

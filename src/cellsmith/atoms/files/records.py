@@ -3,16 +3,15 @@
 import json
 import re
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 from ase import Atoms
 from ase.data import chemical_symbols
 
 from cellsmith.atoms.files.fields import (
-    ATOM_RESULTS,
     CELL_RESULTS,
     CHECKSUMS_KEY,
+    RESULTS,
     UNSAVED_KEY,
     VERSION,
     VERSION_KEY,
@@ -29,21 +28,21 @@ from cellsmith.atoms.files.keyvalues import (
     number_rows,
     quote,
 )
-from cellsmith.atoms.files.xyz import EXTRA_KEY, parse_frame
+from cellsmith.atoms.files.xyz import EXTRA_KEY, Extra, parse_frame
+from cellsmith.core import voigt
 
-_RESULTS = CELL_RESULTS | ATOM_RESULTS
 _RESERVED_COLUMNS = {"species", "symbols", "pos", "Z", "charge", "move_mask"}
 _COLUMN_TYPES = {"f": "R", "i": "I", "u": "I", "b": "L", "U": "S", "O": "S"}
 _NO_LATTICE = format_numbers(np.zeros(9))
 _COLUMN_NAME = re.compile(r"[\w.-]+", re.ASCII)
-_FULL_STRESS = np.array([0, 5, 4, 5, 1, 3, 4, 3, 2])
-Extra = dict[str, Any]
+_FULL_STRESS = voigt.PLACES.ravel()
+_INT32 = range(-(2**31), 2**31)  # ASE reads a column of whole numbers as these
 
 
 def encode(atoms: Atoms) -> bytes:
     results = results_of(atoms)
     extra: Extra = {}
-    columns = _columns(atoms, results, extra)
+    columns = _columns(atoms, results.get("forces"), extra)
     pairs = []
     lattice = format_numbers(atoms.cell.array)
     if lattice != _NO_LATTICE:
@@ -74,7 +73,7 @@ def _ending(*pbc: bool) -> str:
     return f'{VERSION_KEY}={VERSION} pbc="{flags}"'
 
 
-def _info_pairs(info: dict[Any, Any], extra: Extra) -> list[str]:
+def _info_pairs(info: dict[str, object], extra: Extra) -> list[str]:
     stale = {VERSION_KEY, CHECKSUMS_KEY}
     if VERSION_KEY in info and info.get("status") != "failed":
         stale.add("reason")
@@ -91,10 +90,14 @@ def _info_pairs(info: dict[Any, Any], extra: Extra) -> list[str]:
             key = input_name(key, info)
         text = _info_text(key, value) if key.isprintable() else None
         if text is None:
-            extra.setdefault("info", {})[key] = json.loads(to_json(value))
+            extra.setdefault("info", {})[key] = _as_json_holds(value)
         else:
             pairs.append(f"{quote(key)}={text}")
     return pairs
+
+
+def _as_json_holds(value: object) -> object:
+    return json.loads(to_json(value))
 
 
 def _is_reserved(key: str) -> bool:
@@ -102,56 +105,62 @@ def _is_reserved(key: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _is_ordinary(name: Any) -> bool:
+def _is_ordinary(name: object) -> bool:
     """Whether a key is written as it stands, and ASE treats its value as any other."""
-    is_bare = isinstance(name, str) and quote(name) == name
-    return is_bare and not _is_reserved(name) and name.lower() not in ("virial", "uid")
+    if not isinstance(name, str) or quote(name) != name:
+        return False
+    return not _is_reserved(name) and name.lower() not in ("virial", "uid")
 
 
-def _info_text(key: str, value: Any) -> str | None:
+def _info_text(key: str, value: object) -> str | None:
     if key == "virial":  # ASE insists on 9 numbers
-        matrix = isinstance(value, np.ndarray) and value.shape == (3, 3) and value.dtype.kind in "if"
-        return format_numbers(value.T) if matrix else None
+        if isinstance(value, np.ndarray) and value.shape == (3, 3) and value.dtype.kind in "if":
+            return format_numbers(value.T)
+        return None
     if key.lower() == "uid":  # ASE takes it as it stands
         return quote(value) if isinstance(value, str) and value and value.isprintable() else None
     return format_value(key, value)
 
 
-def _columns(atoms: Atoms, results: dict[str, Any], extra: Extra) -> dict[str, np.ndarray]:
+def _columns(atoms: Atoms, forces: np.ndarray | None, extra: Extra) -> dict[str, np.ndarray]:
     arrays = {"pos": atoms.positions}
-    if atoms.constraints and (moves := _move_mask(atoms, extra)) is not None:
+    moves = _move_mask(atoms, extra) if atoms.constraints else None
+    if moves is not None:
         arrays["move_mask"] = moves
     for name, array in atoms.arrays.items():
-        if name not in ("numbers", "positions"):
-            name = input_name(name, atoms.arrays) if name in _RESULTS else str(name)
-            if _fits_columns(name, array, atoms.arrays):
-                arrays[name] = array
-            else:
-                values = [json.loads(to_json(value)) for value in array]
-                extra.setdefault("arrays", {})[name] = values
-    if "forces" in results:
-        arrays["forces"] = np.asarray(results["forces"], float)
+        if name in ("numbers", "positions"):
+            continue
+        name = input_name(name, atoms.arrays) if name in RESULTS else str(name)
+        if _fits_columns(name, array, atoms.arrays):
+            arrays[name] = array
+        else:
+            extra.setdefault("arrays", {})[name] = [_as_json_holds(value) for value in array]
+    if forces is not None:
+        arrays["forces"] = np.asarray(forces, float)
     return arrays
 
 
 def _fits_columns(name: str, array: np.ndarray, others: dict[str, np.ndarray]) -> bool:
     stem = name.rstrip("0123456789")  # ASE calls the columns of "pos" pos0, pos1 and pos2
-    clashes = stem != name and (stem in ("pos", "forces", "move_mask") or np.ndim(others.get(stem, 0)) > 1)
-    if clashes or name in _RESERVED_COLUMNS or not _COLUMN_NAME.fullmatch(name):
+    stem_is_wide = stem in ("pos", "forces", "move_mask") or np.ndim(others.get(stem, 0)) > 1
+    if (stem != name and stem_is_wide) or name in _RESERVED_COLUMNS or not _COLUMN_NAME.fullmatch(name):
         return False
     if not (array.ndim == 1 or (array.ndim == 2 and array.shape[1] > 1)):
         return False
     if array.dtype.kind in "iu":
-        return bool(array.size == 0 or -(2**31) <= array.min() <= array.max() < 2**31)
+        return array.size == 0 or (int(array.min()) in _INT32 and int(array.max()) in _INT32)
     if array.dtype.kind in "UO":
-        return all(
-            isinstance(word, str) and word.isprintable() and word.split() == [word] for word in array.flat
-        )
+        return all(map(_is_one_word, array.flat))
     return array.dtype.kind in "fb" and array.itemsize <= 8
 
 
+def _is_one_word(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable() and value.split() == [value]
+
+
 def _property(name: str, array: np.ndarray) -> str:
-    return f":{name}:{_COLUMN_TYPES[array.dtype.kind]}:{array.shape[1] if array.ndim == 2 else 1}"
+    width = array.shape[1] if array.ndim == 2 else 1
+    return f":{name}:{_COLUMN_TYPES[array.dtype.kind]}:{width}"
 
 
 def _row_texts(array: np.ndarray) -> list[str]:
@@ -161,7 +170,8 @@ def _row_texts(array: np.ndarray) -> list[str]:
     table = array if array.ndim == 2 else array[:, None]
     if array.dtype.kind in "fiu":
         return number_rows(table)
-    return list(map(" ".join, (np.where(table, "T", "F") if array.dtype.kind == "b" else table).tolist()))
+    words = np.where(table, "T", "F") if array.dtype.kind == "b" else table
+    return list(map(" ".join, words.tolist()))
 
 
 def _move_mask(atoms: Atoms, extra: Extra) -> np.ndarray | None:
@@ -169,17 +179,21 @@ def _move_mask(atoms: Atoms, extra: Extra) -> np.ndarray | None:
     from ase.constraints import FixAtoms, FixCartesian, dict2constraint
 
     moves = np.ones((len(atoms), 3), bool)
+    unsaved = []
     for constraint in atoms.constraints:
-        if isinstance(constraint, FixAtoms | FixCartesian):
-            moves[constraint.index] &= ~constraint.mask if isinstance(constraint, FixCartesian) else False
-            continue
-        try:
-            stored = json.loads(to_json(constraint.todict()))
-            dict2constraint(stored).adjust_forces(atoms, np.ones((len(atoms), 3)))  # as a database will
-        except Exception:  # a user's own class, or one that holds a whole structure
-            extra.setdefault("info", {}).setdefault(UNSAVED_KEY, []).append(type(constraint).__name__)
+        if isinstance(constraint, FixAtoms):
+            moves[constraint.index] = False
+        elif isinstance(constraint, FixCartesian):
+            moves[constraint.index] &= ~constraint.mask
         else:
-            extra.setdefault("constraints", []).append(stored)
+            try:
+                stored = json.loads(to_json(constraint.todict()))
+                dict2constraint(stored).adjust_forces(atoms, np.ones((len(atoms), 3)))  # as a database will
+            except Exception:  # a user's own class, or one that holds a whole structure
+                unsaved.append(type(constraint).__name__)
+                extra.setdefault("info", {})[UNSAVED_KEY] = unsaved
+            else:
+                extra.setdefault("constraints", []).append(stored)
     if moves.all():
         return None
     return moves[:, 0] if (moves == moves[:, :1]).all() else moves

@@ -16,7 +16,7 @@ from ase.io.res import Res
 from cellsmith.atoms.files.elements import element_number
 from cellsmith.atoms.files.fields import attach_results, check_occupancies
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of
+from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of, rows_of
 from cellsmith.atoms.files.symmetry import cell_of, expand, operation_of
 from cellsmith.core.errors import InputError
 
@@ -32,15 +32,20 @@ def frames(source: Source) -> Iterator[Frame]:
 
 
 def _read(text: str) -> Atoms:
-    rows = [words for line in text.split("\n") if (words := line.partition("!")[0].split())]
-    given = {name: [row[1:] for row in rows if row[0] == name] for name in _INSTRUCTIONS}
+    rows = rows_of(re.sub("!.*", "", text))
+    given: dict[str, list[list[str]]] = {name: [] for name in _INSTRUCTIONS}
+    sites = []
+    for row in rows:
+        if row[0] in given:
+            given[row[0]].append(row[1:])
+        elif not row[0].startswith("#"):
+            sites.append(row)
     if any(row[0] in ("FVAR", "HKLF") for row in rows):
         raise InputError("this is a refinement, with restraints and coded occupancies; give its CIF")
     if len(given["CELL"]) != 1 or len(given["CELL"][0]) != 7:
         raise InputError("there must be one CELL line, with a wavelength, three lengths and three angles")
     cell = cell_of([float(word) for word in given["CELL"][0][1:]])
     species = [element_number(name.capitalize()) for row in given["SFAC"] for name in row]
-    sites = [row for row in rows if row[0] not in _INSTRUCTIONS and not row[0].startswith("#")]
     check_atom_count(len(sites))
     for site in sites:
         if len(site) < 5 or not site[1].isdigit() or not 0 < int(site[1]) <= len(species):
@@ -55,11 +60,16 @@ def _read(text: str) -> Atoms:
         atoms, _ = expand(numbers, scaled, cell, operations)
     else:
         atoms = Atoms(numbers=numbers, scaled_positions=scaled, cell=cell, pbc=True)
+    if given["TITL"]:
+        _read_title(atoms, text.partition("\n")[0])
+    return atoms
+
+
+def _read_title(atoms: Atoms, title: str) -> None:
     with suppress(ValueError, IndexError):  # a title in prose
-        atoms.info = Res.parse_title(text.partition("\n")[0]) if given["TITL"] else {}
+        atoms.info = Res.parse_title(title)
     if "energy" in atoms.info:
         attach_results(atoms, {"energy": atoms.info.pop("energy")})
-    return atoms
 
 
 def _element(label: str, number: int) -> int:
@@ -74,6 +84,7 @@ def _operations(lattices: list[list[str]], symmetries: list[list[str]]) -> list[
     lattice = int(lattices[0][0])
     if not 1 <= abs(lattice) <= len(_CENTRINGS):
         raise InputError(f"LATT {lattice} is no lattice type")
-    centring = gemmi.symops_from_hall(f"{'-' if lattice > 0 else ''}{_CENTRINGS[abs(lattice) - 1]} 1")
+    inversion = "-" if lattice > 0 else ""
+    centring = gemmi.symops_from_hall(f"{inversion}{_CENTRINGS[abs(lattice) - 1]} 1")
     listed = [gemmi.Op("x,y,z"), *(operation_of("".join(words)) for words in symmetries)]
     return [outer * inner for outer in centring for inner in listed]

@@ -11,35 +11,35 @@ import re
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, cast
 
 from cellsmith.core.errors import InputError
-from cellsmith.core.output import is_stream
+from cellsmith.core.output import STANDARD_STREAM, is_stream
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 MAX_ATOMS = 1_000_000
 MAX_BYTES = 512 << 20  # of whatever is held at once: an xyz frame, or a file that cannot be streamed
 MAX_LINE = 32 << 20
 BLOCK = 1 << 16  # bytes read at once; the first block tells the format
+_COPIED_AT_ONCE = 1 << 20
 # A file that goes on for longer than this, or than MAX_LINE, must have something to show for it.
 _MOST_BLANK_LINES = 2_000_000
 _VISIBLE_PER_LINE = 2
 _VISIBLE_SHARE = 0.01
+_VISIBLE_AHEAD = 64 * BLOCK  # counting costs, so it rests while the count is this far above the need
+_TEXT_PROBE = 256  # bytes, in which UTF-16 or a binary header shows a NUL
 
-# Level 9 takes twice as long as level 6 and saves under 1% of an extxyz file.
-COMPRESSIONS: dict[str, Callable[..., Any]] = {
-    ".gz": partial(gzip.open, compresslevel=6),
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
+_GZIP_LEVEL = 6  # level 9 takes twice as long and saves under 1% of an extxyz file
 _SIGNATURES = {b"\x1f\x8b\x08": ".gz", b"BZh": ".bz2", b"\xfd7z": ".xz"}
 
 
 def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in COMPRESSIONS
+    return path.suffix.lower() in _SIGNATURES.values()
 
 
 def plain_name(path: Path) -> str:
@@ -47,8 +47,17 @@ def plain_name(path: Path) -> str:
     return path.stem if is_compressed(path) else path.name
 
 
-def open_bytes(path: Path, mode: str = "rb") -> Any:
-    return COMPRESSIONS.get(path.suffix.lower(), open)(path, mode)
+def open_bytes(path: Path, mode: str = "rb") -> IO[bytes]:
+    """Compressed if its suffix says so."""
+    return _compressed(path, path.suffix.lower(), mode) if is_compressed(path) else path.open(mode)
+
+
+def _compressed(file: Path | IO[bytes], suffix: str, mode: str) -> IO[bytes]:
+    if suffix == ".gz":
+        return cast(IO[bytes], gzip.open(file, mode, compresslevel=_GZIP_LEVEL))
+    if suffix == ".bz2":
+        return cast(IO[bytes], bz2.open(file, mode))
+    return cast(IO[bytes], lzma.open(file, mode))
 
 
 def check_atom_count(count: int) -> None:
@@ -70,9 +79,10 @@ class _Metered(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        target = memoryview(buffer)
         try:
-            block = self._stream.read(len(buffer))
+            block = self._stream.read(len(target))
         except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
             if getattr(error, "errno", None):
                 raise
@@ -80,11 +90,11 @@ class _Metered(io.RawIOBase):
         self.size += len(block)
         self._lines += block.count(b"\n") or block.count(b"\r")
         needed = _VISIBLE_PER_LINE * self._lines + self.size * _VISIBLE_SHARE
-        if self._visible < needed + BLOCK * 64:  # counting costs, and a lower bound is enough
+        if self._visible < needed + _VISIBLE_AHEAD:
             self._visible += len(block.translate(None, b" \t\r\n"))
         if self._visible < needed and (self._lines > _MOST_BLANK_LINES or self.size > MAX_LINE):
             raise InputError(f"its first {self.size >> 20} MiB hold next to nothing but blanks and line ends")
-        buffer[: len(block)] = block
+        target[: len(block)] = block
         return len(block)
 
 
@@ -95,13 +105,15 @@ class Source:
     `types` has the atomic numbers that the user gave for types 1, 2 and so on.
     """
 
-    def __init__(self, path: Path, raw: Any, file: Path | None, types: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, path: Path, raw: io.BufferedReader, file: Path | None, types: tuple[int, ...] = ()
+    ) -> None:
         self.path = path
         self.file = file
         self.types = types
         compression = _SIGNATURES.get(raw.peek(3)[:3])
         self._is_plain_file = file is not None and compression is None
-        self._meter = _Metered(COMPRESSIONS[compression](raw) if compression else raw)
+        self._meter = _Metered(_compressed(raw, compression, "rb") if compression else raw)
         self._stream = io.BufferedReader(self._meter, BLOCK)
         self.start = self._stream.peek(BLOCK)
 
@@ -110,19 +122,19 @@ class Source:
         return self._meter.size
 
     def check_text(self) -> None:
-        if b"\0" in self.start[:256]:
+        if b"\0" in self.start[:_TEXT_PROBE]:
             raise InputError("not UTF-8 text: the file is binary, or saved as UTF-16")
 
     def open_text(self) -> IO[str]:
         self.check_text()
-        return as_text(self._stream)
+        return _as_text(self._stream)
 
     def read_text(self) -> str:
         self.check_text()
         content = io.BytesIO()
         self._copy(content)
         content.seek(0)
-        return as_text(content).read()
+        return _as_text(content).read()
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
@@ -137,7 +149,7 @@ class Source:
             yield copy
 
     def _copy(self, target: IO[bytes]) -> None:
-        while block := self._stream.read(16 * BLOCK):
+        while block := self._stream.read(_COPIED_AT_ONCE):
             if self.bytes_read > MAX_BYTES:
                 raise InputError(
                     f"the file holds over {MAX_BYTES >> 20} MiB, the limit for reading one whole; "
@@ -146,7 +158,7 @@ class Source:
             target.write(block)
 
 
-def as_text(stream: Any) -> IO[str]:
+def _as_text(stream: IO[bytes]) -> IO[str]:
     return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
 
 
@@ -154,8 +166,16 @@ def as_text(stream: Any) -> IO[str]:
 def open_source(path: Path, types: tuple[int, ...] = ()) -> Iterator[Source]:
     if path.is_symlink() and not path.exists():
         raise InputError(f"it is a link to {path.readlink()}, which does not exist")
-    with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as raw:
+    if path == STANDARD_STREAM:
+        yield Source(path, cast(io.BufferedReader, sys.stdin.buffer), None, types)
+        return
+    with path.open("rb") as raw:
         yield Source(path, raw, None if is_stream(path) else path, types)
+
+
+def rows_of(text: str) -> list[list[str]]:
+    """The words of each line that has any."""
+    return list(filter(None, map(str.split, text.split("\n"))))
 
 
 def pieces_of(text: IO[str], piece: re.Pattern[str]) -> Iterator[str]:

@@ -3,15 +3,16 @@
 import csv
 import math
 import re
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from ase import Atoms
 from ase.units import GPa
 
 from cellsmith.atoms.files.fields import VERSION, VERSION_KEY, results_of, to_json
+from cellsmith.core import voigt
 
-_STRESSES = [f"stress_{axes}_GPa" for axes in ("xx", "yy", "zz", "yz", "xz", "xy")]
+_STRESSES = [f"stress_{axes}_GPa" for axes in voigt.NAMES[3]]
 _COLUMNS = (
     *("index", "id", "source", "formula", "atoms", "status", "reason", "energy_eV", "energy_per_atom_eV"),
     *("max_force_eV_A", "volume_A3", "force_calls", "cell_relaxed", "model", "model_sha256", "settings"),
@@ -53,7 +54,7 @@ def _max_force(atoms: Atoms, forces: np.ndarray) -> float:
     return float(np.linalg.norm(left, axis=1).max())
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> str | float:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""

@@ -12,6 +12,9 @@ from cellsmith.core.errors import InputError
 _SAME_SITE = 0.2  # A. Images this near are one atom whose coordinates were rounded.
 _TOO_NEAR = 0.5  # A. No bond is this short.
 _MOST_DISTORTION = 0.1  # of the metric, by an operation that fits the cell. A wrong setting gives 0.5 or more
+_LEAST_ATOM_VOLUME = 0.05  # A^3. In less, atoms are certain to be too near, and their pairs too many to list
+_SAME_COORDINATE = 1e-3  # of a cell vector, in an estimate of the count
+_GRID = 1e5  # images that round to one point of this grid along the cell's vectors are merged at once
 _FEW_ATOMS = 1000  # whose pairs are all tried in less time than SciPy takes to import
 
 
@@ -33,24 +36,35 @@ def expand(
 ) -> tuple[Atoms, np.ndarray]:
     """Every image once, and the site that each came from."""
     seitz = np.array([operation.float_seitz() for operation in operations])
-    _check_fit(seitz[:, :3, :3], cell)
-    if len(numbers) * len(operations) > MAX_ATOMS:  # count the images before making them
-        moves = (scaled @ matrix[:3, :3].T + matrix[:3, 3] - scaled for matrix in seitz)
-        stabilizers = sum((np.abs(move - np.rint(move)) < 1e-3).all(axis=1) for move in moves)
-        check_atom_count(round((len(operations) / np.maximum(stabilizers, 1)).sum()))
-    images = (np.einsum("oij,sj->soi", seitz[:, :3, :3], scaled) + seitz[:, :3, 3]).reshape(-1, 3) % 1 % 1
+    rotations = seitz[:, :3, :3]
+    translations = seitz[:, :3, 3]
+    _check_fit(rotations, cell)
+    if len(numbers) * len(operations) > MAX_ATOMS:
+        check_atom_count(_count_images(scaled, rotations, translations))
+    images = (np.einsum("oij,sj->soi", rotations, scaled) + translations).reshape(-1, 3)
+    images = images % 1 % 1  # the first may round up to 1
     origins = np.repeat(np.arange(len(numbers)), len(operations))
-    rounded = np.column_stack([np.rint(images * 1e5) % 1e5, numbers[origins]])
-    distinct = np.sort(np.unique(rounded, axis=0, return_index=True)[1])
+    rounded = np.column_stack([np.rint(images * _GRID) % _GRID, numbers[origins]])
+    _, firsts = np.unique(rounded, axis=0, return_index=True)
+    distinct = np.sort(firsts)
     images = images[distinct]
     origins = origins[distinct]
     check_atom_count(len(images))
-    if cell.volume < 0.05 * len(images):
+    if cell.volume < _LEAST_ATOM_VOLUME * len(images):
         raise InputError(f"{len(images)} atoms do not fit in a cell of {cell.volume:.3g} A^3")
     repeats = _repeats(images, numbers[origins], cell)
     images = np.delete(images, repeats, axis=0)
     origins = np.delete(origins, repeats)
     return Atoms(numbers=numbers[origins], scaled_positions=images, cell=cell, pbc=True), origins
+
+
+def _count_images(scaled: np.ndarray, rotations: np.ndarray, translations: np.ndarray) -> int:
+    """Without making them: each site has one for each operation, over those that leave it in place."""
+    stabilizers = np.zeros(len(scaled), int)
+    for rotation, translation in zip(rotations, translations, strict=True):
+        move = scaled @ rotation.T + translation - scaled
+        stabilizers += (np.abs(move - np.rint(move)) < _SAME_COORDINATE).all(axis=1)
+    return round((len(rotations) / np.maximum(stabilizers, 1)).sum())
 
 
 def _check_fit(rotations: np.ndarray, cell: Cell) -> None:
@@ -66,8 +80,11 @@ def _repeats(images: np.ndarray, numbers: np.ndarray, cell: Cell) -> np.ndarray:
     gaps = images[second] - images[first]
     distances = np.linalg.norm((gaps - np.rint(gaps)) @ cell.array, axis=1)
     same = (distances < _SAME_SITE) & (numbers[first] == numbers[second])
-    for pair in np.flatnonzero(~same & (distances < _TOO_NEAR))[:1]:
-        a, b = (chemical_symbols[numbers[end[pair]]] for end in (first, second))
+    clashes = ~same & (distances < _TOO_NEAR)
+    if clashes.any():
+        pair = clashes.argmax()
+        a = chemical_symbols[numbers[first[pair]]]
+        b = chemical_symbols[numbers[second[pair]]]
         raise InputError(
             f"{a} and {b} lie {distances[pair]:.2f} A apart: a disordered site, or wrong symmetry"
         )
@@ -82,4 +99,5 @@ def _near_pairs(images: np.ndarray, heights: np.ndarray) -> np.ndarray:
         tree = KDTree(images * heights % heights, boxsize=heights)
         return tree.query_pairs(_TOO_NEAR, p=np.inf, output_type="ndarray").T
     gaps = images[:, None, 0] - images[:, 0]
-    return np.array(np.nonzero(np.triu(np.abs(gaps - np.rint(gaps)) * heights[0] < _TOO_NEAR, 1)))
+    is_near = np.abs(gaps - np.rint(gaps)) * heights[0] < _TOO_NEAR
+    return np.array(np.nonzero(np.triu(is_near, 1)))

@@ -5,10 +5,11 @@ from any title, and stops silently at a frame that it cannot parse.
 """
 
 import io
+import os
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise, takewhile
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -35,8 +36,9 @@ _CONFIGURATION = re.compile(r"(?im)^[ \t]*+(?:direct|cartesian)[ \t]+configurati
 _MODE = re.compile(r"(?im)^[ \t]*+(?:direct|cartesian)\b")
 _BLANK_BEFORE_POSITIONS = re.compile(r"(?<=\d)[ \t]*+\n[ \t]*+\n(?=[ \t]*+-?\d?\.\d)")
 _ALIGNED = 1e-6  # radians
-_ENGLISH = ("Am", "As", "At", "Be", "He", "I", "In", "No")
-Rows = list[list[str]]
+_ENGLISH = ("Am", "As", "At", "Be", "He", "I", "In", "No")  # elements that may be words of a title
+_LATTICES = ("BCC", "FCC", "HCP", "SC")  # which would pass for formulas
+_POTCARS = ("POTCAR", "POTCAR.bz2", "POTCAR.gz", "POTCAR.xz")
 
 
 def frames(source: Source) -> Iterator[Frame]:
@@ -99,7 +101,7 @@ def poscar_text(atoms: Atoms, note: str, fixed: np.ndarray) -> bytes:
 def _read(content: str, folder: Path | None) -> Atoms:
     title, _, text = content.partition("\n")
     lines = io.StringIO(text)
-    rows = (words for line in lines if (words := _words(line)))
+    rows = filter(None, map(_words, lines))
     try:
         scale = list(takewhile(_is_number, next(rows)))
         vectors = [next(rows)[:3] for _ in range(3)]
@@ -108,14 +110,20 @@ def _read(content: str, folder: Path | None) -> Atoms:
         mode = next(rows)[0] if selective else mode
     except StopIteration:
         raise InputError("the file ends within its header") from None
-    if len(scale) not in (1, 3) or not all(len(v) == 3 and all(map(_is_number, v)) for v in vectors):
+    if len(scale) not in (1, 3) or not all(map(_starts_with_vector, vectors)):
         raise InputError("not a POSCAR file: a title, a scale and three lattice vectors must come first")
     sites = _sites(rows, sum(counts), lines)
     numbers = [element_number(name) for name in names] or _unnamed_species(folder, title, counts, sites)
-    header = [scale, *vectors, [chemical_symbols[number] for number in numbers], list(map(str, counts))]
-    clean = [[_fortran(word) if _is_number(word) else word for word in row] for row in header]
-    clean += [[mode], *([_fortran(word) for word in site[:3]] for site in sites)]
-    atoms = read_vasp(io.StringIO("\n" + "\n".join(map(" ".join, clean))))
+    clean = [
+        "",
+        _numbers_line(scale),
+        *map(_numbers_line, vectors),
+        " ".join(chemical_symbols[number] for number in numbers),
+        " ".join(map(str, counts)),
+        mode,
+        *(_numbers_line(site[:3]) for site in sites),
+    ]
+    atoms = read_vasp(io.StringIO("\n".join(clean)))
     if selective:
         fix_atoms(atoms, np.array([_fixed(site) for site in sites]), along_cell=True)
     if _NOTE in title:
@@ -127,8 +135,10 @@ def _species(rows: Iterator[list[str]]) -> tuple[list[str], list[int], str]:
     """Names and counts, which VASP wraps after 20, and the word that follows them."""
     names: list[str] = []
     counts: list[int] = []
-    while not (row := next(rows))[0].isdigit():
+    row = next(rows)
+    while not row[0].isdigit():
         names += row
+        row = next(rows)
     while row[0].isdigit() and not (names and len(counts) >= len(names)):
         counts += map(int, takewhile(str.isdigit, row))
         row = next(rows)
@@ -140,15 +150,15 @@ def _species(rows: Iterator[list[str]]) -> tuple[list[str], list[int], str]:
     return names, counts, row[0]
 
 
-def _sites(rows: Iterator[list[str]], count: int, lines: Iterator[str]) -> Rows:
-    sites = [row for _, row in zip(range(count), rows, strict=False)]
+def _sites(rows: Iterator[list[str]], count: int, lines: Iterator[str]) -> list[list[str]]:
+    sites = list(islice(rows, count))
     for index, site in enumerate(sites):
-        if len(site) < 3 or not all(map(_is_number, site[:3])):
+        if not _starts_with_vector(site):
             raise InputError(f"position {index + 1} of {count} is not three numbers: {' '.join(site)[:60]!r}")
     if len(sites) < count:
         raise InputError(f"the header announces {count} atoms and the file has {len(sites)}")
     after = _words(next(lines, ""))  # velocities would follow a blank line or a word
-    if len(after) >= 3 and all(map(_is_number, after[:3])):
+    if _starts_with_vector(after):
         raise InputError(f"the header announces {count} atoms and the file has more")
     return sites
 
@@ -160,19 +170,14 @@ def _fixed(site: list[str]) -> list[bool]:
     return [flag == "F" for flag in flags]
 
 
-def _unnamed_species(folder: Path | None, title: str, counts: list[int], sites: Rows) -> list[int]:
+def _unnamed_species(folder: Path | None, title: str, counts: list[int], sites: list[list[str]]) -> list[int]:
     """VASP 4 names no elements. Ask the atoms' labels, then the POTCAR, then the title."""
-    if all(counts):
-        labels = [sites[first][-1] for first in np.cumsum([0, *counts[:-1]])]
-        if all(label not in "TF" and re.split("[^A-Za-z]", label)[0] in atomic_numbers for label in labels):
-            return [element_number(label) for label in labels]
-    for potcar in sorted(folder.glob("POTCAR*")) if folder else ():
-        if potcar.name in ("POTCAR", "POTCAR.gz", "POTCAR.bz2", "POTCAR.xz") and potcar.is_file():
-            with open_source(potcar) as source:
-                names = re.findall(r"VRHFIN\s*=\s*(\w+)", source.read_text())
-            if len(names) == len(counts):
-                return [element_number(name) for name in names]
-    if numbers := _species_in_title(title, counts):
+    numbers = (
+        _species_in_labels(sites, counts)
+        or _species_in_potcar(folder, counts)
+        or _species_in_title(title, counts)
+    )
+    if numbers:
         return numbers
     raise InputError(
         "the elements are unknown: no line names them, no POTCAR lies beside the file, and the title "
@@ -180,9 +185,30 @@ def _unnamed_species(folder: Path | None, title: str, counts: list[int], sites: 
     )
 
 
+def _species_in_labels(sites: list[list[str]], counts: list[int]) -> list[int]:
+    if not all(counts):
+        return []
+    labels = [sites[first][-1] for first in np.cumsum([0, *counts[:-1]])]
+    if all(label not in "TF" and re.split("[^A-Za-z]", label)[0] in atomic_numbers for label in labels):
+        return [element_number(label) for label in labels]
+    return []
+
+
+def _species_in_potcar(folder: Path | None, counts: list[int]) -> list[int]:
+    if folder is None:
+        return []
+    for name in _POTCARS:
+        if os.path.isfile(folder / name):
+            with open_source(folder / name) as source:
+                names = re.findall(r"VRHFIN\s*=\s*(\w+)", source.read_text())
+            if len(names) == len(counts):
+                return [element_number(name) for name in names]
+    return []
+
+
 def _species_in_title(title: str, counts: list[int]) -> list[int]:
     """Only from a formula that stands in one piece: "CO on Pt" does not say which comes first."""
-    words = [word for word in re.split(r"[\W_]+", title) if word not in ("", "BCC", "FCC", "HCP", "SC")]
+    words = [word for word in re.split(r"[\W_]+", title) if word and word not in _LATTICES]
     places = [index for index, word in enumerate(words) if _is_formula(word)]
     formulas = [re.findall(_TERM, words[index]) for index in places]
     terms = [term for formula in formulas for term in formula]
@@ -204,12 +230,17 @@ def _is_formula(word: str) -> bool:
     return re.fullmatch(f"(?:{_TERM})+", word) is not None and all(map(atomic_numbers.get, names))
 
 
+def _starts_with_vector(words: list[str]) -> bool:
+    return len(words) >= 3 and all(map(_is_number, words[:3]))
+
+
 def _words(line: str) -> list[str]:
     return re.split("[!#]", line)[0].replace(",", " ").split()
 
 
-def _fortran(word: str) -> str:
-    return word.lower().replace("d", "e")
+def _numbers_line(words: list[str]) -> str:
+    """With Fortran's exponents as Python writes them."""
+    return " ".join(words).lower().replace("d", "e")
 
 
 def _is_number(word: str) -> bool:

@@ -23,6 +23,11 @@ from cellsmith.core.output import check_output, replacing, scratch_path
 _FORMATS = ("extxyz", "db", "cif", "vasp")
 _HELD_BY_EXTXYZ = ("FixAtoms", "FixCartesian")  # as move_mask, which other programs read too
 _EXTRA = EXTRA_KEY.encode()
+_LONGEST_BLOCK_NAME = 60  # CIF allows 75 characters, and the index comes first
+_LONGEST_STEM = 200  # bytes. File systems allow 255
+_SEARCHED_BYTES = 16 << 20  # for our mark, which follows all of the first structure's info
+_LEAST_VOLUME = 1e-9  # A^3; less is the rounding error of a flat cell
+_VACUUM = 20  # A between the images of a molecule, beyond the reach of a potential
 # What some system or ASE (@) does not take in a file's name, and the % that escapes them.
 _UNSAFE = re.compile(
     r'[\x00-\x1f\x7f\ud800-\udfff<>:"/\\|?*@%]|^[.\s-]|(?i:^(?=(con|prn|aux|nul|com\d|lpt\d)$).)'
@@ -33,7 +38,8 @@ class Writer:
     """Checks the outputs when made, encodes results as they finish, and writes them all at the end."""
 
     def __init__(self, path: Path, format: str | None, overwrite: bool, summary: Path | None = None) -> None:
-        self.path, self.summary = Path(path), summary and Path(summary)
+        self.path = Path(path)
+        self.summary = None if summary is None else Path(summary)
         self.remarks: list[str] = []  # for the user, once the output is written
         self._lost: Counter[str] = Counter()  # structures, by the class of the constraint
         self._hidden: Counter[str] = Counter()
@@ -46,17 +52,24 @@ class Writer:
                 f"cannot tell the format of {path}: end its name in .extxyz, .db or .cif, "
                 "or give --output-format cif or poscar to write a folder"
             )
-        self.is_folder = self.format == "vasp" or (
-            self.format == "cif" and (suffix != "cif" or self.path.is_dir())
-        )
+        is_one_cif = suffix == "cif" and not self.path.is_dir()
+        self.is_folder = self.format == "vasp" or (self.format == "cif" and not is_one_cif)
+        self._check_outputs(overwrite)
+
+    def _check_outputs(self, overwrite: bool) -> None:
         if is_compressed(self.path) and (self.is_folder or self.format == "db"):
-            raise InputError(f"cannot write {path}: a database or a folder cannot be compressed")
-        (_check_folder if self.is_folder else check_output)(self.path, overwrite)
-        if self.summary is not None:
-            if self.summary.resolve() == self.path.resolve():
-                raise InputError(f"{summary} cannot be both the output and the summary")
-            if not (self.is_folder and not self.path.exists() and self.summary.parent == self.path):
-                check_output(self.summary, overwrite)
+            raise InputError(f"cannot write {self.path}: a database or a folder cannot be compressed")
+        if self.is_folder:
+            _check_folder(self.path, overwrite)
+        else:
+            check_output(self.path, overwrite)
+        if self.summary is None:
+            return
+        if self.summary.resolve() == self.path.resolve():
+            raise InputError(f"{self.summary} cannot be both the output and the summary")
+        in_new_folder = self.is_folder and not self.path.exists() and self.summary.parent == self.path
+        if not in_new_folder:
+            check_output(self.summary, overwrite)
 
     def encode(self, atoms: Atoms) -> bytes:
         """One result as a self-contained record, the same for every output format."""
@@ -75,12 +88,12 @@ class Writer:
                 from cellsmith.atoms.files.databases import write_sqlite
 
                 write_sqlite(target, structures)
+            elif self.format == "cif":
+                with open_bytes(target, "wb") as file:
+                    file.writelines(self._text(atoms, index) for index, atoms in enumerate(structures))
             else:
                 with open_bytes(target, "wb") as file:
-                    if self.format == "cif":
-                        file.writelines(self._text(atoms, index) for index, atoms in enumerate(structures))
-                    else:
-                        file.writelines(record for record, _ in results)
+                    file.writelines(record for record, _ in results)
         self.remarks = self._constraint_remarks()
 
     def _open_summary(self, target: Path, stack: ExitStack) -> Summary | None:
@@ -100,7 +113,8 @@ class Writer:
                 yield record, None
                 continue
             atoms = record_format.decode(record)
-            self._lost.update(set(atoms.info.get(UNSAVED_KEY, ())) if _EXTRA in record else ())
+            if _EXTRA in record:
+                self._lost.update(set(atoms.info.get(UNSAVED_KEY, ())))
             if self.format == "extxyz":
                 self._hidden.update(_constraint_names(atoms).difference(_HELD_BY_EXTXYZ))
             if summary is not None:
@@ -129,7 +143,7 @@ class Writer:
 
             self._lose(atoms, _constraint_names(atoms))
             name = re.sub(r"[^\w.-]", "_", str(atoms.info.get("id", "")), flags=re.ASCII)
-            return cif_text(atoms, pack_note(atoms, indent=0), f"{index}_{name[:60]}")
+            return cif_text(atoms, pack_note(atoms, indent=0), f"{index}_{name[:_LONGEST_BLOCK_NAME]}")
         from cellsmith.atoms.files.vasp import poscar_text, selective_dynamics
 
         fixed, lost = selective_dynamics(atoms)
@@ -164,10 +178,11 @@ def _constraint_names(atoms: Atoms) -> set[str]:
 
 
 def _counted(structures: Counter[str]) -> str:
-    return ", ".join(
-        f"{name} in {count} structure{'' if count == 1 else 's'}"
-        for name, count in sorted(structures.items())
-    )
+    parts = []
+    for name, count in sorted(structures.items()):
+        noun = "structure" if count == 1 else "structures"
+        parts.append(f"{name} in {count} {noun}")
+    return ", ".join(parts)
 
 
 def _check_folder(path: Path, overwrite: bool) -> None:
@@ -206,7 +221,7 @@ def is_result(path: Path) -> bool:
     """Whether cellsmith wrote this file, as a result or a summary."""
     try:
         with open_bytes(path) as file:
-            return VERSION_KEY.encode() in file.read(1 << 24)
+            return VERSION_KEY.encode() in file.read(_SEARCHED_BYTES)
     except Exception:  # each kind of compression has its own errors
         return False
 
@@ -215,13 +230,14 @@ def _file_stem(name: str) -> str:
     # ASE takes any file with POSCAR or OUTCAR in its name for one.
     name = re.sub("(POS|CONT|OUT|XDAT)CAR", lambda word: word[0].lower(), name.replace("/", "_"))
     name = _UNSAFE.sub(lambda character: f"%{ord(character[0]):02X}", name)
-    return name.encode()[:200].decode(errors="ignore")
+    return name.encode()[:_LONGEST_STEM].decode(errors="ignore")
 
 
 def _enclose(atoms: Atoms) -> None:
-    """CIF and POSCAR need three cell vectors. Missing ones span the atoms and 20 A of vacuum."""
+    """CIF and POSCAR need three cell vectors. Missing ones span the atoms and a vacuum."""
     atoms.positions = np.nan_to_num(atoms.positions, posinf=0, neginf=0)
-    if not (np.isfinite(atoms.cell.array).all() and atoms.cell.complete().volume > 1e-9):
+    if not (np.isfinite(atoms.cell.array).all() and atoms.cell.complete().volume > _LEAST_VOLUME):
         atoms.cell = None
-    if missing := [axis for axis in range(3) if not atoms.cell.array[axis].any()]:
-        atoms.center(vacuum=10, axis=missing)
+    missing = [axis for axis in range(3) if not atoms.cell.array[axis].any()]
+    if missing:
+        atoms.center(vacuum=_VACUUM / 2, axis=missing)

@@ -7,7 +7,7 @@ to import than most jobs take to read. On a GPU this reader sets the pace. The t
 import re
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from ase import Atoms
@@ -27,7 +27,8 @@ from cellsmith.atoms.files.fields import (
 )
 from cellsmith.atoms.files.frames import Frame, failing
 from cellsmith.atoms.files.keyvalues import parse_line
-from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of
+from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of, rows_of
+from cellsmith.core import voigt
 from cellsmith.core.errors import InputError
 
 EXTRA_KEY = "cellsmith_extra"  # the info, arrays and constraints that extxyz has no place for
@@ -38,10 +39,19 @@ _COUNT_LINE = re.compile(_COUNT)
 _CONTENT = re.compile(r"(?m)^[^\S\n]*+[^#\s].*+\n")  # neither blank nor a comment
 _ATOM_LINE = re.compile(r"\s*\S+(\s+[-+]?[\d.]\S*){3}")
 _PLAIN = "species:S:1:pos:R:3"
-_MOST_COLUMNS = 100_000
+_MOST_COLUMNS = 100_000  # far more than any descriptor has
 _FLAGS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
 _BRACKETS = str.maketrans("\"'[]{},", "       ")
 _AS_VERSION_1_WROTE_IT = f' {VERSION_KEY}=1 pbc="'  # ASE puts the energy between the two
+_ENDING_LENGTH = 50  # of the comment line, in which that stands
+
+
+class Extra(TypedDict, total=False):
+    """The JSON under `EXTRA_KEY`."""
+
+    info: dict[str, object]
+    arrays: dict[str, list[object]]
+    constraints: list[dict[str, object]]
 
 
 class _Column(NamedTuple):
@@ -66,7 +76,9 @@ def frames(source: Source) -> Iterator[Frame]:
 def _untidy_frames(piece: str, line: int, types: tuple[int, ...]) -> Iterator[Frame]:
     """A frame with blank lines, comments or a wrong count, and whatever follows it that is no frame."""
     count = _COUNT_LINE.match(piece)
-    start = (piece.find("\n", count.end()) + 1 or len(piece)) if count else 0
+    start = 0
+    if count:
+        start = piece.find("\n", count.end()) + 1 or len(piece)  # after the comment line
     rows: list[str] = []
     stray = None
     for row in _CONTENT.finditer(piece, start):
@@ -89,9 +101,9 @@ def parse_frame(text: str, types: tuple[int, ...] = ()) -> Atoms:
     vectors: list[list[str]] = []
     if "VEC" in body:
         body, vectors = _split_vectors(body)
-    columns = _columns(body, count, layout.get("properties"))
+    species, columns = _columns(body, count, layout.get("properties"))
     positions = columns.pop("pos")
-    numbers = _numbers(columns, positions, comment, types)
+    numbers = _numbers(species, columns, positions, comment, types)
     cell, pbc = _cell(layout.get("lattice"), layout.get("pbc"), vectors)
     atoms = new_atoms(numbers, positions, cell, pbc, info)
     if "move_mask" in columns:
@@ -103,7 +115,7 @@ def parse_frame(text: str, types: tuple[int, ...] = ()) -> Atoms:
         _restore_extra(atoms)
     if results:
         attach_results(atoms, results)
-        if _AS_VERSION_1_WROTE_IT in comment[-50:]:
+        if _AS_VERSION_1_WROTE_IT in comment[-_ENDING_LENGTH:]:
             vouch_for_version_1(atoms)
     return atoms
 
@@ -126,7 +138,8 @@ def _parse_properties(properties: str) -> tuple[list[_Column], int]:
     columns = []
     start = 0
     for name, kind, width in zip(fields[::3], fields[1::3], map(int, fields[2::3]), strict=True):
-        columns.append(_Column(name, "R" if name == "pos" else kind.upper(), start, width))
+        kind = "R" if name == "pos" else kind.upper()
+        columns.append(_Column(name, kind, start, width))
         start += width
     if start > _MOST_COLUMNS:
         raise InputError("too many columns")
@@ -137,31 +150,33 @@ def _parse_properties(properties: str) -> tuple[list[_Column], int]:
     return columns, start
 
 
-def _columns(body: str, count: int, properties: str | None) -> dict[str, Any]:
-    """Arrays, but for the species, which stay a list of words."""
+def _columns(body: str, count: int, properties: str | None) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The species as words, if there are any, and the other columns."""
     columns, width = _parse_properties(properties or _PLAIN)
     words = body.split()
     if len(words) != count * width or body.count("\n") != count:
         words = _words_by_row(body, count, width, may_have_more=properties is None)
-    found: dict[str, Any] = {}
+    species = []
+    found = {}
     for name, kind, start, size in columns:
         texts = words[start::width]
         for offset in range(1, size):
             texts += words[start + offset :: width]
         if name == "species" and size == 1:
-            found[name] = texts
+            species = texts
         else:
             values = _values(texts, kind, name)
             found[name] = values.reshape(size, count).T.copy() if size > 1 else values
-    return found
+    return species, found
 
 
 def _words_by_row(body: str, count: int, width: int, may_have_more: bool) -> list[str]:
-    rows = [row for line in body.split("\n") if (row := line.split())]
+    rows = rows_of(body)
     if len(rows) != count:
         raise InputError(f"the frame announces {count} atoms and has {len(rows)}")
     for number, row in enumerate(rows, 1):
-        if len(row) < width or (len(row) > width and not may_have_more and row[width][0] != "#"):
+        has_more = len(row) > width and not row[width].startswith("#")
+        if len(row) < width or (has_more and not may_have_more):
             raise InputError(f"atom {number} has {len(row)} columns, and {width} are expected")
     return [word for row in rows for word in row[:width]]
 
@@ -193,12 +208,15 @@ def _flags(words: list[str], name: str) -> list[bool]:
 
 
 def _numbers(
-    columns: dict[str, Any], positions: np.ndarray, comment: str, types: tuple[int, ...]
+    species: list[str],
+    columns: dict[str, np.ndarray],
+    positions: np.ndarray,
+    comment: str,
+    types: tuple[int, ...],
 ) -> np.ndarray:
-    species = columns.pop("species", None)
     if "Z" in columns:
         return columns.pop("Z").astype(int)
-    if species is None:
+    if not species:
         if "type" in columns and columns["type"].dtype.kind == "i":
             return numbers_of_types(columns["type"], types)
         raise InputError("Properties has neither species nor Z, so the elements are unknown")
@@ -221,9 +239,9 @@ def _cell(lattice: str | None, pbc: str | None, vectors: list[list[str]]) -> tup
             cell[axis] = _values(vector, "R", "VEC")
         periodic = [axis < len(vectors) for axis in range(3)]
     else:
-        words = (
-            lattice[1:-1] if lattice[0] == '"' and "," not in lattice else lattice.translate(_BRACKETS)
-        ).split()
+        is_usual = lattice[0] == '"' and "," not in lattice  # then slicing is enough, and faster
+        numbers = lattice[1:-1] if is_usual else lattice.translate(_BRACKETS)
+        words = numbers.split()
         if len(words) != 9:
             raise InputError(f"Lattice must be 9 numbers in quotes, not {lattice[:100]}")
         cell = _values(words, "R", "Lattice").reshape(3, 3)
@@ -239,26 +257,36 @@ def _parse_pbc(text: str) -> np.ndarray:
     return np.resize(flags, 3)
 
 
-def _take_results(info: dict[str, Any], columns: dict[str, np.ndarray]) -> dict[str, Any]:
+def _take_results(info: dict[str, object], columns: dict[str, np.ndarray]) -> dict[str, object]:
     if not columns and CELL_RESULTS.isdisjoint(info) and "virial" not in info:
         return {}
     if "charge" in columns and "charges" not in columns:
         columns["charges"] = columns.pop("charge")
-    for name in ("stress", "virial"):
-        if getattr(info.get(name), "shape", None) == (9,):
-            info[name] = info[name].reshape(3, 3).T
-    if getattr(info.get("stress"), "shape", None) == (3, 3):
-        info["stress"] = info["stress"][[0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]]
-    results = {n: columns.pop(n) for n in list(columns) if n in ATOM_RESULTS and columns[n].dtype == float}
-    for name in list(info):
-        if name in CELL_RESULTS and type(info[name]) in (int, float, np.ndarray):
-            value = info.pop(name)
+    _shape_tensors(info)
+    results: dict[str, object] = {}
+    for name, column in list(columns.items()):
+        if name in ATOM_RESULTS and column.dtype == float:
+            results[name] = columns.pop(name)
+    for name, value in list(info.items()):
+        if name in CELL_RESULTS and type(value) in (int, float, np.ndarray):
             results[name] = value.astype(float) if isinstance(value, np.ndarray) else value
+            del info[name]
     return results
 
 
+def _shape_tensors(info: dict[str, object]) -> None:
+    """As ASE holds them: the virial as a matrix, and the stress in Voigt order."""
+    for name in ("stress", "virial"):
+        tensor = info.get(name)
+        if isinstance(tensor, np.ndarray) and tensor.shape == (9,):
+            info[name] = tensor.reshape(3, 3).T
+    stress = info.get("stress")
+    if isinstance(stress, np.ndarray) and stress.shape == (3, 3):
+        info["stress"] = voigt.components(stress)
+
+
 def _restore_extra(atoms: Atoms) -> None:
-    extra = atoms.info.pop(EXTRA_KEY)
+    extra: Extra = atoms.info.pop(EXTRA_KEY)
     atoms.info.update({key: numbers_as_array(value) for key, value in extra.get("info", {}).items()})
     for name, values in extra.get("arrays", {}).items():
         atoms.new_array(name, per_atom_array(values))
