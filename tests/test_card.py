@@ -13,7 +13,7 @@ from support.processes import call
 from support.structures import crystals
 
 import cellsmith
-from cellsmith import InputError, UntrustedGPU
+from cellsmith import InputError, UntrustedGPU, doctor
 from cellsmith.core import loop, trust
 from cellsmith.core.kernels.launch import kernel
 from cellsmith.core.loop import DeviceLoop, NotCaptured
@@ -296,6 +296,34 @@ def test_only_a_large_job_goes_to_the_card_unasked(name, trusted, monkeypatch):
         monkeypatch.setattr(trust, "START_SECONDS", 1e-6)
         JOBS[name]("auto")
         assert len(set(launched)) > 5
+
+
+def test_the_doctor_runs_the_trials_anew_and_finds_a_fault(verdicts, monkeypatch):
+    monkeypatch.setattr(doctor, "CHECKS", {name: doctor.CHECKS[name] for name in ("fire", "2D conductivity")})
+    monkeypatch.setattr(doctor, "BENCHMARKS", {"tiny": doctor.CHECKS["2D conductivity"]})
+    with pretend_card() as card:
+        healthy = call("doctor", "--json")
+        card.fault = corrupt("interpolate")
+        ill = call("doctor")
+    report = json.loads(healthy.out)
+    assert healthy.status == 0 and report["cards"] == [f"{NAME}, 78 GiB"]
+    assert report["checks"] == {"fire": "", "2D conductivity": ""} and len(report["differences"]) == 3
+    assert report["benchmarks"]["tiny"].keys() == {"cpu", "cuda:0"}
+    assert ill.status == 1 and "2D conductivity differs from the CPU's" in ill.out
+
+
+def test_the_doctor_runs_every_check_without_a_gpu():
+    done = call("doctor", "--device", "cpu", "--json")
+    report = json.loads(done.out)
+    assert done.status == 0 and report["checks"] == dict.fromkeys(doctor.CHECKS, "")
+    assert report["versions"]["torch"] == torch.__version__
+    assert all(times["cpu"] > 0 for times in report["benchmarks"].values())
+
+
+def test_the_doctor_reports_a_model_that_does_not_load(monkeypatch):
+    monkeypatch.setattr(doctor, "CHECKS", {"fire": doctor.CHECKS["fire"]})
+    done = call("doctor", "--device", "cpu", "--model", "nonesuch")
+    assert done.status == 1 and "neither a file nor" in done.out
 
 
 def test_reading_ahead_for_the_size_loses_no_structure(trusted, monkeypatch):
