@@ -12,7 +12,7 @@ from typing import IO, cast
 
 from cellsmith.atoms.files import streams
 from cellsmith.atoms.files.selection import choose, is_hidden
-from cellsmith.atoms.files.streams import Source, open_source
+from cellsmith.atoms.files.streams import OpenInput, open_source
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import is_stream
 
@@ -48,10 +48,10 @@ class Archive:
         self.skipped = len(self._members) - len(self.paths)
 
     @contextmanager
-    def open(self, path: Path) -> Iterator[Source]:
+    def open(self, path: Path) -> Iterator[OpenInput]:
         member = self._members[path]
         with member.open() as raw:
-            source = Source(path, io.BufferedReader(cast(io.RawIOBase, raw)), None, self._types)
+            source = OpenInput(path, io.BufferedReader(cast(io.RawIOBase, raw)), None, self._types)
             if is_archive(source):
                 raise InputError("an archive within an archive is not read; unpack the outer one")
             yield source
@@ -68,12 +68,12 @@ class Archive:
         self.check_size()
 
 
-def is_archive(source: Source) -> bool:
+def is_archive(source: OpenInput) -> bool:
     return _is_zip(source) or source.start[_TAR_MARK] in (b"ustar\0", b"ustar ")
 
 
 @contextmanager
-def open_archive(source: Source, format: str | None) -> Iterator[Archive]:
+def open_archive(source: OpenInput, format: str | None) -> Iterator[Archive]:
     with ExitStack() as stack:
         if _is_zip(source):
             path = stack.enter_context(source.on_disk())
@@ -98,7 +98,7 @@ def skipped_members(path: Path, format: str | None) -> int:
         return 0
 
 
-def _is_zip(source: Source) -> bool:
+def _is_zip(source: OpenInput) -> bool:
     return source.start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
 

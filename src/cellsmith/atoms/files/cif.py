@@ -17,7 +17,7 @@ from cellsmith.atoms.files.cif_tags import NOTE_TAG, Tags, first_of, numbers_of,
 from cellsmith.atoms.files.elements import element_number, leading_elements
 from cellsmith.atoms.files.fields import check_occupancies, unpack_note
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import Source, check_atom_count
+from cellsmith.atoms.files.streams import OpenInput, check_atom_count
 from cellsmith.atoms.files.symmetry import cell_of, expand
 from cellsmith.core.errors import InputError
 
@@ -38,7 +38,7 @@ class _Expansion(NamedTuple):
     rows: np.ndarray  # of the table of sites, for each atom
 
 
-def frames(source: Source) -> Iterator[Frame]:
+def frames(source: OpenInput) -> Iterator[Frame]:
     text = source.read_text()
     starts = [match.start() for match in _TEXT_OR_BLOCK.finditer(text) if not match[0].startswith(";")]
     for start, end in pairwise([*(starts or [0]), len(text)]):

@@ -27,7 +27,7 @@ from cellsmith.atoms.files.fields import (
     vouch_for_version_1,
 )
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import MAX_BYTES, Source
+from cellsmith.atoms.files.streams import MAX_BYTES, OpenInput
 from cellsmith.core.errors import InputError
 
 _ROW_ARRAYS = {"numbers", "positions", "initial_magmoms", "initial_charges", "masses", "tags", "momenta"}
@@ -35,7 +35,7 @@ _FORMULA = re.compile(r"([A-Z][a-z]?\d*)+")
 _PAGE = 256  # ASE fetches all the rows of a query at once
 
 
-def trajectory_frames(source: Source) -> Iterator[Frame]:
+def trajectory_frames(source: OpenInput) -> Iterator[Frame]:
     with source.on_disk() as plain, TrajectoryReader(str(plain)) as trajectory:
         for index in range(len(trajectory)):
             yield partial(trajectory.__getitem__, index)
@@ -46,7 +46,7 @@ def trajectory_length(path: Path) -> int:
         return len(trajectory)
 
 
-def sqlite_frames(source: Source) -> Iterator[Frame]:
+def sqlite_frames(source: OpenInput) -> Iterator[Frame]:
     with source.on_disk() as plain:
         database = _open(plain)
         last = 0
@@ -59,7 +59,7 @@ def sqlite_length(path: Path) -> int:
     return _open(path).count()
 
 
-def lmdb_frames(source: Source) -> Iterator[Frame]:
+def lmdb_frames(source: OpenInput) -> Iterator[Frame]:
     """Each row is compressed JSON under its id. ASE's plugin would bring two SQL servers' drivers."""
     import lmdb
 

@@ -18,7 +18,7 @@ from ase.io.espresso import get_atomic_positions, get_cell_parameters, units
 from cellsmith.atoms.files.elements import leading_elements
 from cellsmith.atoms.files.fields import fix_atoms
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import Source, check_atom_count
+from cellsmith.atoms.files.streams import OpenInput, check_atom_count
 from cellsmith.core.errors import InputError
 
 # Twice the primitive vectors, in units of the conventional cell's edges, by ibrav.
@@ -51,7 +51,7 @@ _OPERATORS: dict[type, Callable[..., float]] = {
 }
 
 
-def frames(source: Source) -> Iterator[Frame]:
+def frames(source: OpenInput) -> Iterator[Frame]:
     yield partial(_read, source.read_text())
 
 

@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import Source, plain_name
+from cellsmith.atoms.files.streams import OpenInput, plain_name
 from cellsmith.core.errors import InputError
 
 
@@ -158,7 +158,7 @@ def checked_format(name: str | None) -> str | None:
     return format
 
 
-def frames_of(source: Source, format: str) -> Iterator[Frame]:
+def frames_of(source: OpenInput, format: str) -> Iterator[Frame]:
     if _PICKLE.match(source.start):
         raise InputError(_UNPICKLES)
     reader = FORMATS[format].reader if format in FORMATS else None

@@ -20,7 +20,7 @@ from cellsmith.atoms.files import guards
 from cellsmith.atoms.files.elements import numbers_of_names, numbers_of_types
 from cellsmith.atoms.files.fields import RESULTS, attach_results, results_of
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import Source
+from cellsmith.atoms.files.streams import OpenInput
 from cellsmith.core.errors import InputError
 
 _OPTIONS: dict[str, dict[str, object]] = {
@@ -70,7 +70,7 @@ def read_piece(text: str, format: str) -> Atoms:
         return next(_images(_Text(io.BytesIO(text.encode()), encoding="utf-8"), format))
 
 
-def frames(source: Source, format: str) -> Iterator[Frame]:
+def frames(source: OpenInput, format: str) -> Iterator[Frame]:
     if format == "gpw" and not source.start.startswith((b"- of Ulm", b"AFFormat")):
         raise InputError("a .gpw file of GPAW 1.1 or earlier holds pickles, which could run any code")
     if format == "espresso-out":
@@ -92,7 +92,7 @@ def bundle_frames(folder: Path) -> Iterator[Frame]:
         yield partial(_checked, atoms, format, ())
 
 
-def _file_frames(source: Source, format: str) -> Iterator[Frame]:
+def _file_frames(source: OpenInput, format: str) -> Iterator[Frame]:
     """ASE is given the whole file."""
     with source.on_disk() as path:
         text = path.read_text("utf-8-sig", "replace") if guards.has_checks(format) else ""
@@ -105,7 +105,7 @@ def _file_frames(source: Source, format: str) -> Iterator[Frame]:
             guards.check_qbox_end(path)
 
 
-def _open_for_ase(source: Source, path: Path, format: str) -> AbstractContextManager[_File]:
+def _open_for_ase(source: OpenInput, path: Path, format: str) -> AbstractContextManager[_File]:
     kind = ioformats[format]
     if kind.isbinary:
         return path.open("rb")

@@ -15,7 +15,7 @@ from ase.io.lammpsdata import read_lammps_data
 
 from cellsmith.atoms.files.elements import HOW_TO_NAME_TYPES, number_of_mass, numbers_of_types
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import Source, check_atom_count
+from cellsmith.atoms.files.streams import OpenInput, check_atom_count
 from cellsmith.core.errors import InputError
 
 _TYPE_COLUMN = {"atomic": 1, "charge": 1, "full": 2, "molecular": 2, "bond": 2, "angle": 2}
@@ -39,7 +39,7 @@ class _Section:
     lines: list[_Line] = field(default_factory=list)
 
 
-def frames(source: Source) -> Iterator[Frame]:
+def frames(source: OpenInput) -> Iterator[Frame]:
     yield partial(_read, source.read_text(), source.types)
 
 

@@ -17,7 +17,7 @@ from cellsmith.atoms.files.fields import attach_results, results_of
 from cellsmith.atoms.files.frames import Frame
 from cellsmith.atoms.files.general import read_piece
 from cellsmith.atoms.files.lammps import check_units
-from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of, rows_of
+from cellsmith.atoms.files.streams import OpenInput, check_atom_count, pieces_of, rows_of
 from cellsmith.core.errors import InputError
 
 _FRAME = re.compile(r".*\n(?:(?!ITEM: TIMESTEP).*\n)*+")
@@ -26,7 +26,7 @@ _NAMING = ("element", "mass", "type", "typelabel")
 _VELOCITIES = ("vx", "vy", "vz")  # whose unit the file does not give
 
 
-def frames(source: Source) -> Iterator[Frame]:
+def frames(source: OpenInput) -> Iterator[Frame]:
     for piece in pieces_of(source.open_text(), _FRAME):
         units = re.search(r"ITEM: UNITS\s+(\w+)", piece)
         if units:

@@ -12,7 +12,7 @@ from ase import Atoms
 from cellsmith.atoms.files.elements import element_number
 from cellsmith.atoms.files.fields import check_occupancies, fix_atoms, per_atom_array
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import Source, check_atom_count
+from cellsmith.atoms.files.streams import OpenInput, check_atom_count
 from cellsmith.core.errors import InputError
 
 _ARRAY_NAMES = {"magmom": "initial_magmoms", "charge": "initial_charges"}
@@ -42,7 +42,7 @@ def convert(item: Any) -> Atoms:
     )
 
 
-def frames(source: Source) -> Iterator[Frame]:
+def frames(source: OpenInput) -> Iterator[Frame]:
     """Every pymatgen structure in a JSON or JSON Lines file, however deep, or every row of ASE's JSON."""
     text = source.read_text()
     decoder = json.JSONDecoder()

@@ -11,7 +11,7 @@ from cellsmith.atoms.files.elements import element_number, numbers_of_names
 from cellsmith.atoms.files.fields import check_occupancies
 from cellsmith.atoms.files.frames import Frame, failing
 from cellsmith.atoms.files.general import read_piece
-from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of
+from cellsmith.atoms.files.streams import OpenInput, check_atom_count, pieces_of
 from cellsmith.core.errors import InputError
 
 _MODEL = re.compile(r".*\n(?:(?!END|MODEL).*\n)*+")
@@ -24,7 +24,7 @@ _ALTERNATE_LOCATION = slice(16, 17)  # of an atom
 _ELEMENT = slice(76, 78)
 
 
-def frames(source: Source) -> Iterator[Frame]:
+def frames(source: OpenInput) -> Iterator[Frame]:
     box = ""  # holds until the next one
     pieces = pieces_of(source.open_text(), _MODEL)
     for piece, following in pairwise(chain(pieces, [""])):

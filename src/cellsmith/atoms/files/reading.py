@@ -19,7 +19,7 @@ from cellsmith.atoms.files.formats import checked_format, detect, frames_of
 from cellsmith.atoms.files.frames import Frame, failing
 from cellsmith.atoms.files.listing import input_files
 from cellsmith.atoms.files.selection import is_bundle
-from cellsmith.atoms.files.streams import Source, check_atom_count, open_source, plain_name
+from cellsmith.atoms.files.streams import OpenInput, check_atom_count, open_source, plain_name
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import is_stream
 
@@ -118,7 +118,7 @@ def _folder_frames(path: Path) -> Iterator[Frame]:
     yield from bundle_frames(path)
 
 
-def _find_in(opening: AbstractContextManager[Source], shown: Path, format: str | None) -> Iterator[_Found]:
+def _find_in(opening: AbstractContextManager[OpenInput], shown: Path, format: str | None) -> Iterator[_Found]:
     origin = _Origin(str(shown), _default_id(shown))
     try:
         with opening as source:

@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from cellsmith.atoms.files.formats import FORMATS, first_fitting, hinted_by, owner_of
-from cellsmith.atoms.files.streams import Source, open_source, plain_name
+from cellsmith.atoms.files.streams import OpenInput, open_source, plain_name
 from cellsmith.core.errors import InputError
 
 _BACKUP = re.compile(r".*(~|\.(bak|orig|old|swp))|#.*#", re.IGNORECASE)
 _SKIPPED_FOLDERS = ("__MACOSX", "__pycache__")
 _UNREADABLE = "unreadable"  # in place of a format. Such a file is taken, and reading it will say why
-Opener = Callable[[Path], AbstractContextManager[Source]]
+Opener = Callable[[Path], AbstractContextManager[OpenInput]]
 
 
 def is_bundle(folder: Path) -> bool:

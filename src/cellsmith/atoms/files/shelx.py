@@ -16,7 +16,7 @@ from ase.io.res import Res
 from cellsmith.atoms.files.elements import element_number
 from cellsmith.atoms.files.fields import attach_results, check_occupancies
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of, rows_of
+from cellsmith.atoms.files.streams import OpenInput, check_atom_count, pieces_of, rows_of
 from cellsmith.atoms.files.symmetry import cell_of, expand, operation_of
 from cellsmith.core.errors import InputError
 
@@ -25,7 +25,7 @@ _CENTRINGS = "PIRFABC"  # by the size of LATT. It is positive where there is a c
 _INSTRUCTIONS = ("TITL", "CELL", "ZERR", "LATT", "SYMM", "SFAC", "UNIT", "REM", "END")
 
 
-def frames(source: Source) -> Iterator[Frame]:
+def frames(source: OpenInput) -> Iterator[Frame]:
     for piece in pieces_of(source.open_text(), _STRUCTURE):
         if re.search(r"(?m)^[ \t]*(TITL|CELL)", piece):
             yield partial(_read, piece)

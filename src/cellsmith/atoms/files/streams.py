@@ -98,7 +98,7 @@ class _Metered(io.RawIOBase):
         return len(block)
 
 
-class Source:
+class OpenInput:
     """An open input, decompressed. `start` is its first block. Call one of its methods, once.
 
     `file` is the file that holds it, and None for a pipe or a member of an archive.
@@ -163,14 +163,14 @@ def _as_text(stream: IO[bytes]) -> IO[str]:
 
 
 @contextmanager
-def open_source(path: Path, types: tuple[int, ...] = ()) -> Iterator[Source]:
+def open_source(path: Path, types: tuple[int, ...] = ()) -> Iterator[OpenInput]:
     if path.is_symlink() and not path.exists():
         raise InputError(f"it is a link to {path.readlink()}, which does not exist")
     if path == STANDARD_STREAM:
-        yield Source(path, cast(io.BufferedReader, sys.stdin.buffer), None, types)
+        yield OpenInput(path, cast(io.BufferedReader, sys.stdin.buffer), None, types)
         return
     with path.open("rb") as raw:
-        yield Source(path, raw, None if is_stream(path) else path, types)
+        yield OpenInput(path, raw, None if is_stream(path) else path, types)
 
 
 def rows_of(text: str) -> list[list[str]]:

@@ -21,7 +21,7 @@ from ase.io.vasp import read_vasp, write_vasp
 from cellsmith.atoms.files.elements import element_number
 from cellsmith.atoms.files.fields import fix_atoms, unpack_note
 from cellsmith.atoms.files.frames import Frame
-from cellsmith.atoms.files.streams import Source, check_atom_count, open_source
+from cellsmith.atoms.files.streams import OpenInput, check_atom_count, open_source
 from cellsmith.core.errors import InputError
 
 _NOTE = " cellsmith: "
@@ -41,7 +41,7 @@ _LATTICES = ("BCC", "FCC", "HCP", "SC")  # which would pass for formulas
 _POTCARS = ("POTCAR", "POTCAR.bz2", "POTCAR.gz", "POTCAR.xz")
 
 
-def frames(source: Source) -> Iterator[Frame]:
+def frames(source: OpenInput) -> Iterator[Frame]:
     """A header may come again before each frame, as where the cell changes or files were joined."""
     text = source.read_text()
     folder = source.file and source.file.parent

@@ -27,7 +27,7 @@ from cellsmith.atoms.files.fields import (
 )
 from cellsmith.atoms.files.frames import Frame, failing
 from cellsmith.atoms.files.keyvalues import parse_line
-from cellsmith.atoms.files.streams import Source, check_atom_count, pieces_of, rows_of
+from cellsmith.atoms.files.streams import OpenInput, check_atom_count, pieces_of, rows_of
 from cellsmith.core import voigt
 from cellsmith.core.errors import InputError
 
@@ -61,7 +61,7 @@ class _Column(NamedTuple):
     width: int
 
 
-def frames(source: Source) -> Iterator[Frame]:
+def frames(source: OpenInput) -> Iterator[Frame]:
     line = 1
     for piece in pieces_of(source.open_text(), _PIECE):
         lines = piece.count("\n")
