@@ -11,12 +11,20 @@ import numpy as np
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.files.images.arrays import open_hdf5, open_netcdf, open_numpy, open_raw, open_vti
 from cellsmith.voxels.files.images.pictures import PICTURES, TIFFS, open_folder, open_picture, pictures_in
-from cellsmith.voxels.files.images.source import Source, forward, reading
+from cellsmith.voxels.files.images.source import OpenImage, forward, reading
 from cellsmith.voxels.physics.phases import Material, parse_phases
 
 RAW = (".raw", ".bin", ".dat", ".vol", ".img")
-CONTAINERS = {".npy": open_numpy, ".npz": open_numpy, ".h5": open_hdf5, ".hdf5": open_hdf5, ".hdf": open_hdf5}
-CONTAINERS |= {".nc": open_netcdf, ".nc4": open_netcdf, ".vti": open_vti}
+CONTAINERS: dict[str, Callable[[Path, str | None], AbstractContextManager[OpenImage]]] = {
+    ".npy": open_numpy,
+    ".npz": open_numpy,
+    ".h5": open_hdf5,
+    ".hdf5": open_hdf5,
+    ".hdf": open_hdf5,
+    ".nc": open_netcdf,
+    ".nc4": open_netcdf,
+    ".vti": open_vti,
+}
 
 
 class Image(NamedTuple):
@@ -40,7 +48,7 @@ def files_of(path: Path) -> list[Path]:
 
 def _open(
     path: Path, shape: Sequence[int] | None, dtype: str | None, variable: str | None, known: Collection[int]
-) -> AbstractContextManager[Source]:
+) -> AbstractContextManager[OpenImage]:
     suffix = path.suffix.lower()
     container = suffix in CONTAINERS and not path.is_dir()
     if variable is not None and (not container or suffix == ".npy"):
@@ -66,15 +74,21 @@ def _open(
 
 
 def read_image(
-    path: str | Path, *, shape: Sequence[int] | None = None, dtype: str | None = None,
-    variable: str | None = None, axes: str | None = None, known: Collection[int] = (),
+    path: str | Path,
+    *,
+    shape: Sequence[int] | None = None,
+    dtype: str | None = None,
+    variable: str | None = None,
+    axes: str | None = None,
+    known: Collection[int] = (),
     admit: Callable[[Sequence[int]], None] | None = None,
-) -> Image:  # fmt: skip
+) -> Image:
     """`axes` overrides the stored order, slowest first, as in "zyx". `admit(shape)` may refuse by raising.
 
     The `known` labels, which have phases, tell whether a palette's colours or its indices are meant.
     """
-    if not (path := Path(path)).exists():
+    path = Path(path)
+    if not path.exists():
         raise InputError(f"{path} does not exist")
     with ExitStack() as stack:
         with reading(path):
@@ -82,17 +96,15 @@ def read_image(
         if len(source.shape) not in (2, 3) or 0 in source.shape:
             raise InputError(f"{path} holds an array of shape {source.shape}; labels must be 2D or 3D")
         stored = source.axes if axes is None else re.sub(r"[\s,]", "", axes).lower()
-        if sorted(stored) != [*forward(source.shape)]:
-            raise InputError(
-                f"--axes must be an order of {forward(source.shape)} for this image, not {axes!r}"
-            )
-        order = [stored.index(axis) for axis in sorted(stored)]
-        found = tuple(source.shape[axis] for axis in order)
+        letters = forward(source.shape)
+        if sorted(stored) != list(letters):
+            raise InputError(f"--axes must be an order of {letters} for this image, not {axes!r}")
+        order = [stored.index(letter) for letter in letters]
         if admit is not None:
-            admit(found)
+            admit(tuple(source.shape[axis] for axis in order))
         with reading(path):
             labels = source.read().transpose(order)
     spacing = source.spacing
     if spacing is not None and len(spacing) == len(order):  # it follows its axis to the new name
-        spacing = [spacing["xyz".index(source.axes[axis])] for axis in order]
+        spacing = [spacing[letters.index(source.axes[axis])] for axis in order]
     return Image(labels, stored, spacing, source.plane, source.material)

@@ -1,29 +1,35 @@
 """What a reader yields: the shape first, so that an image too large is refused before it is decompressed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from cellsmith.core.errors import InputError
 
 
-@dataclass
-class Source:
+@dataclass(frozen=True)
+class OpenImage:
     """An open file. `axes` names the axes of the array that `read` returns."""
 
     shape: tuple[int, ...]
     axes: str
-    read: Callable[[], Any]
+    read: Callable[[], np.ndarray]
     spacing: Sequence[float] | None = None
     plane: str | None = None
     material: str | None = None
 
 
-def forward(shape: Sequence[Any]) -> str:
+def forward(shape: Sized) -> str:
     """The axes in their own order."""
     return "xyz"[: len(shape)]
+
+
+def backward(shape: Sized) -> str:
+    """The axes of an array in which x changes fastest."""
+    return forward(shape)[::-1]
 
 
 @contextmanager
