@@ -49,7 +49,7 @@ def _reference(path: Path, head: str | None) -> tuple[str, Any]:
 def check_model(name: str, device: str, precision: str, head: str | None) -> dict[str, Any]:
     model = load_model(name, device, precision, head)
     try:
-        package, calculator = _reference(locate(name)[1], model.describe().get("head"))
+        package, calculator = _reference(locate(name)[1], model.head)
     except InputError:
         raise
     except Exception as error:

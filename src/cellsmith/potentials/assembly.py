@@ -90,13 +90,12 @@ def _totals(
 
 
 class Assembly:
-    """A term fills `energies` and `gradients`, then calls this to add them to the batch's observables."""
+    """A term fills the energies and gradients of `term`. A call then adds them to the batch's observables."""
 
     def __init__(self, batch: Batch, neighbours: Neighbours) -> None:
-        self.energies = torch.zeros_like(batch.energies)
-        self.gradients = torch.zeros_like(neighbours.vectors)
         virials = batch.device.zeros(batch.atoms, 9, dtype=torch.float64)
-        term = Contribution(self.energies, self.gradients, virials)
+        term = Contribution(torch.zeros_like(batch.energies), torch.zeros_like(neighbours.vectors), virials)
+        self.term = term
         total = batch.observables
         self._forces = _forces.bind(batch.atoms, total, term, neighbours.edges, batch.members, threaded=None)
         self._totals = _totals.bind(batch.slots, total, term, batch.members, threaded=None)

@@ -55,8 +55,8 @@ class PairPotential(Additive, Term):
             exists = column < neighbours.counts[:, None]
             r = torch.where(exists, neighbours.vectors.square().sum(1).sqrt(), self.cutoff)
             energy, slope = self.pair(r)
-            torch.sum(0.5 * energy * exists, dim=1, dtype=torch.float64, out=assembly.energies)
-            torch.mul(neighbours.vectors, (0.5 * slope / r)[:, None], out=assembly.gradients)
+            torch.sum(0.5 * energy * exists, dim=1, dtype=torch.float64, out=assembly.term.energies)
+            torch.mul(neighbours.vectors, (0.5 * slope / r)[:, None], out=assembly.term.gradients)
             assembly()
 
         return call

@@ -13,6 +13,13 @@ def array(items: Iterable[object]) -> np.ndarray:
     return np.array(list(items), dtype=object)
 
 
+def dot(a: Iterable[Number], b: Iterable[Number]) -> Value:
+    """The products are added in order. At least one factor is traced."""
+    total = sum(x * y for x, y in zip(a, b, strict=True))
+    assert isinstance(total, Value)
+    return total
+
+
 def load_vector(source: Pointer, row: Value, mask: Value | None = None, length: int = 3) -> np.ndarray:
     return array(source.load(length * row + i, mask) for i in range(length))
 

@@ -68,8 +68,3 @@ def perceptron(x: Tensor, layers: list[Tensor], act: Activation) -> Tensor:
 
 def bessel(r: Tensor, frequencies: Tensor) -> Tensor:
     return torch.sin(r[:, None] * frequencies.double()) / r[:, None]
-
-
-def polynomial_envelope(x: Tensor, p: float) -> Tensor:
-    """Falls from 1 at x = 0 to 0 at x = 1, where its first two derivatives vanish too."""
-    return 1 - x**p * (1 + p * (1 - x) + p * (p + 1) / 2 * (1 - x) ** 2)

@@ -30,6 +30,7 @@ from cellsmith.potentials.engine.network import (
     Polynomial,
     RadialFunction,
     Repulsion,
+    polynomial_envelope,
 )
 
 BLOCKS = tuple(
@@ -112,7 +113,7 @@ class _Reader:
         bessel, cutoff, agnesi = self.radial["bessel_fn"], self.radial["cutoff_fn"], self.agnesi
 
         def radial(r: Tensor, scale: float) -> Tensor:
-            envelope = conventions.polynomial_envelope(r / float(cutoff["r_max"]), int(cutoff["p"]))[:, None]
+            envelope = polynomial_envelope(r / float(cutoff["r_max"]), int(cutoff["p"]))[:, None]
             if agnesi:
                 x, (a, p, q) = r / scale, (float(agnesi[name]) for name in "apq")
                 r = 1 / (1 + a * x**q / (1 + x ** (q - p)))

@@ -23,6 +23,7 @@ from cellsmith.potentials.engine.network import (
     Network,
     Operation,
     Path,
+    polynomial_envelope,
 )
 
 MODAL_LAYERS = {
@@ -91,9 +92,7 @@ class _Reader:
 
     def basis(self, r: Tensor) -> Tensor:
         if self.kink is None:
-            envelope = conventions.polynomial_envelope(
-                r / self.cutoff, self.envelope.get("poly_cut_p_value", 6)
-            )
+            envelope = polynomial_envelope(r / self.cutoff, self.envelope.get("poly_cut_p_value", 6))
         else:
             s = ((r * r - self.kink**2) / (self.cutoff**2 - self.kink**2)).clamp(min=0)
             envelope = (1 - s) ** 2 * (1 + 2 * s)

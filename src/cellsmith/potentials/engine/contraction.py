@@ -9,24 +9,48 @@ monomials.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cellsmith.core.device import Device
-from cellsmith.core.kernels.launch import kernel
-from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.core.kernels.walks import span
-from cellsmith.potentials.engine import network
-from cellsmith.potentials.engine.edges import Record
-from cellsmith.potentials.engine.layout import Graph, Layout, Plan, combine, node, upload
+from cellsmith.core.kernels.launch import Array, kernel
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
+from cellsmith.potentials.engine.edges import EdgeRecord, first_lane
+from cellsmith.potentials.engine.layout import Layout, Plan, combine, upload
+from cellsmith.potentials.engine.network import Contraction, Polynomial
+from cellsmith.potentials.engine.radial import Radial
+from cellsmith.potentials.engine.stage import Backward, Call, EdgePlan, Graph, Workspace, node
+from cellsmith.potentials.neighbours import EdgeLists
+
+ZERO_BASIS = 1e-5  # a smaller pivot or coefficient is the rounding of a file's float32
 
 Monomial = tuple[int, ...]
-Terms = dict[Monomial, list[tuple[float, int]]]  # the coefficient of a monomial, as (U, k)
+Coefficients = dict[Monomial, list[tuple[float, int]]]  # each as a sum of (U, k)
 
 
-def _reduce(polynomial: network.Polynomial) -> tuple[list[tuple[int, Monomial]], np.ndarray, torch.Tensor]:
+@dataclass(frozen=True, eq=False)
+class ContractionPlan(Plan):
+    rows: list[int]  # where each component starts in an input row
+    outputs: dict[int, Coefficients]  # by where they start in an output row
+    width: int
+    weights: int  # of a channel
+    element_stride: int  # 0 where all elements share them
+    size_in: int
+    size_out: int
+    has_density: bool
+
+
+class ContractionWeights(NamedTuple, Generic[Array]):
+    polynomials: Array  # [1 or elements, block of channels, weight, lane]
+    density: Array  # its table, which is read only if the plan has one
+
+
+def _reduce(polynomial: Polynomial) -> tuple[list[tuple[int, Monomial]], np.ndarray, Tensor]:
     """The pairs (m, monomial), their sparse basis, and the weights in that basis."""
     from scipy.linalg import qr  # slow to import, and only MACE needs it
 
@@ -39,32 +63,30 @@ def _reduce(polynomial: network.Polynomial) -> tuple[list[tuple[int, Monomial]],
     if not len(keys):
         return [], symmetric[:, :0], polynomial.weights[:, :0]
     triangle, pivots = qr(symmetric.T, mode="r", pivoting=True)
-    chosen = symmetric[np.sort(pivots[: (np.abs(np.diag(triangle)) > 1e-5).sum()])]
+    rank = np.count_nonzero(np.abs(np.diag(triangle)) > ZERO_BASIS)
+    chosen = symmetric[np.sort(pivots[:rank])]
     sparse = symmetric @ np.linalg.pinv(chosen)
-    sparse = np.where(np.abs(sparse) > 1e-5, sparse.round(12), 0)
-    return (
-        [(m, tuple(rest)) for m, *rest in keys.tolist()],
-        sparse,
-        torch.from_numpy(chosen) @ polynomial.weights,
-    )
+    sparse = np.where(np.abs(sparse) > ZERO_BASIS, sparse.round(12), 0)
+    pairs = [(m, tuple(monomial)) for m, *monomial in keys.tolist()]
+    return pairs, sparse, torch.from_numpy(chosen) @ polynomial.weights
 
 
-def _branches(monomials: list[Monomial], depth: int) -> Iterator[tuple[int, list[Monomial]]]:
+def _branches(monomials: list[Monomial], depth: int) -> list[tuple[int, list[Monomial]]]:
     groups = defaultdict(list)
     for monomial in monomials:
         if len(monomial) > depth:
             groups[monomial[depth]].append(monomial)
-    yield from sorted(groups.items())
+    return sorted(groups.items())
 
 
 def _horner(
-    coefficient: Callable[[Monomial], Any],
+    coefficient: Callable[[Monomial], Number],
     monomials: list[Monomial],
     x: list[Value],
-    dx: list[Any] | None = None,
+    dx: list[Number] | None = None,
     prefix: Monomial = (),
-    product: Any = 1,
-) -> Any:
+    product: Number = 1,
+) -> Number:
     """The polynomial of the monomials that start with `prefix`, over the prefix. Add its gradient to `dx`."""
     total = coefficient(prefix) if prefix in monomials else 0
     for i, group in _branches(monomials, len(prefix)):
@@ -75,24 +97,53 @@ def _horner(
     return total
 
 
-def _densities(
-    k: Trace, atom: Value, lists: tuple, edges: Plan, slope: bool = False
-) -> Iterator[tuple[Value, Value, Value]]:
-    """Yield edges, which of them exist, and their density or its slope."""
-    table, counts, knots, records, width = lists
-    for edge, exists in span(k, atom * width, counts[atom]):
-        spline = Record(k, records, edge.start, edges, wide=True).spline(slope)  # type: ignore[arg-type]
-        value: Any = sum(b * table.load(knots[edge] + n, exists) for n, b in enumerate(spline))
-        yield edge, exists, value
+def _weighted(coefficients: Coefficients, w: list[Value], monomial: Monomial) -> Number:
+    return combine((u, w[n]) for u, n in coefficients[monomial])
 
 
-def _scale(k: Trace, atom: Value, lists: tuple, edges: Plan) -> Any:
-    if not lists:
-        return 1
-    density = k.variable(0, lists[0].dtype, wide=True)
-    for _, _, value in _densities(k, atom, lists, edges):
-        density += value
-    return 1 / (1 + k.sum(density))
+def _projected(
+    outputs: dict[int, Coefficients], dy: dict[int, Value], w: list[Value], monomial: Monomial
+) -> Number:
+    """A coefficient of the one scalar polynomial dy . out."""
+    return combine((u, dy[row] * w[n]) for row, own in outputs.items() for u, n in own.get(monomial, ()))
+
+
+@dataclass(frozen=True)
+class _Centre:
+    """What both passes read for one atom."""
+
+    k: Trace
+    weights: ContractionWeights[Pointer]
+    graph: Graph[Pointer]
+    edges: EdgeLists[Pointer, Value]
+    plan: ContractionPlan
+    edge_plan: EdgePlan
+    atom: Value
+
+    def densities(self, basis: Callable[[EdgeRecord], list[Number]]) -> Iterator[tuple[Value, Value, Number]]:
+        """Yield edges, which of them exist, and their density or its slope, whichever `basis` reads."""
+        for edge, exists in self.edges.of(self.k, self.atom):
+            value: Number = 0
+            for n, b in enumerate(basis(EdgeRecord(self.k, self.graph.records, edge, self.edge_plan))):
+                value = value + b * self.weights.density.load(self.graph.knots[edge] + n, exists)
+            yield edge, exists, value
+
+    def scale(self) -> Number:
+        if not self.plan.has_density:
+            return 1
+        density = self.k.variable(0, self.weights.density.dtype, wide=True)
+        for _, _, value in self.densities(EdgeRecord.spline):
+            density += value
+        return 1 / (1 + self.k.sum(density))
+
+    def blocks(self, features: Pointer, scale: Number) -> Iterator[tuple[Value, list[Value], list[Value]]]:
+        """Yield the first channel of each block, its scaled components, and its weights."""
+        k = self.k
+        plan = self.plan
+        for block in k.range(0, plan.width, k.lanes):
+            x = [scale * features[self.atom * plan.size_in + block + k.lane + row] for row in plan.rows]
+            own = self.graph.elements[self.atom] * plan.element_stride + block * plan.weights + k.lane
+            yield block, x, [self.weights.polynomials[own + n * k.lanes] for n in range(plan.weights)]
 
 
 @kernel
@@ -100,100 +151,97 @@ def _contract(
     k: Trace,
     out: Pointer,
     features: Pointer,
-    weights: Pointer,
-    nodes: Pointer,
-    elements: Pointer,
-    *lists: Any,
-    plan: Plan,
-    edges: Plan,
+    weights: ContractionWeights[Pointer],
+    graph: Graph[Pointer],
+    edges: EdgeLists[Pointer, Value],
+    *,
+    plan: ContractionPlan,
+    edge_plan: EdgePlan,
 ) -> None:
-    for atom in node(k, nodes):
-        scale = _scale(k, atom, lists, edges)
-        for block in k.range(0, plan.width, k.lanes):
-            x = [scale * features[atom * plan.size_in + block + k.lane + row] for row in plan.rows]
-            own = elements[atom] * plan.element_stride + block * plan.weights + k.lane
-            w = [weights[own + n * k.lanes] for n in range(plan.weights)]
-            for row, terms in plan.outputs.items():
-                coefficients = {monomial: [(u, w[n]) for u, n in parts] for monomial, parts in terms.items()}
-                value = _horner(lambda monomial, c=coefficients: combine(c[monomial]), list(terms), x)  # type: ignore[misc]
+    for atom in node(k, graph.nodes):
+        centre = _Centre(k, weights, graph, edges, plan, edge_plan, atom)
+        for block, x, w in centre.blocks(features, centre.scale()):
+            for row, coefficients in plan.outputs.items():
+                value = _horner(partial(_weighted, coefficients, w), list(coefficients), x)
                 out[atom * plan.size_out + block + k.lane + row] = value
 
 
 @kernel
 def _contract_back(
     k: Trace,
-    dx: Pointer,
-    adjoints: Pointer,
-    gradient: Pointer,
-    features: Pointer,
-    weights: Pointer,
-    nodes: Pointer,
-    elements: Pointer,
-    *lists: Any,
-    plan: Plan,
-    edges: Plan,
+    flow: Backward[Pointer],
+    weights: ContractionWeights[Pointer],
+    graph: Graph[Pointer],
+    edges: EdgeLists[Pointer, Value],
+    *,
+    plan: ContractionPlan,
+    edge_plan: EdgePlan,
 ) -> None:
-    for atom in node(k, nodes):
-        scale, work = _scale(k, atom, lists, edges), k.variable(0, dx.dtype, wide=True)
-        for block in k.range(0, plan.width, k.lanes):
-            at = atom * plan.size_in + block + k.lane
-            x = [scale * features[at + row] for row in plan.rows]
-            own = elements[atom] * plan.element_stride + block * plan.weights + k.lane
-            w = [weights[own + n * k.lanes] for n in range(plan.weights)]
-            parts = defaultdict[Monomial, list](list)  # of the one scalar polynomial, gradient . out
-            for row, terms in plan.outputs.items():
-                g = gradient[atom * plan.size_out + block + k.lane + row]
-                for monomial, coefficient in terms.items():
-                    parts[monomial] += [(u, g, w[n]) for u, n in coefficient]
-            slopes: list[Any] = [0] * len(x)
-            _horner(lambda m, p=parts: combine((u, g * w) for u, g, w in p[m]), list(parts), x, slopes)  # type: ignore[misc]
+    monomials = sorted({monomial for coefficients in plan.outputs.values() for monomial in coefficients})
+    for atom in node(k, graph.nodes):
+        centre = _Centre(k, weights, graph, edges, plan, edge_plan, atom)
+        scale = centre.scale()
+        work = k.variable(0, flow.dx.dtype, wide=True)  # x . dE/dx
+        for block, x, w in centre.blocks(flow.x, scale):
+            dy = {row: flow.dy[atom * plan.size_out + block + k.lane + row] for row in plan.outputs}
+            slopes: list[Number] = [0] * len(x)
+            _horner(partial(_projected, plan.outputs, dy, w), monomials, x, slopes)
             for row, value, slope in zip(plan.rows, x, slopes, strict=True):
-                dx[at + row] = scale * slope
+                flow.dx[atom * plan.size_in + block + k.lane + row] = scale * slope
                 work += value * slope
-        if lists:
+        if plan.has_density:
             by_density = -scale * k.sum(work)
-            for edge, exists, slope in _densities(k, atom, lists, edges, slope=True):
-                radial = k.lane * edges.adjoints + edge.start * edges.adjoints
-                adjoints.store(radial, adjoints.load(radial, exists) + by_density * slope, exists)
+            for edge, exists, slope in centre.densities(EdgeRecord.slopes):
+                radial = k.lane * edge_plan.adjoints + first_lane(edge) * edge_plan.adjoints
+                graph.adjoints.store(radial, graph.adjoints.load(radial, exists) + by_density * slope, exists)
 
 
-class Contraction:
-    table: torch.Tensor
-    edges: Plan
+def _expand(layer: Contraction, gives: Layout) -> tuple[dict[int, Coefficients], Tensor]:
+    """Each output's coefficients, and the weights [1 or elements, k, channels] that they refer to."""
+    outputs: dict[int, Coefficients] = {row: {} for irrep in gives.space for row in gives.components(irrep)}
+    parts: list[Tensor] = []
+    for polynomial in layer.polynomials:
+        pairs, basis, weights = _reduce(polynomial)
+        first = sum(part.shape[1] for part in parts)
+        rows = gives.components(polynomial.target)
+        for (m, monomial), coefficients in zip(pairs, basis.tolist(), strict=True):
+            if any(coefficients):
+                outputs[rows[m]][monomial] = [(u, first + n) for n, u in enumerate(coefficients) if u]
+        parts.append(weights)
+    elements = max(map(len, parts))
+    return outputs, torch.cat([part.expand(elements, -1, -1) for part in parts], dim=1)
 
-    def __init__(self, layer: network.Contraction, takes: Layout, gives: Layout, device: Device) -> None:
-        outputs: dict[int, Terms] = {row: {} for irrep in gives.space for row in gives.components(irrep)}
-        parts: list[torch.Tensor] = []
-        for polynomial in layer.polynomials:
-            keys, basis, weights = _reduce(polynomial)
-            first, rows = sum(part.shape[1] for part in parts), gives.components(polynomial.target)
-            for (m, monomial), coefficients in zip(keys, basis.tolist(), strict=True):
-                if terms := [(u, first + n) for n, u in enumerate(coefficients) if u]:
-                    outputs[rows[m]][monomial] = terms
-            parts.append(weights)
-        width, elements = takes.width[layer.sources[0]], max(map(len, parts))
-        weights = torch.cat([part.expand(elements, -1, -1) for part in parts], dim=1)
-        weights = torch.nn.functional.pad(weights, (0, width - weights.shape[2]))
-        self.weights = upload(device, weights.unflatten(2, (-1, device.lanes)).transpose(1, 2))
-        self.radial = layer.density and (layer.density, torch.ones(1, 1, dtype=torch.float64))
-        self.plan = Plan(
+
+class FusedContraction:
+    degree = 0
+    adjoint_shares = 1
+
+    def __init__(self, layer: Contraction, takes: Layout, gives: Layout, device: Device) -> None:
+        outputs, weights = _expand(layer, gives)
+        elements, count, channels = weights.shape
+        width = takes.width[layer.sources[0]]
+        padded = torch.nn.functional.pad(weights, (0, width - channels))
+        self._polynomials = upload(device, padded.unflatten(2, (-1, device.lanes)).transpose(1, 2))
+        self._no_table = device.zeros(1)
+        self.radial = Radial(layer.density, torch.ones(1, 1, dtype=torch.float64)) if layer.density else None
+        self.plan = ContractionPlan(
             rows=[row for irrep in layer.sources for row in takes.components(irrep)],
             outputs=outputs,
             width=width,
-            weights=weights.shape[1],
-            element_stride=self.weights[0].numel() if elements > 1 else 0,
+            weights=count,
+            element_stride=count * width if elements > 1 else 0,
             size_in=takes.size,
             size_out=gives.size,
+            has_density=self.radial is not None,
         )
 
-    def _lists(self, graph: Graph) -> tuple:
-        n = graph.neighbours
-        density = (self.table, n.counts, graph.knots, graph.records, n.width) if self.radial else ()
-        return self.weights, graph.nodes, graph.elements, *density
+    def _weights(self, workspace: Workspace) -> ContractionWeights[Tensor]:
+        density = self._no_table if self.radial is None else workspace.tables[self.radial]
+        return ContractionWeights(self._polynomials, density)
 
-    def forward(self, graph: Graph, out: torch.Tensor, x: torch.Tensor) -> None:
-        _contract(graph.atoms, out, x, *self._lists(graph), plan=self.plan, edges=self.edges)
+    def forward(self, workspace: Workspace, y: Tensor, x: Tensor) -> Call:
+        return workspace.bind_on_edges(_contract, y, x, self._weights(workspace), plan=self.plan)
 
-    def backward(self, graph: Graph, dx: torch.Tensor, x: torch.Tensor, gradient: torch.Tensor) -> None:
-        args = (dx, graph.adjoints, gradient, x, *self._lists(graph))
-        _contract_back(graph.atoms, *args, plan=self.plan, edges=self.edges)
+    def backward(self, workspace: Workspace, dx: Tensor, x: Tensor, dy: Tensor) -> Call:
+        flow = Backward(dx, x, dy)
+        return workspace.bind_on_edges(_contract_back, flow, self._weights(workspace), plan=self.plan)

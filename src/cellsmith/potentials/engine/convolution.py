@@ -8,33 +8,61 @@ edges x channels is stored. A table row is [source irrep, block of channels, pat
 """
 
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from cellsmith.core.device import Device
 from cellsmith.core.kernels.launch import kernel
-from cellsmith.core.kernels.trace import Pointer, Trace, Value, Variable
-from cellsmith.potentials.engine import network, shares
-from cellsmith.potentials.engine.edges import Record
-from cellsmith.potentials.engine.layout import Graph, Layout, Plan, combine
+from cellsmith.core.kernels.matrices import dot
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value, Variable
+from cellsmith.potentials.engine import shares
+from cellsmith.potentials.engine.edges import EdgeRecord
+from cellsmith.potentials.engine.layout import Layout, Plan, combine
+from cellsmith.potentials.engine.network import Convolution, Irrep
+from cellsmith.potentials.engine.radial import Radial
+from cellsmith.potentials.engine.stage import Backward, Call, EdgePlan, Graph, Workspace
+from cellsmith.potentials.neighbours import EdgeLists
 
-GPU_SUMS = 40  # that a warp keeps in registers
-GPU_OVERLAP = 1
+GPU_SUMS = 40  # that a warp keeps in registers. On an H200, 16 is 7% slower and 64 no faster
+CPU_SUM_BYTES = 6  # times the lanes, over an item's size: the sums that leave a quarter of the registers free
+ZERO_COUPLING = 1e-7  # a smaller coefficient is the rounding of a file's float32
+
+
+class Coupling(NamedTuple):
+    m1: int
+    m2: int
+    m3: int
+    coefficient: float
 
 
 class Route(NamedTuple):
+    """A path, laid out."""
+
     degree: int
-    entries: list[tuple[int, int, int, float]]  # m1, m2, m3, C
+    couplings: list[Coupling]
     targets: tuple[int, ...]  # where each m3 starts in an output row
     column: int  # in its block of a table row
 
 
-class Source(NamedTuple):
+class SourceIrrep(NamedTuple):
     rows: tuple[int, ...]
     width: int
-    table: int
+    table: int  # its first column there
     routes: list[Route]
+
+
+@dataclass(frozen=True, eq=False)
+class ConvolutionPlan(Plan):
+    sources: list[SourceIrrep]
+    columns: int  # of the table
+    size_in: int
+    size_out: int
+    degree: int
+    propagates: bool  # false in the first layer, whose input depends on no position
 
 
 def _passes(routes: list[Route], accumulators: int) -> list[list[Route]]:
@@ -48,27 +76,25 @@ def _passes(routes: list[Route], accumulators: int) -> list[list[Route]]:
 
 
 def _sweeps(
-    sources: list[Source], lanes: int, triton: bool, dtype: torch.dtype
-) -> list[tuple[Source, list[list[Route]]]]:
+    sources: list[SourceIrrep], lanes: int, triton: bool, dtype: torch.dtype
+) -> list[tuple[SourceIrrep, list[list[Route]]]]:
     """The kinds of share of the forward kernel: a source, and the passes that each of its blocks makes."""
     if triton:
         return [(source, [routes]) for source in sources for routes in _passes(source.routes, GPU_SUMS)]
-    return [(source, _passes(source.routes, 6 * lanes // dtype.itemsize)) for source in sources]
+    return [(source, _passes(source.routes, CPU_SUM_BYTES * lanes // dtype.itemsize)) for source in sources]
 
 
-def _mix(weights: list[Value], rows: list[Value]) -> Any:
-    return sum(w * row for w, row in zip(weights, rows, strict=True))
-
-
-def _send(route: Route, w: Value, x: list[Value], y: list[Any], sums: list[Any]) -> None:
+def _send(route: Route, w: Value, x: list[Value], y: list[Number], sums: list[Variable]) -> None:
     """Add one edge's message. The weight multiplies the input or the output, whichever is narrower."""
     early = len(x) <= len(sums)
-    x = [w * item for item in x] if early else x
-    for m3, total in enumerate(sums):
-        value = total.get() if early else 0
-        for m1, m2, _, c in (entry for entry in route.entries if entry[2] == m3):
-            product = (abs(c) * x[m1]) * y[m2]
-            value = value + product if c > 0 else value - product
+    if early:
+        x = [w * item for item in x]
+    for target, total in enumerate(sums):
+        value: Number = total.get() if early else 0
+        for m1, m2, m3, c in route.couplings:
+            if m3 == target:
+                product = (abs(c) * x[m1]) * y[m2]
+                value = value + product if c > 0 else value - product
         total.set(value if early else total + w * value)
 
 
@@ -78,45 +104,41 @@ def _convolve(
     out: Pointer,
     features: Pointer,
     table: Pointer,
-    nodes: Pointer,
-    counts: Pointer,
-    index: Pointer,
-    knots: Pointer,
-    records: Pointer,
-    width: Value,
+    graph: Graph[Pointer],
+    edges: EdgeLists[Pointer, Value],
     *,
-    plan: Plan,
-    edges: Plan,
+    plan: ConvolutionPlan,
+    edge_plan: EdgePlan,
 ) -> None:
-    def sweep(atom: Value, source: Source, routes: list[Route], block: Value) -> None:
+    def sweep(atom: Value, source: SourceIrrep, routes: list[Route], block: Value) -> None:
         sums = [[k.variable(0, out.dtype, wide=True) for _ in route.targets] for route in routes]
-        for edge in k.range(atom * width, atom * width + counts[atom], overlap=GPU_OVERLAP):
-            record = Record(k, records, edge, edges)
-            x = [features[index[edge] * plan.size_in + block + k.lane + row] for row in source.rows]
-            knot = knots[edge] * plan.columns + block * len(source.routes) + k.lane + source.table
+        for edge in edges.each(k, atom):
+            record = EdgeRecord(k, graph.records, edge, edge_plan)
+            x = [features[edges.partners[edge] * plan.size_in + block + k.lane + row] for row in source.rows]
+            knot = graph.knots[edge] * plan.columns + block * len(source.routes) + k.lane + source.table
             spline = record.spline()
             for route, own in zip(routes, sums, strict=True):
-                rows = [table[knot + (n * plan.columns + route.column)] for n in range(edges.order)]
-                _send(route, _mix(spline, rows), x, record.harmonics(route.degree), own)
+                rows = [table[knot + (n * plan.columns + route.column)] for n in range(edge_plan.order)]
+                _send(route, dot(spline, rows), x, record.harmonics(route.degree), own)
         for route, own in zip(routes, sums, strict=True):
             for target, total in zip(route.targets, own, strict=True):
                 out[atom * plan.size_out + block + k.lane + target] = total
 
     sweeps = _sweeps(plan.sources, k.lanes, k.triton, out.dtype)
-    counts_of_blocks = [source.width // k.lanes for source, _ in sweeps]
-    for atom in shares.own_atom(k, nodes, counts_of_blocks):
-        for kind, number in shares.own_shares(k, counts_of_blocks):
+    block_counts = [source.width // k.lanes for source, _ in sweeps]
+    for atom in shares.own_atom(k, graph.nodes, block_counts):
+        for kind, number in shares.own_shares(k, block_counts):
             source, passes = sweeps[kind]
             for routes in passes:
                 sweep(atom, source, routes, number * k.lanes)
 
 
-def _pull(route: Route, g: list[Value], y: list[Any], wx: list[Value], dy: list[Any]) -> list[Any]:
+def _pull(route: Route, g: list[Value], y: list[Number], wx: list[Value], dy: list[Variable]) -> list[Number]:
     """Add an edge's dE/dY, and return sum_{m2, m3} C Y g for each m1."""
     terms = defaultdict(list)
-    for m1, m2, m3, c in route.entries:
+    for m1, m2, m3, c in route.couplings:
         terms[m1, m2].append((c * (-1) ** route.degree, g[m3]))
-    pulled: list[Any] = [0] * len(wx)
+    pulled: list[Number] = [0] * len(wx)
     for (m1, m2), own in terms.items():
         p = combine(own)
         pulled[m1] = pulled[m1] + p * y[m2]
@@ -125,140 +147,191 @@ def _pull(route: Route, g: list[Value], y: list[Any], wx: list[Value], dy: list[
     return pulled
 
 
+class _ReverseEdge(NamedTuple):
+    number: Value
+    knot: Value  # where its rows start in the table
+    receiver: Value  # where that atom's row starts in dy
+    sums: list[Variable]  # its dE/dr and dE/dY, with a channel in each lane
+
+
+@dataclass(frozen=True)
+class _Sender:
+    """The mathematics of the backward pass for one atom. The two schedules below put it in their order."""
+
+    k: Trace
+    flow: Backward[Pointer]
+    table: Pointer
+    graph: Graph[Pointer]
+    edges: EdgeLists[Pointer, Value]
+    plan: ConvolutionPlan
+    edge_plan: EdgePlan
+    atom: Value
+
+    def places(self, source: SourceIrrep, block: Value) -> list[Value]:
+        """Of each m of a block of channels, in x and dx."""
+        return [self.atom * self.plan.size_in + block + self.k.lane + row for row in source.rows]
+
+    def each_edge(self) -> Iterator[_ReverseEdge]:
+        plan = self.plan
+        for edge in self.edges.each(self.k, self.atom):
+            knot = self.graph.knots[edge] * plan.columns
+            receiver = self.edges.partners[edge] * plan.size_out
+            sums = [self.k.variable(0, self.flow.dx.dtype, wide=True) for _ in range((plan.degree + 1) ** 2)]
+            yield _ReverseEdge(edge, knot, receiver, sums)
+
+    def pull(
+        self, edge: _ReverseEdge, source: SourceIrrep, block: Value, x: list[Value], dx: Sequence[Number]
+    ) -> Sequence[Number]:
+        """Add a block's dE/dr and dE/dY to the edge's sums, and return `dx` plus its dE/dx."""
+        lane = self.k.lane
+        record = EdgeRecord(self.k, self.graph.records, edge.number, self.edge_plan)
+        spline = record.spline()
+        slopes = record.slopes()
+        by_length: Number = 0
+        for route in source.routes:
+            l = route.degree
+            column = block * len(source.routes) + lane + (source.table + route.column)
+            rows = [self.table[edge.knot + column + n * self.plan.columns] for n in range(len(spline))]
+            w = dot(spline, rows)
+            g = [self.flow.dy[edge.receiver + block + lane + target] for target in route.targets]
+            pulled = _pull(route, g, record.harmonics(l), [w * v for v in x], edge.sums[l * l : (l + 1) ** 2])
+            by_length = by_length + dot(slopes, rows) * dot(pulled, x)
+            dx = [total + w * p for total, p in zip(dx, pulled, strict=True)]
+        edge.sums[0] += by_length
+        return dx
+
+    def add_to_adjoint(self, edge: _ReverseEdge, share: Value | int) -> None:
+        """Add up the channels of the edge's sums."""
+        k = self.k
+        adjoints = self.graph.adjoints
+        start = edge.number * self.edge_plan.adjoints + share * self.edge_plan.adjoint
+        for first in range(0, len(edge.sums), k.lanes):
+            at = start + first + k.lane
+            overhangs = k.lanes > self.edge_plan.adjoint - first
+            mask = k.lane < len(edge.sums) - first if overhangs else None
+            total = k.lane_sums(list(edge.sums[first : first + k.lanes]))
+            adjoints.store(at, adjoints.load(at, mask) + total, mask)
+
+
+def _block_by_block(sender: _Sender, block_counts: list[int]) -> None:
+    """For a GPU. A block stays in registers through all edges, and has an adjoint of its own on each."""
+    k = sender.k
+    flow = sender.flow
+    for kind, number in shares.own_shares(k, block_counts):
+        source = sender.plan.sources[kind]
+        block = number * k.lanes
+        places = sender.places(source, block)
+        x = [flow.x[place] for place in places]
+        totals = [k.variable(0, flow.dx.dtype, wide=True) for _ in x]
+        share = sum(block_counts[:kind]) + number
+        for edge in sender.each_edge():
+            dx = sender.pull(edge, source, block, x, totals)
+            if sender.plan.propagates:
+                for total, value in zip(totals, dx, strict=True):
+                    total.set(value)
+            sender.add_to_adjoint(edge, share)
+        if sender.plan.propagates:
+            for place, total in zip(places, totals, strict=True):
+                flow.dx[place] = total
+
+
+def _edge_by_edge(sender: _Sender, block_counts: list[int]) -> None:
+    """For a CPU. An edge's sums stay in registers through all blocks, and dx stays in the cache."""
+    k = sender.k
+    flow = sender.flow
+    plan = sender.plan
+    if plan.propagates:
+        for item in k.range(0, plan.size_in, k.lanes):
+            flow.dx[sender.atom * plan.size_in + item + k.lane] = 0
+    for edge in sender.each_edge():
+        for kind, number in shares.own_shares(k, block_counts):
+            source = plan.sources[kind]
+            block = number * k.lanes
+            places = sender.places(source, block)
+            x = [flow.x[place] for place in places]
+            so_far: list[Number] = [flow.dx[place] if plan.propagates else 0 for place in places]
+            dx = sender.pull(edge, source, block, x, so_far)
+            if plan.propagates:
+                for place, value in zip(places, dx, strict=True):
+                    flow.dx[place] = value
+        sender.add_to_adjoint(edge, 0)
+
+
 @kernel
 def _convolve_back(
     k: Trace,
-    dx: Pointer,
-    adjoints: Pointer,
-    gradient: Pointer,
-    features: Pointer,
+    flow: Backward[Pointer],
     table: Pointer,
-    nodes: Pointer,
-    counts: Pointer,
-    index: Pointer,
-    knots: Pointer,
-    records: Pointer,
-    width: Value,
+    graph: Graph[Pointer],
+    edges: EdgeLists[Pointer, Value],
     *,
-    plan: Plan,
-    edges: Plan,
+    plan: ConvolutionPlan,
+    edge_plan: EdgePlan,
 ) -> None:
-    def pull_block(edge: Value, source: Source, block: Value, x: list[Value], back: list, sums: list) -> list:
-        """Add an edge's dE/dr and dE/dY to `sums`, and return `back` plus its dE/dx."""
-        record = Record(k, records, edge, edges)
-        spline, slope, stretch = record.spline(), record.spline(slope=True), 0
-        for route in source.routes:
-            column = block * len(source.routes) + k.lane + (source.table + route.column)
-            rows = [table[knot + column + n * plan.columns] for n in range(edges.order)]
-            w, l = _mix(spline, rows), route.degree
-            g = [gradient[receiver + block + k.lane + target] for target in route.targets]
-            pulled = _pull(route, g, record.harmonics(l), [w * v for v in x], sums[l * l : (l + 1) ** 2])
-            stretch = stretch + _mix(slope, rows) * _mix(pulled, x)
-            back = [b + w * p for b, p in zip(back, pulled, strict=True)]
-        sums[0] += stretch
-        return back
-
-    def places(atom: Value, source: Source, block: Value) -> list[Value]:
-        return [atom * plan.size_in + block + k.lane + row for row in source.rows]
-
-    def new_sums() -> list[Variable]:
-        return [k.variable(0, dx.dtype, wide=True) for _ in range((plan.degree + 1) ** 2)]
-
-    def add_to_adjoint(start: Value, sums: list) -> None:
-        for first in range(0, len(sums), k.lanes):
-            at = start + first + k.lane
-            mask = k.lane < len(sums) - first if k.lanes > edges.adjoint - first else None
-            total = k.lane_sums(sums[first : first + k.lanes])
-            adjoints.store(at, adjoints.load(at, mask) + total, mask)
-
-    counts_of_blocks = [source.width // k.lanes for source in plan.sources]
-    for atom in shares.own_atom(k, nodes, counts_of_blocks):
-        if k.triton:  # a block stays in registers through all edges, and has an adjoint of its own on each
-            for kind, number in shares.own_shares(k, counts_of_blocks):
-                source, block = plan.sources[kind], number * k.lanes
-                x = [features[place] for place in places(atom, source, block)]
-                totals = [k.variable(0, dx.dtype, wide=True) for _ in x]
-                share = sum(counts_of_blocks[:kind]) + number
-                for edge in k.range(atom * width, atom * width + counts[atom], overlap=GPU_OVERLAP):
-                    knot, receiver = knots[edge] * plan.columns, index[edge] * plan.size_out
-                    sums = new_sums()
-                    back = pull_block(edge, source, block, x, totals, sums)
-                    for total, value in zip(totals, back, strict=True) if plan.propagates else ():
-                        total.set(value)
-                    add_to_adjoint(edge * edges.adjoints + share * edges.adjoint, sums)
-                for place, total in (
-                    zip(places(atom, source, block), totals, strict=True) if plan.propagates else ()
-                ):
-                    dx[place] = total
-            continue
-        for item in k.range(0, plan.size_in * plan.propagates, k.lanes):
-            dx[atom * plan.size_in + item + k.lane] = 0
-        for edge in k.range(atom * width, atom * width + counts[atom]):
-            knot, receiver = knots[edge] * plan.columns, index[edge] * plan.size_out
-            sums = new_sums()
-            for kind, number in shares.own_shares(k, counts_of_blocks):
-                source, block = plan.sources[kind], number * k.lanes
-                own = places(atom, source, block)
-                x = [features[place] for place in own]
-                back = [dx[place] if plan.propagates else 0 for place in own]
-                back = pull_block(edge, source, block, x, back, sums)
-                for place, value in zip(own, back, strict=True) if plan.propagates else ():
-                    dx[place] = value
-            add_to_adjoint(edge * edges.adjoints, sums)
+    schedule = _block_by_block if k.triton else _edge_by_edge
+    block_counts = [source.width // k.lanes for source in plan.sources]
+    for atom in shares.own_atom(k, graph.nodes, block_counts):
+        schedule(_Sender(k, flow, table, graph, edges, plan, edge_plan, atom), block_counts)
 
 
-def _entries(coupling: torch.Tensor) -> tuple[list[tuple[int, int, int, float]], float]:
+def _couplings(coupling: Tensor) -> tuple[list[Coupling], float]:
     """The non-zero coefficients in units of the commonest one, which then needs no product, and that unit."""
-    places = (coupling.abs() > 1e-7).nonzero().tolist()
-    values = coupling[coupling.abs() > 1e-7].tolist()
-    unit = Counter(round(abs(c), 14) for c in values).most_common(1)[0][0]
-    return [(m1, m2, m3, round(c / unit, 12)) for (m1, m2, m3), c in zip(places, values, strict=True)], unit
+    present = coupling.abs() > ZERO_COUPLING
+    values = coupling[present].tolist()
+    ((unit, _),) = Counter(round(abs(c), 14) for c in values).most_common(1)
+    entries = zip(present.nonzero().tolist(), values, strict=True)
+    return [Coupling(m1, m2, m3, round(c / unit, 12)) for (m1, m2, m3), c in entries], unit
 
 
-class Convolution:
-    """`radial` is the radial network with its columns in the order of `table`, which the model fills."""
+def _routes(
+    layer: Convolution, irrep: Irrep, width: int, gives: Layout, lanes: int
+) -> tuple[list[Route], Tensor]:
+    """The paths from one irrep, and the radial network's last layer with their columns in a table's order."""
+    weights = layer.last.split([path.channels for path in layer.paths], dim=1)
+    routes: list[Route] = []
+    columns = []
+    for i, path in enumerate(layer.paths):
+        if path.source != irrep:
+            continue
+        couplings, unit = _couplings(path.coupling)
+        run = [other.target for other in layer.paths[:i]].count(path.target)
+        routes.append(Route(path.degree, couplings, gives.components(path.target, run), len(routes) * lanes))
+        padded = torch.nn.functional.pad(unit * weights[i], (0, width - path.channels))
+        columns.append(padded.unflatten(1, (-1, lanes)))
+    return routes, torch.stack(columns, dim=2).flatten(1)
 
-    table: torch.Tensor
-    edges: Plan
 
-    def __init__(self, layer: network.Convolution, takes: Layout, gives: Layout, device: Device) -> None:
+class FusedConvolution:
+    def __init__(self, layer: Convolution, takes: Layout, gives: Layout, device: Device) -> None:
         lanes = device.lanes
-        weights = layer.last.split([path.channels for path in layer.paths], dim=1)
-        sources, columns = [], list[torch.Tensor]()
+        sources = []
+        parts: list[Tensor] = []
         for irrep, width in takes.width.items():
-            routes, own = list[Route](), []
-            for i, path in enumerate(layer.paths):
-                if path.source == irrep:
-                    entries, unit = _entries(path.coupling)
-                    run = sum(other.target == path.target for other in layer.paths[:i])
-                    routes.append(
-                        Route(path.degree, entries, gives.components(path.target, run), len(routes) * lanes)
-                    )
-                    padded = torch.nn.functional.pad(unit * weights[i], (0, width - path.channels))
-                    own.append(padded.unflatten(1, (-1, lanes)))
-            sources.append(Source(takes.components(irrep), width, sum(c.shape[1] for c in columns), routes))
-            columns.append(torch.stack(own, dim=2).flatten(1))
-        self.radial = (layer.hidden, torch.cat(columns, dim=1))
-        self.plan = Plan(
+            routes, columns = _routes(layer, irrep, width, gives, lanes)
+            first_column = sum(part.shape[1] for part in parts)
+            sources.append(SourceIrrep(takes.components(irrep), width, first_column, routes))
+            parts.append(columns)
+        self.radial = Radial(layer.hidden, torch.cat(parts, dim=1))
+        self.degree = max(path.degree for path in layer.paths)
+        self.plan = ConvolutionPlan(
             sources=sources,
-            columns=self.radial[1].shape[1],
+            columns=self.radial.last.shape[1],
             size_in=takes.size,
             size_out=gives.size,
-            degree=max(path.degree for path in layer.paths),
-            propagates=bool(layer.input.terms),  # the first layer's input depends on no position
+            degree=self.degree,
+            propagates=bool(layer.input.terms),
         )
         sweeps = _sweeps(sources, lanes, device.triton, device.dtype)
         self._forward_shares = shares.programs([source.width // lanes for source, _ in sweeps], device.triton)
-        self.backward_shares = shares.programs([source.width // lanes for source in sources], device.triton)
+        self.adjoint_shares = shares.programs([source.width // lanes for source in sources], device.triton)
 
-    def _lists(self, graph: Graph) -> tuple:
-        n = graph.neighbours
-        return self.table, graph.nodes, n.counts, n.index, graph.knots, graph.records, n.width
+    def forward(self, workspace: Workspace, y: Tensor, x: Tensor) -> Call:
+        return workspace.bind_on_edges(
+            _convolve, y, x, workspace.tables[self.radial], shares=self._forward_shares, plan=self.plan
+        )
 
-    def forward(self, graph: Graph, out: torch.Tensor, x: torch.Tensor) -> None:
-        programs = graph.atoms * self._forward_shares
-        _convolve(programs, out, x, *self._lists(graph), plan=self.plan, edges=self.edges)
-
-    def backward(self, graph: Graph, dx: torch.Tensor, x: torch.Tensor, gradient: torch.Tensor) -> None:
-        args = (dx, graph.adjoints, gradient, x, *self._lists(graph))
-        _convolve_back(graph.atoms * self.backward_shares, *args, plan=self.plan, edges=self.edges)
+    def backward(self, workspace: Workspace, dx: Tensor, x: Tensor, dy: Tensor) -> Call:
+        table = workspace.tables[self.radial]
+        return workspace.bind_on_edges(
+            _convolve_back, Backward(dx, x, dy), table, shares=self.adjoint_shares, plan=self.plan
+        )

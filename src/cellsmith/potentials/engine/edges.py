@@ -5,168 +5,205 @@ An edge's record is [B_n, dB_n/dr, Y_lm for l > 0]. Its adjoint, to which every 
 Both kernels give a lane to each edge.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple
 
 import torch
+from torch import Tensor
 
 from cellsmith.core.device import Device
-from cellsmith.core.kernels.launch import blocks, kernel
-from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.core.kernels.walks import span
-from cellsmith.potentials.assembly import Assembly
+from cellsmith.core.kernels.launch import Array, blocks, kernel
+from cellsmith.core.kernels.matrices import dot
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
+from cellsmith.potentials.assembly import Contribution
 from cellsmith.potentials.engine.harmonics import harmonics
-from cellsmith.potentials.engine.layout import Graph, Plan, node
-from cellsmith.potentials.engine.network import Network, Repulsion
-from cellsmith.potentials.engine.radial import Tables
+from cellsmith.potentials.engine.network import Network, Repulsion, polynomial_envelope
+from cellsmith.potentials.engine.radial import Grids
+from cellsmith.potentials.engine.stage import Call, EdgePlan, FusedStage, Graph, Workspace, node
+from cellsmith.potentials.neighbours import EdgeLists
+
+ADJOINT_STEP = 16  # a share's adjoint is whole registers of any CPU, which then stores it without a mask
 
 
-class Record:
-    """Reads the record of edge `atom * width + e`, or with `wide` those of a lane each from there on."""
-
-    def __init__(self, k: Trace, records: Pointer, edge: Value, plan: Plan, wide: bool = False) -> None:
-        self.records, self.lanes, self.order = records, k.lanes, plan.order
-        self.start = (edge & -k.lanes) * plan.fields + (k.lane if wide else edge & (k.lanes - 1))
-
-    def field(self, number: int) -> Value:
-        return self.records[self.start + number * self.lanes]
-
-    def spline(self, slope: bool = False) -> list[Value]:
-        return [self.field(slope * self.order + n) for n in range(self.order)]
-
-    def harmonics(self, l: int) -> list[Any]:
-        return [self.field(2 * self.order + i - 1) if l else 1 for i in range(l * l, (l + 1) ** 2)]
+def first_lane(edge: Value) -> Value:
+    """The first of the consecutive edges that the lanes hold."""
+    assert edge.start is not None
+    return edge.start
 
 
-def _edges(
-    k: Trace, atom: Value, counts: Pointer, vectors: Pointer, width: Value
+class EdgeRecord:
+    """The record of one edge, or those of the consecutive edges that the lanes hold."""
+
+    def __init__(self, k: Trace, records: Pointer, edge: Value, plan: EdgePlan) -> None:
+        self.records = records
+        self.lanes = k.lanes
+        self.order = plan.order
+        if edge.wide:
+            self.start = (first_lane(edge) & -k.lanes) * plan.fields + k.lane
+        else:
+            self.start = (edge & -k.lanes) * plan.fields + (edge & (k.lanes - 1))
+
+    def write(self, spline: list[Number], slopes: list[Number], harmonics: list[Number]) -> None:
+        for number, field in enumerate(spline + slopes + harmonics[1:]):
+            self.records[self.start + number * self.lanes] = field
+
+    def _fields(self, first: int, count: int) -> list[Number]:
+        return [self.records[self.start + number * self.lanes] for number in range(first, first + count)]
+
+    def spline(self) -> list[Number]:
+        return self._fields(0, self.order)
+
+    def slopes(self) -> list[Number]:
+        return self._fields(self.order, self.order)
+
+    def harmonics(self, l: int) -> list[Number]:
+        return self._fields(2 * self.order + l * l - 1, 2 * l + 1) if l else [1]
+
+
+def _geometry(
+    k: Trace, edges: EdgeLists[Pointer, Value], atom: Value
 ) -> Iterator[tuple[Value, Value, Value, list[Value]]]:
     """Yield edges, which of them exist, their lengths and their directions."""
-    for edge, exists in span(k, atom * width, counts[atom]):
-        vector = [vectors.load(edge + (2 * atom + a) * width, exists) for a in range(3)]
-        r = k.where(exists, k.sqrt(sum(v * v for v in vector)), 1.0)  # type: ignore[arg-type]
+    for edge, exists in edges.of(k, atom):
+        vector = edges.vector(atom, edge, exists)
+        r = k.where(exists, k.sqrt(dot(vector, vector)), 1.0)
         yield edge, exists, r, [v / r for v in vector]
+
+
+def _pair(graph: Graph[Pointer], atom: Value, partner: Value, plan: EdgePlan) -> Value:
+    return graph.elements[atom] * plan.elements + graph.elements[partner]
+
+
+def _b_splines(
+    k: Trace, grids: Grids[Pointer], pair: Value, r: Value, plan: EdgePlan
+) -> tuple[Value, list[Number], list[Number]]:
+    """The first table row that a distance reads, the weights of the rows from there, and their slopes."""
+    order = plan.order
+    row = grids.first_rows[pair]
+    density = grids.densities[pair]
+    t = (plan.root - k.sqrt(r.to(torch.float64))) * density  # float32 would blur its fraction
+    interval = k.minimum(k.maximum(k.floor(t), 0.0), grids.intervals[pair] - 1)
+    s = (t - interval).to(r.dtype)
+    piece = (grids.first_pieces[pair] + interval).to(torch.int32) * (1 + order**2)
+    knot = row.to(torch.int32) + grids.pieces[piece].to(torch.int32)
+    values = []
+    slopes = []
+    for n in range(order):
+        value: Number = 0.0
+        slope: Number = 0.0
+        for power in reversed(range(order)):
+            slope = slope * s + value
+            value = value * s + grids.pieces[piece + (1 + n * order + power)]
+        values.append(value)
+        slopes.append(slope * (-0.5 * density.to(r.dtype) / k.sqrt(r)))
+    return knot, values, list(slopes)
 
 
 @kernel
 def _describe_edges(
     k: Trace,
-    knots: Pointer,
-    records: Pointer,
-    adjoints: Pointer,
-    pieces: Pointer,
-    grids: Pointer,
-    nodes: Pointer,
-    elements: Pointer,
-    counts: Pointer,
-    index: Pointer,
-    vectors: Pointer,
-    width: Value,
+    graph: Graph[Pointer],
+    edges: EdgeLists[Pointer, Value],
+    grids: Grids[Pointer],
     *,
-    plan: Plan,
+    plan: EdgePlan,
 ) -> None:
-    order = plan.order
-    for atom in node(k, nodes):
-        for edge, exists, r, direction in _edges(k, atom, counts, vectors, width):
-            pair = elements[atom] * plan.elements + elements[index.load(edge, exists)]
-            row, first_piece, intervals, density = (grids[4 * pair + i] for i in range(4))
-            t = (plan.root - k.sqrt(r.to(torch.float64))) * density  # float32 would blur its fraction
-            interval = k.minimum(k.maximum(k.floor(t), 0.0), intervals - 1)
-            s, piece = (t - interval).to(r.dtype), (first_piece + interval).to(torch.int32) * (1 + order**2)
-            knots[edge] = row.to(torch.int32) + pieces[piece].to(torch.int32)
-            values, slopes = [], []
-            for n in range(order):
-                value: Any = 0.0
-                slope: Any = 0.0
-                for power in reversed(range(order)):
-                    value, slope = value * s + pieces[piece + (1 + n * order + power)], slope * s + value
-                values.append(value)
-                slopes.append(slope * (-0.5 * density.to(r.dtype) / k.sqrt(r)))
-            start = Record(k, records, edge.start, plan, wide=True).start  # type: ignore[arg-type]
-            for number, field in enumerate(values + slopes + harmonics(plan.degree, *direction)[0][1:]):
-                records[start + number * k.lanes] = field
-        for item in k.range(0, counts[atom] * plan.adjoints, k.lanes):
-            adjoints[atom * width * plan.adjoints + item + k.lane] = 0
+    for atom in node(k, graph.nodes):
+        for edge, exists, r, direction in _geometry(k, edges, atom):
+            pair = _pair(graph, atom, edges.partners.load(edge, exists), plan)
+            knot, spline, slopes = _b_splines(k, grids, pair, r, plan)
+            graph.knots[edge] = knot
+            record = EdgeRecord(k, graph.records, edge, plan)
+            record.write(spline, slopes, harmonics(plan.degree, direction).values)
+        for item in k.range(0, edges.counts[atom] * plan.adjoints, k.lanes):
+            graph.adjoints[atom * edges.width * plan.adjoints + item + k.lane] = 0
 
 
 def _repulsion(k: Trace, r: Value, pair: list[Value], zbl: Repulsion) -> tuple[Value, Value]:
     """The screened Coulomb energy of an edge, and its slope."""
-    (strength, screening, reach), p = pair, zbl.power
+    strength, screening, reach = pair
+    p = zbl.power
     decays = [w * k.exp(-rate * r / screening) for w, rate in zip(zbl.weights, zbl.rates, strict=True)]
     core = strength / r * sum(decays)
-    core_slope = -core / r - strength / (r * screening) * sum(map(Value.__mul__, decays, zbl.rates))
+    core_slope = -core / r - strength / (r * screening) * dot(decays, zbl.rates)
     x = k.minimum(r / reach, 1.0)
-    envelope = 1 - x**p * (1 + p * (1 - x) + p * (p + 1) / 2 * (1 - x) ** 2)
+    envelope = polynomial_envelope(x, p)
     envelope_slope = -p * (p + 1) * (p + 2) / 2 * x**p * (1 - x) ** 2 / r
     return core * envelope, core_slope * envelope + core * envelope_slope
+
+
+def _adjoint(k: Trace, adjoints: Pointer, edge: Value, exists: Value, plan: EdgePlan) -> Sequence[Value]:
+    """The sum over the shares."""
+    first = k.lane * plan.adjoints + first_lane(edge) * plan.adjoints
+    totals = [k.variable(0, adjoints.dtype, wide=True) for _ in range((plan.degree + 1) ** 2)]
+    for share in k.range(0, plan.adjoints, plan.adjoint):
+        for i, total in enumerate(totals):
+            total += adjoints.load(first + share + i, exists)
+    return totals
+
+
+class Readout(NamedTuple, Generic[Array]):
+    """The parts of an atom's energy."""
+
+    learned: Array  # [atoms, lanes], in the first lane
+    offsets: Array  # [elements]
+    repulsion: Array  # `Repulsion.pairs`
 
 
 @kernel
 def _close_edges(
     k: Trace,
-    gradients: Pointer,
-    energies: Pointer,
-    readout: Pointer,
-    offsets: Pointer,
-    adjoints: Pointer,
-    pairs: Pointer,
-    nodes: Pointer,
-    elements: Pointer,
-    counts: Pointer,
-    index: Pointer,
-    vectors: Pointer,
-    width: Value,
+    term: Contribution[Pointer],
+    readout: Readout[Pointer],
+    graph: Graph[Pointer],
+    edges: EdgeLists[Pointer, Value],
     *,
-    plan: Plan,
+    plan: EdgePlan,
 ) -> None:
-    for atom in node(k, nodes):
+    for atom in node(k, graph.nodes):
         repulsion = k.variable(0, torch.float64, wide=True)
-        for edge, exists, r, direction in _edges(k, atom, counts, vectors, width):
-            first = k.lane * plan.adjoints + edge.start * plan.adjoints
-            slopes_by = [k.variable(0, adjoints.dtype, wide=True) for _ in range((plan.degree + 1) ** 2)]
-            for share in k.range(0, plan.adjoints, plan.adjoint):
-                for i, total in enumerate(slopes_by):
-                    total += adjoints.load(first + share + i, exists)
-            radial, *angular = slopes_by
+        for edge, exists, r, direction in _geometry(k, edges, atom):
+            radial, *angular = _adjoint(k, graph.adjoints, edge, exists, plan)
             if plan.repulsion is not None:
-                pair = elements[atom] * plan.elements + elements[index.load(edge, exists)]
-                energy, slope = _repulsion(k, r, [pairs[3 * pair + i] for i in range(3)], plan.repulsion)
+                pair = _pair(graph, atom, edges.partners.load(edge, exists), plan)
+                constants = [readout.repulsion[3 * pair + i] for i in range(3)]
+                energy, slope = _repulsion(k, r, constants, plan.repulsion)
                 repulsion += k.where(exists, energy, 0.0)
                 radial = radial + slope
-            slopes = harmonics(plan.degree, *direction)[1][1:]
-            turn = [sum(g * s[a] for g, s in zip(angular, slopes, strict=True)) / r for a in range(3)]
-            along = radial - sum(t * n for t, n in zip(turn, direction, strict=True))
+            gradients = harmonics(plan.degree, direction).gradients[1:]
+            turn = [dot(angular, [gradient[a] for gradient in gradients]) / r for a in range(3)]
+            along = radial - dot(turn, direction)
             for a in range(3):
-                gradients.store(edge + (2 * atom + a) * width, turn[a] + along * direction[a], exists)
-        energies[atom] = offsets[elements[atom]] + readout[atom * k.lanes] + k.sum(repulsion)
+                term.gradients.store(edges.component(atom, edge, a), turn[a] + along * direction[a], exists)
+        offset = readout.offsets[graph.elements[atom]]
+        term.energies[atom] = offset + readout.learned[atom * k.lanes] + k.sum(repulsion)
 
 
 class Edges:
-    def __init__(self, device: Device, network: Network, degree: int, tables: Tables, shares: int) -> None:
-        adjoint = blocks((degree + 1) ** 2, 16) * 16
-        self.tables, order, count = tables, tables.order, len(network.numbers)
-        self.plan = Plan(
+    """The first and the last launch of a model."""
+
+    def __init__(self, device: Device, network: Network, stages: list[FusedStage], order: int) -> None:
+        count = len(network.numbers)
+        degree = max(stage.degree for stage in stages)
+        adjoint = blocks((degree + 1) ** 2, ADJOINT_STEP) * ADJOINT_STEP
+        self.plan = EdgePlan(
             root=network.cutoff**0.5,
             order=order,
             degree=degree,
             fields=2 * order + (degree + 1) ** 2 - 1,
             adjoint=adjoint,
-            adjoints=shares * adjoint,
+            adjoints=adjoint * max(stage.adjoint_shares for stage in stages),
             elements=count,
             repulsion=network.repulsion,
         )
-        self.pairs = device.tensor(network.repulsion.pairs if network.repulsion else [0.0])
+        self._repulsion = device.tensor(network.repulsion.pairs if network.repulsion else [0.0])
         bias = torch.zeros(1, 1) if network.energy.bias is None else network.energy.bias
-        self.offsets = device.tensor(bias[:, 0].expand(count), torch.float64)
+        self._offsets = device.tensor(bias[:, 0].expand(count), torch.float64)
 
-    def _lists(self, graph: Graph) -> tuple:
-        n = graph.neighbours
-        return graph.nodes, graph.elements, n.counts, n.index, n.vectors, n.width
+    def describe(self, workspace: Workspace) -> Call:
+        grids = workspace.tables.grids
+        return workspace.bind(_describe_edges, workspace.graph, workspace.edges, grids, plan=self.plan)
 
-    def describe(self, graph: Graph) -> None:
-        out, tables = (graph.knots, graph.records, graph.adjoints), (self.tables.pieces, self.tables.grids)
-        _describe_edges(graph.atoms, *out, *tables, *self._lists(graph), plan=self.plan)
-
-    def close(self, graph: Graph, readout: torch.Tensor, assembly: Assembly) -> None:
-        args = (assembly.gradients, assembly.energies, readout, self.offsets, graph.adjoints, self.pairs)
-        _close_edges(graph.atoms, *args, *self._lists(graph), plan=self.plan)
+    def close(self, workspace: Workspace, learned: Tensor, term: Contribution[Tensor]) -> Call:
+        readout = Readout(learned, self._offsets, self._repulsion)
+        return workspace.bind(_close_edges, term, readout, workspace.graph, workspace.edges, plan=self.plan)

@@ -1,79 +1,103 @@
 """The gate: out = f(x) on scalars, and out[m] = f(gate) x[m] on the other irreps. Lanes are channels."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from cellsmith.core.kernels.launch import kernel
-from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.potentials.engine import network
-from cellsmith.potentials.engine.layout import Graph, Layout, Plan, node
-from cellsmith.potentials.engine.network import SCALAR, Activation
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
+from cellsmith.potentials.engine.layout import Layout, Plan
+from cellsmith.potentials.engine.network import SCALAR, Activation, Gate
+from cellsmith.potentials.engine.stage import Backward, Call, Workspace, node
 
 
-class Run(NamedTuple):
+class GatedIrrep(NamedTuple):
     activation: Activation
     width: int
     argument: int  # where the activated scalars start in an input row
-    gated: tuple[int, ...]  # empty for scalars
+    gated: tuple[int, ...]  # where each m does; empty for scalars
     out: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GatePlan(Plan):
+    irreps: list[GatedIrrep]
+    size_in: int
+    size_out: int
 
 
 def _activate(k: Trace, activation: Activation, x: Value) -> tuple[Value, Value]:
     """The value and the slope."""
     decay = k.exp(-abs(x) * (2 if activation.name == "tanh" else 1))
-    sign, sigmoid = k.where(x < 0, -1, k.constant(1, x.dtype)), k.where(x < 0, decay, 1) / (1 + decay)
+    sign = k.where(x < 0, -1, k.constant(1, x.dtype))
+    sigmoid = k.where(x < 0, decay, 1) / (1 + decay)
     match activation.name:
         case "silu":
-            value, slope = x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))
+            value = x * sigmoid
+            slope = sigmoid * (1 + x * (1 - sigmoid))
         case "tanh":
-            value, slope = sign * (1 - decay) / (1 + decay), 4 * decay / (1 + decay) ** 2
+            value = sign * (1 - decay) / (1 + decay)
+            slope = 4 * decay / (1 + decay) ** 2
         case "ssp":
-            value, slope = k.maximum(0, x) + k.log(1 + decay) - math.log(2), sigmoid
+            value = k.maximum(0, x) + k.log(1 + decay) - math.log(2)
+            slope = sigmoid
     return activation.gain * value, activation.gain * slope
 
 
-@kernel
-def _gate(k: Trace, out: Pointer, x: Pointer, nodes: Pointer, *, plan: Plan) -> None:
+def _blocks(k: Trace, nodes: Pointer, plan: GatePlan) -> Iterator[tuple[GatedIrrep, Value, Value]]:
+    """Yield each block of channels of this program's atom: its irrep, and its offsets in x and in y."""
     for atom in node(k, nodes):
-        for run in plan.runs:
-            for block in k.range(0, run.width, k.lanes):
-                source, target = (atom * size + block + k.lane for size in (plan.size_in, plan.size_out))
-                value, _ = _activate(k, run.activation, x[source + run.argument])
-                for m, row in enumerate(run.out):
-                    out[target + row] = value * x[source + run.gated[m]] if run.gated else value
+        for irrep in plan.irreps:
+            for block in k.range(0, irrep.width, k.lanes):
+                yield irrep, atom * plan.size_in + block + k.lane, atom * plan.size_out + block + k.lane
 
 
 @kernel
-def _gate_back(k: Trace, dx: Pointer, x: Pointer, gradient: Pointer, nodes: Pointer, *, plan: Plan) -> None:
-    for atom in node(k, nodes):
-        for run in plan.runs:
-            for block in k.range(0, run.width, k.lanes):
-                source, target = (atom * size + block + k.lane for size in (plan.size_in, plan.size_out))
-                value, slope = _activate(k, run.activation, x[source + run.argument])
-                g = [gradient[target + row] for row in run.out]
-                pull: Any = 0 if run.gated else g[0]
-                for m, row in enumerate(run.gated):
-                    pull = pull + g[m] * x[source + row]
-                    dx[source + row] = value * g[m]
-                dx[source + run.argument] = slope * pull
+def _gate(k: Trace, y: Pointer, x: Pointer, nodes: Pointer, *, plan: GatePlan) -> None:
+    for irrep, source, target in _blocks(k, nodes, plan):
+        value, _ = _activate(k, irrep.activation, x[source + irrep.argument])
+        for m, row in enumerate(irrep.out):
+            y[target + row] = value * x[source + irrep.gated[m]] if irrep.gated else value
 
 
-class Gate:
-    def __init__(self, layer: network.Gate, takes: Layout, gives: Layout) -> None:
-        runs: list[Run] = []
+@kernel
+def _gate_back(k: Trace, flow: Backward[Pointer], nodes: Pointer, *, plan: GatePlan) -> None:
+    for irrep, source, target in _blocks(k, nodes, plan):
+        value, slope = _activate(k, irrep.activation, flow.x[source + irrep.argument])
+        dy = [flow.dy[target + row] for row in irrep.out]
+        by_value: Number = 0 if irrep.gated else dy[0]
+        for m, row in enumerate(irrep.gated):
+            by_value = by_value + dy[m] * flow.x[source + row]
+            flow.dx[source + row] = value * dy[m]
+        flow.dx[source + irrep.argument] = slope * by_value
+
+
+class FusedGate:
+    radial = None
+    degree = 0
+    adjoint_shares = 0
+
+    def __init__(self, layer: Gate, takes: Layout, gives: Layout) -> None:
+        irreps = []
+        gates = 0  # runs of them so far, which follow the run of even scalars
         for irrep, width in gives.width.items():
+            gated: tuple[int, ...] = ()
             if irrep[0] == 0:
-                (argument,), gated = takes.components(irrep), tuple[int, ...]()
+                (argument,) = takes.components(irrep)
             else:
-                (argument,) = takes.components(SCALAR, 1 + sum(bool(run.gated) for run in runs))
+                gates += 1
+                (argument,) = takes.components(SCALAR, gates)
                 gated = takes.components(irrep)
-            runs.append(Run(layer.activations[irrep], width, argument, gated, gives.components(irrep)))
-        self.plan = Plan(runs=runs, size_in=takes.size, size_out=gives.size)
+            irreps.append(
+                GatedIrrep(layer.activations[irrep], width, argument, gated, gives.components(irrep))
+            )
+        self.plan = GatePlan(irreps, takes.size, gives.size)
 
-    def forward(self, graph: Graph, out: torch.Tensor, x: torch.Tensor) -> None:
-        _gate(graph.atoms, out, x, graph.nodes, plan=self.plan)
+    def forward(self, workspace: Workspace, y: Tensor, x: Tensor) -> Call:
+        return workspace.bind(_gate, y, x, workspace.graph.nodes, plan=self.plan)
 
-    def backward(self, graph: Graph, dx: torch.Tensor, x: torch.Tensor, gradient: torch.Tensor) -> None:
-        _gate_back(graph.atoms, dx, x, gradient, graph.nodes, plan=self.plan)
+    def backward(self, workspace: Workspace, dx: Tensor, x: Tensor, dy: Tensor) -> Call:
+        return workspace.bind(_gate_back, Backward(dx, x, dy), workspace.graph.nodes, plan=self.plan)

@@ -5,7 +5,7 @@ Operation n reads the buffer ("x", n) and writes ("y", n). The gradient of the e
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,64 +13,71 @@ from ase.data import chemical_symbols
 
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
-from cellsmith.core.kernels.launch import rehearsal
 from cellsmith.potentials.assembly import Assembly
 from cellsmith.potentials.batch import Batch
-from cellsmith.potentials.engine import network as described
-from cellsmith.potentials.engine.contraction import Contraction
-from cellsmith.potentials.engine.convolution import Convolution
+from cellsmith.potentials.engine.contraction import FusedContraction
+from cellsmith.potentials.engine.convolution import FusedConvolution
 from cellsmith.potentials.engine.edges import Edges
-from cellsmith.potentials.engine.gate import Gate
-from cellsmith.potentials.engine.layout import Graph, Layout
+from cellsmith.potentials.engine.gate import FusedGate
+from cellsmith.potentials.engine.layout import Layout
 from cellsmith.potentials.engine.linear import Linear
-from cellsmith.potentials.engine.network import SCALAR, Affine, Network, Operation
+from cellsmith.potentials.engine.network import (
+    SCALAR,
+    Affine,
+    Contraction,
+    Convolution,
+    Gate,
+    Network,
+    Operation,
+)
 from cellsmith.potentials.engine.radial import Tables
+from cellsmith.potentials.engine.stage import Call, FusedStage, Graph, Workspace
 from cellsmith.potentials.neighbours import Neighbours
-from cellsmith.potentials.potential import Term
+from cellsmith.potentials.potential import Description, Term
 from cellsmith.potentials.sums import Additive
 
 Buffer = tuple[str, int]
 ENERGY: Buffer = ("energy", 0)
+OTHER_EDGE_ITEMS = 4  # beside an edge's record and adjoints: its knot and its gradient
 
 
 class Launch(NamedTuple):
-    run: Callable[..., None]
+    bind: Callable[..., Call]  # of a workspace and the buffers
     size: int  # of a row of the buffer it writes
     buffers: tuple[Buffer, ...]  # that one, then those it reads
 
 
-def _stage(layer: Operation, takes: Layout, gives: Layout, device: Device) -> Any:
-    if isinstance(layer, described.Convolution):
-        return Convolution(layer, takes, gives, device)
-    if isinstance(layer, described.Gate):
-        return Gate(layer, takes, gives)
-    assert isinstance(layer, described.Contraction)
-    return Contraction(layer, takes, gives, device)
+def _fuse(layer: Operation, takes: Layout, gives: Layout, device: Device) -> FusedStage:
+    match layer:
+        case Convolution():
+            return FusedConvolution(layer, takes, gives, device)
+        case Contraction():
+            return FusedContraction(layer, takes, gives, device)
+        case Gate():
+            return FusedGate(layer, takes, gives)
+    raise TypeError(f"the engine has no kernels for a {type(layer).__name__}")
 
 
-def _schedule(network: Network, device: Device) -> tuple[list[Launch], list[Any]]:
+def _schedule(network: Network, device: Device) -> tuple[list[Launch], list[FusedStage]]:
     layers = network.operations
     takes = [Layout(layer.takes, device.lanes) for layer in layers]
     gives = [Layout(layer.gives, device.lanes) for layer in layers]
-    stages = [_stage(*parts, device) for parts in zip(layers, takes, gives, strict=True)]
+    stages = [_fuse(layer, takes[n], gives[n], device) for n, layer in enumerate(layers)]
 
     def affine(target: Buffer, layout: Layout, function: Affine) -> Launch:
-        sources = [layers.index(layer) for layer in function.terms]
-        linear = Linear(
-            device, layout, [(gives[n], function.terms[layers[n]]) for n in sources], function.bias
-        )
-        return Launch(linear, layout.size, (target, *(("y", n) for n in sources)))
+        sources = {layers.index(layer): matrices for layer, matrices in function.terms.items()}
+        linear = Linear(device, layout, [(gives[n], own) for n, own in sources.items()], function.bias)
+        return Launch(linear.bind, layout.size, (target, *(("y", n) for n in sources)))
 
     def transpose(n: int) -> Launch:
-        users = {
-            u: layer.input.terms[layers[n]]
-            for u, layer in enumerate(layers)
-            if layers[n] in layer.input.terms
-        }
-        sources = [(takes[u], {irrep: m.mT for irrep, m in terms.items()}) for u, terms in users.items()]
+        users = [u for u, user in enumerate(layers) if layers[n] in user.input.terms]
+        sources = []
+        for u in users:
+            matrices = layers[u].input.terms[layers[n]]
+            sources.append((takes[u], {irrep: matrix.mT for irrep, matrix in matrices.items()}))
         direct = network.energy.terms.get(layers[n], {}).get(SCALAR)
         linear = Linear(device, gives[n], sources, None if direct is None else direct[:, :, 0])
-        return Launch(linear, gives[n].size, (("dy", n), *(("dx", u) for u in users)))
+        return Launch(linear.bind, gives[n].size, (("dy", n), *(("dx", u) for u in users)))
 
     launches = []
     for n, layer in enumerate(layers):
@@ -92,10 +99,12 @@ def _share_memory(launches: list[Launch]) -> tuple[dict[Buffer, int], list[int]]
     for i, launch in enumerate(launches):
         fitting = [store for store in free if launch.size <= sizes[store] < 2 * launch.size]
         if fitting:
-            free.remove(fitting[-1])  # the one freed last is the likeliest to be in the cache
+            store = fitting[-1]  # the one freed last is the likeliest to be in the cache
+            free.remove(store)
         else:
+            store = len(sizes)
             sizes.append(launch.size)
-        stores[launch.buffers[0]] = fitting[-1] if fitting else len(sizes) - 1
+        stores[launch.buffers[0]] = store
         free += [stores[buffer] for buffer in launch.buffers if last[buffer] == i and buffer != ENERGY]
     return stores, sizes
 
@@ -107,35 +116,30 @@ class Model(Additive, Term):
     depend on the machine.
     """
 
+    cutoff: float
     learned = True
 
     def __init__(
-        self, network: Network, device: Device, identity: dict[str, Any], rebuild: Callable[[Device], "Model"]
+        self, network: Network, device: Device, identity: dict[str, str], rebuild: Callable[[Device], "Model"]
     ) -> None:
-        self._twin: Model | None = None
+        self.name = identity["model"]
+        self.head = identity.get("head")
+        self.device = device
+        self.cutoff = network.cutoff
+        self.numbers = network.numbers
+        self._identity = identity
         self._rebuild = rebuild
-        self.device, self.cutoff, self.numbers = device, network.cutoff, network.numbers
-        self.name, self._identity = identity["model"], identity
+        self._twin: Model | None = None
         self._launches, stages = _schedule(network, device)
-        self._rehearsed = not device.triton  # a CPU compiles one kernel at a time
         self._stores, self._sizes = _share_memory(self._launches)
-        tabulated = [stage for stage in stages if getattr(stage, "radial", None)]
-        self._tables = Tables(device, network, [stage.radial for stage in tabulated])
-        convolutions = [stage for stage in stages if isinstance(stage, Convolution)]
-        degree = max(stage.plan.degree for stage in convolutions)
-        shares = max(stage.backward_shares for stage in convolutions)
-        self._edges = Edges(device, network, degree, self._tables, shares)
-        for stage, table in zip(tabulated, self._tables.tables, strict=True):
-            stage.table = table
-        for stage in stages:
-            stage.edges = self._edges.plan
+        self._tables = Tables(device, network, [stage.radial for stage in stages if stage.radial is not None])
+        self._edges = Edges(device, network, stages, self._tables.order)
         self._elements = np.full(len(chemical_symbols), -1)
         self._elements[network.numbers] = range(len(network.numbers))
         self._device_elements = device.tensor(self._elements.clip(0), torch.int32)
+        plan = self._edges.plan
         self.bytes_per_atom = sum(self._sizes) * device.dtype.itemsize
-        self.bytes_per_edge = (
-            self._edges.plan.fields + self._edges.plan.adjoints + 4
-        ) * device.dtype.itemsize
+        self.bytes_per_edge = (plan.fields + plan.adjoints + OTHER_EDGE_ITEMS) * device.dtype.itemsize
 
     def __repr__(self) -> str:
         return f"<cellsmith model {self.name}, {self.device.precision} precision, on {self.device.where}>"
@@ -150,45 +154,48 @@ class Model(Additive, Term):
     def __copy__(self) -> "Model":
         return self
 
-    def __deepcopy__(self, memo: dict) -> "Model":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Model":
         return self
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         return dict(self._identity)
 
     def admit(self, numbers: np.ndarray) -> None:
         present = np.flatnonzero(np.bincount(numbers))
-        if (elements := self._elements[present]).min() < 0:
+        elements = self._elements[present]
+        if elements.min() < 0:
             missing = ", ".join(chemical_symbols[z] for z in present[elements < 0])
             raise InputError(f"the model {self.name} lacks the element {missing}")
         self._tables.fill(elements)
 
-    def bind(self, batch: Batch, neighbours: Neighbours) -> Callable[[], None]:
-        zeros, atoms, width, plan = self.device.zeros, batch.atoms, neighbours.width, self._edges.plan
-        graph = Graph(
-            neighbours,
+    def _graph(self, atoms: int, width: int) -> Graph[torch.Tensor]:
+        zeros = self.device.zeros
+        return Graph(
             nodes=zeros(1 + atoms, dtype=torch.int64),
             elements=zeros(atoms, dtype=torch.int32),
             knots=zeros(atoms, width, dtype=torch.int32),
-            records=zeros(atoms, width, plan.fields),
-            adjoints=zeros(atoms, width, plan.adjoints),
+            records=zeros(atoms, width, self._edges.plan.fields),
+            adjoints=zeros(atoms, width, self._edges.plan.adjoints),
         )
-        assembly, stores = Assembly(batch, neighbours), [zeros(atoms, size) for size in self._sizes]
-        calls = [(launch.run, [stores[self._stores[b]] for b in launch.buffers]) for launch in self._launches]
+
+    def bind(self, batch: Batch, neighbours: Neighbours) -> Call:
+        """Binding prepares every kernel before the first is launched, so a GPU's compile side by side."""
+        graph = self._graph(batch.atoms, neighbours.width)
+        workspace = Workspace(graph, neighbours.edges, self._edges.plan, self._tables)
+        assembly = Assembly(batch, neighbours)
+        stores = [self.device.zeros(batch.atoms, size) for size in self._sizes]
+        calls = [self._edges.describe(workspace)]
+        for launch in self._launches:
+            calls.append(launch.bind(workspace, *(stores[self._stores[buffer]] for buffer in launch.buffers)))
+        calls.append(self._edges.close(workspace, stores[self._stores[ENERGY]], assembly.term))
+        calls.append(assembly)
 
         def call() -> None:
             active = batch.active[batch.slot]
             order = torch.argsort(active.to(torch.uint8), descending=True, stable=True)
             torch.cat([active.sum(0, keepdim=True), order], out=graph.nodes)
             torch.index_select(self._device_elements, 0, batch.numbers, out=graph.elements)
-            self._edges.describe(graph)
-            for run, buffers in calls:
-                run(graph, *buffers)
-            self._edges.close(graph, stores[self._stores[ENERGY]], assembly)
-            assembly()
+            for bound in calls:
+                bound()
 
-        if not self._rehearsed:
-            with rehearsal():
-                call()
-            self._rehearsed = True
         return call

@@ -9,15 +9,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from cellsmith.core.kernels.trace import Value
 
 Irrep = tuple[int, int]  # degree l and parity
 Space = dict[Irrep, tuple[int, ...]]  # the channels of each irrep, in runs that an operation treats alike
 Matrices = dict[Irrep, Tensor]  # [1 or elements, channels in, channels out]
 RadialFunction = Callable[[Tensor, float], Tensor]  # distances [n], the pair's length scale -> [n, width]
 SCALAR: Irrep = (0, 1)
+Distance = TypeVar("Distance", Tensor, Value)  # on the host, or in a kernel
+
+
+def polynomial_envelope(x: Distance, p: int) -> Distance:
+    """Falls from 1 at x = 0 to 0 at x = 1, where its first two derivatives vanish too."""
+    return 1 - x**p * (1 + p * (1 - x) + p * (p + 1) / 2 * (1 - x) ** 2)
 
 
 @dataclass(frozen=True)
@@ -27,10 +36,9 @@ class Affine:
 
     def then(self, matrices: Matrices, bias: Tensor | None = None) -> Affine:
         """This function, followed by a linear layer."""
-        terms = {
-            source: {irrep: m @ matrices[irrep] for irrep, m in own.items() if irrep in matrices}
-            for source, own in self.terms.items()
-        }
+        terms = {}
+        for source, own in self.terms.items():
+            terms[source] = {irrep: m @ matrices[irrep] for irrep, m in own.items() if irrep in matrices}
         carried = None if self.bias is None else (self.bias[:, None] @ matrices[SCALAR])[:, 0]
         return Affine(terms, carried) + Affine({}, bias)
 
