@@ -78,9 +78,9 @@ class EdgeLists(NamedTuple, Generic[Array, Count]):
         """Walk an atom's edges, a lane each. Yield their numbers, and which lanes exist."""
         return span(k, atom * self.width, self.counts[atom])
 
-    def each(self: "EdgeLists[Any, Any]", k: Trace, atom: Value, overlap: int = 1) -> Iterator[Value]:
+    def each(self: "EdgeLists[Any, Any]", k: Trace, atom: Value) -> Iterator[Value]:
         """Walk an atom's edges one at a time."""
-        return k.range(atom * self.width, atom * self.width + self.counts[atom], overlap=overlap)
+        return k.range(atom * self.width, atom * self.width + self.counts[atom])
 
     def component(self: "EdgeLists[Any, Any]", atom: Value, edge: Value, axis: int) -> Value:
         """Where a component of one of this atom's edges lies in an array shaped like `vectors`."""
