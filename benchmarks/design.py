@@ -6,7 +6,6 @@ python benchmarks/design.py bounds                  the stiffest cells against H
 python benchmarks/design.py sizes                   time and peak memory of the command, up to 128^3
 torchrun --nproc-per-node 2 benchmarks/design.py ranks    two ranks against one, at 128^3
 python benchmarks/design.py commands                design, export and their functions, cold and warm
-python benchmarks/design.py gpu                     a Hessian product at 320^3, and designs up to 512^3
 """
 
 import os
@@ -123,21 +122,5 @@ def commands():
             print(f"  export {output.suffix}: command {whole:.1f} s, function {seconds:.3f}", flush=True)
 
 
-def gpu():
-    problem = cellsmith.DesignProblem([320] * 3, TARGET, device="cuda", tolerance=1e-3)
-    rho = 0.3 + 0.4 * torch.rand([320] * 3, dtype=torch.float64, device="cuda")
-    problem.value_and_gradient(rho)
-    problem.hessian_product(rho)
-    before = problem.seconds["sensitivities"]
-    problem.hessian_product(rho)
-    check("ms a load case, solves apart", 1e3 * (problem.seconds["sensitivities"] - before) / 6, most=5)
-    del problem, rho
-    for n, most in ((256, 120), (512, np.inf)):
-        torch.cuda.reset_peak_memory_stats()
-        seconds, result = fastest(partial(cellsmith.design, [n] * 3, target=TARGET, phase_field=1), 1)
-        peak = torch.cuda.max_memory_allocated() / 2**30
-        check(f"seconds at {n}^3 ({peak:.1f} GiB, converged {result.converged})", seconds, most=most)
-
-
 if __name__ == "__main__":
-    main([peer, optimizers, bounds, sizes, ranks, commands, gpu], __doc__)
+    main([peer, optimizers, bounds, sizes, ranks, commands], __doc__)

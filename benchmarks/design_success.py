@@ -11,6 +11,7 @@ import time
 import warnings
 
 import numpy as np
+from measuring import check, conclude
 from scipy import ndimage
 
 import cellsmith
@@ -72,7 +73,10 @@ def main(dimensions="23", first_seed="0", seeds="3"):
         name = target if isinstance(target, str) else f"{len(target)} x {len(target)} tensor"
         print(f"{'x'.join(map(str, grid)):<9} {name:<15}", *reports, flush=True)
     print(f"{sum(met)} of {len(met)} runs within 1%; {false} false successes; seconds are CPU time")
+    check("share within 1%", np.mean(met), least=0.9)
+    check("false successes", false, most=0)
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    conclude()

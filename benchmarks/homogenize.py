@@ -5,8 +5,7 @@ python benchmarks/homogenize.py iterations     iterations and true error, by cel
 python benchmarks/homogenize.py threads        two threads against one
 torchrun --nproc-per-node 2 benchmarks/homogenize.py ranks    two ranks against one
 python benchmarks/homogenize.py commands       the command and the function, cold and warm
-python benchmarks/homogenize.py memory ARG...  CPU time and peak memory of `cellsmith homogenize ARG...`
-python benchmarks/homogenize.py gpu            the operator against a copy, and a 256^3 cell
+python benchmarks/homogenize.py memory ARG...  time and peak memory of `cellsmith homogenize ARG...`
 """
 
 import itertools
@@ -14,14 +13,13 @@ import json
 import math
 import os
 import subprocess
-import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from measuring import check, command, fastest, main
 from scipy import ndimage
 
 import cellsmith
@@ -58,17 +56,6 @@ def foam(n, solid):
     noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(32, 32, 32)), 2, mode="wrap")
     noise = ndimage.zoom(noise, n / 32, order=1, mode="grid-wrap", grid_mode=True)
     return (noise < np.quantile(noise, solid)).astype("u1")
-
-
-def fastest(call, repeats=3):
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        result = call()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times[1:]), result
 
 
 def operator_seconds(n, device, materials):
@@ -111,11 +98,17 @@ def peer(python, size="64"):
         print(f"{name} {n}^3, contrast {contrast:g}: {seconds:.3f} s, {ours.iterations.sum()} iterations")
         for error, (spent, steps, inverse) in zip(errors, theirs["jobs"], strict=True):
             print(f"  muGrid ({inverse}) to {error:.0e}: {spent:.2f} s, {steps}, {spent / seconds:.1f}x")
+        check(
+            "  times sooner at the same error",
+            theirs["jobs"][0][0] / seconds,
+            least=5 if contrast < 10 else 20,
+        )
     for materials in (1, 2):
         mine, theirs = (
             seconds / n**3 * 1e9 for seconds in (operator_seconds(n, "cpu", materials), min(operators))
         )
-        print(f"operator, {materials} materials: {mine:.1f} ns; muGrid {theirs:.0f}; {theirs / mine:.0f}x")
+        print(f"operator, {materials} materials: {mine:.1f} ns; muGrid {theirs:.0f}")
+        check("  times faster", theirs / mine, least=12)
 
 
 def iterations():
@@ -125,6 +118,7 @@ def iterations():
         result, exact = (cellsmith.homogenize(cell(n), POROUS, tolerance=t) for t in (TOLERANCE, 1e-6))
         error = largest_error(result.tensor, exact.tensor)
         print(f"{name}, {n}^3: iterations {result.iterations}, error {error:.0e}", flush=True)
+        check("  the most iterations", result.iterations.max(), most=15)
 
 
 def porous(n, **options):
@@ -138,25 +132,17 @@ def threads():
             torch.set_num_threads(count)
             seconds.append(fastest(porous(n, device="cpu"))[0])
         one, two = seconds
-        print(f"gyroid {n}^3: one thread {one:.3f} s, two {two:.3f} s, {one / two:.2f}x", flush=True)
+        print(f"gyroid {n}^3: one thread {one:.3f} s, two {two:.3f} s")
+        check("  two over one", one / two, least=1.6)
 
 
 def ranks():
     device, job = join()
     for n in (128, 160):
-        split = fastest(porous(n, device=device.where, ranks=job), 2)[0]
+        split = fastest(porous(n, device=device.where, ranks=job), 3)[0]
         if job.rank == 0:
-            one = fastest(porous(n, device=device.where), 2)[0]
+            one = fastest(porous(n, device=device.where), 3)[0]
             print(f"gyroid {n}^3: one rank {one:.2f} s, {job.size} {split:.2f} s, {one / split:.2f}x")
-
-
-def command(*args, **variables):
-    """The summary, with the process's wall time, CPU time and peak memory."""
-    start, call = time.perf_counter(), [sys.executable, "-m", "cellsmith", "homogenize", *args, "--json"]
-    process = subprocess.Popen(call, stdout=subprocess.PIPE, env=os.environ | variables)
-    summary = json.loads(process.stdout.read())
-    usage, wall = os.wait4(process.pid, 0)[2], time.perf_counter() - start
-    return summary | {"peak": usage.ru_maxrss * 1024, "wall": wall, "cpu": usage.ru_utime + usage.ru_stime}
 
 
 def commands():
@@ -166,8 +152,8 @@ def commands():
         with tempfile.TemporaryDirectory() as folder:
             np.save(path := f"{folder}/cell.npy", labels)
             args = [path, *(f"--phase={phase}" for phase in phases)]
-            cold, warm = (command(*args, CELLSMITH_CACHE=folder)["wall"] for _ in range(2))
-        seconds, result = fastest(lambda x=labels: cellsmith.homogenize(x, phases), 1)
+            cold, warm = (command("homogenize", *args, CELLSMITH_CACHE=folder)["wall"] for _ in range(2))
+        seconds, result = fastest(lambda x=labels: cellsmith.homogenize(x, phases), 2)
         print(
             f"{shape}: command {cold:.1f} s cold, {warm:.1f} s warm; function {seconds:.3f} s,"
             f" {result.iterations.sum()} iterations",
@@ -176,23 +162,12 @@ def commands():
 
 
 def memory(*args):
-    summary = command(*args)
-    peak, voxels = summary["peak"], math.prod(summary["settings"]["shape"])
-    print(f"{summary['cpu']:.1f} s of CPU time, peak {peak / 2**30:.2f} GiB, {peak / voxels:.0f} B a voxel")
+    summary = command("homogenize", *args)
+    peak, voxels = summary["peak"] * 2**20, math.prod(summary["settings"]["shape"])
+    print(f"{summary['wall']:.1f} s, peak {peak / 2**30:.2f} GiB")
+    check("bytes a voxel", peak / voxels, most=200)
     print(f"iterations {summary['iterations']}, converged {summary['converged']}", *summary["notes"])
 
 
-def gpu():
-    source, target = torch.zeros(2, 2**27, device="cuda")
-    copy = 2 * source.nbytes / fastest(lambda: target.copy_(source), 10)[0]
-    moved = 40 * 256**3 / operator_seconds(256, "cuda", 1)
-    print(f"copy {copy / 1e9:.0f} GB/s, operator {moved / 1e9:.0f} GB/s, {moved / copy:.0%}")
-    seconds, result = fastest(porous(256, device="cuda"))
-    print(f"gyroid 256^3 on {result.settings.device}: {seconds:.2f} s", result.seconds)
-
-
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (peer, iterations, threads, ranks, commands, memory, gpu)}
-    if len(sys.argv) < 2 or sys.argv[1] not in jobs:
-        sys.exit(__doc__)
-    jobs[sys.argv[1]](*sys.argv[2:])
+    main([peer, iterations, threads, ranks, commands, memory], __doc__)

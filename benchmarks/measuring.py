@@ -1,4 +1,4 @@
-"""What the benchmarks of relaxation and design share."""
+"""What the benchmarks share. One that misses a target exits with 1."""
 
 import json
 import os
@@ -13,6 +13,7 @@ import ase.io
 import numpy as np
 
 SCRATCH = tempfile.TemporaryDirectory()
+MISSED = []
 
 
 def scratch(name):
@@ -57,6 +58,12 @@ def command(*args, launcher=(), **env):
     return json.loads(text) | {"wall": wall, "peak": peak}
 
 
+def working(summary):
+    """A command's seconds without its start."""
+    starting = ("start-up and other", "loading the model")
+    return sum(seconds for stage, seconds in summary["stages"].items() if stage not in starting)
+
+
 def peer(python, function, **arguments):
     call = [python, Path(__file__).with_name("relax_peers.py"), function, json.dumps(arguments)]
     done = subprocess.run(call, capture_output=True, text=True)
@@ -88,7 +95,14 @@ def compare_energies(ours, theirs):
 
 def check(name, value, least=-np.inf, most=np.inf):
     target = f"at least {least:g}" if least > -np.inf else f"at most {most:g}"
-    print(f"{'met   ' if least <= value <= most else 'MISSED'} {name}: {value:.4g} ({target})", flush=True)
+    met = least <= value <= most
+    print(f"{'met   ' if met else 'MISSED'} {name}: {value:.4g} ({target})", flush=True)
+    if not met:
+        MISSED.append(name)
+
+
+def conclude():
+    sys.exit(1 if MISSED else 0)
 
 
 def main(functions, usage):
@@ -97,3 +111,4 @@ def main(functions, usage):
     if len(sys.argv) < 2 or sys.argv[1] not in by_name:
         sys.exit(usage)
     by_name[sys.argv[1]](*sys.argv[2:])
+    conclude()

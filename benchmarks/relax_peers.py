@@ -54,7 +54,17 @@ def torchsim(path, model, device, optimizers, fmax, steps):
     sizes = (20, 40, 80, 160) if device == "cpu" else (500, 2000, 8000)
     size = max(min(sizes, key=cost), *map(len, structures))
     converged, runs = ts.generate_force_convergence_fn(fmax, include_cell_forces=True), {}
-    evaluated = []
+    evaluated, listing = [], []
+    neighbours = network.neighbor_list_fn
+
+    def timed_list(*args, **options):
+        if device != "cpu":
+            torch.cuda.synchronize()
+        seconds, result = timed(partial(neighbours, *args, **options))
+        listing.append(seconds)
+        return result
+
+    network.neighbor_list_fn = timed_list
     network.register_forward_hook(lambda _, __, out: evaluated.append(len(out["forces"])))
     for name in optimizers:
         options = {"optimizer": ts.Optimizer[name], "cell_filter": ts.CellFilter.frechet, "max_steps": steps}
@@ -62,8 +72,10 @@ def torchsim(path, model, device, optimizers, fmax, steps):
         options |= {"convergence_fn": converged, "steps_between_swaps": 1, "autobatcher": batcher}
         ts.optimize(structures[:3], network, **options | {"max_steps": 3, "autobatcher": False})  # compiles
         evaluated.clear()
+        listing.clear()
         seconds, state = timed(lambda options=options: ts.optimize(structures, network, **options))
         runs[name] = {"seconds": seconds, "energies": state.energy.tolist(), "atom_calls": sum(evaluated)}
+        runs[name]["list_seconds"] = sum(listing)
         runs[name]["converged"] = int(converged(state, state.energy).sum())
     return {"version": version("torch-sim-atomistic"), "batch": size, "runs": runs}
 
