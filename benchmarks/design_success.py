@@ -44,7 +44,7 @@ TARGETS = [
 
 
 def true_miss(result):
-    phases = {0: "void", 1: result.settings["solid"]}
+    phases = {0: "void", 1: result.settings.solid}
     tensor = cellsmith.homogenize(result.solid, phases, precision="double", tolerance=1e-7).tensor
     rows = np.where(np.arange(len(tensor)) < result.solid.ndim, 1, 2**0.5)
     mandel = np.outer(rows, rows)

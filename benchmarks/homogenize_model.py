@@ -20,13 +20,12 @@ from cellsmith.core.device import choose_device
 from cellsmith.core.kernels import launch as kernels
 from cellsmith.core.kernels.trace import Trace
 from cellsmith.core.ranks import Ranks
-from cellsmith.topology import plan
-from cellsmith.topology.optimizers.model import Model
-from cellsmith.topology.optimizers.outer import MODEL_STEPS
+from cellsmith.topology.inputs.options import DesignOptions
+from cellsmith.topology.optimizers.linearized import MODEL_STEPS
+from cellsmith.topology.optimizers.model import ProximalModel
 from cellsmith.topology.problem import problem
-from cellsmith.topology.problem.goals import goal_of
 from cellsmith.topology.problem.slabs import new_field
-from cellsmith.topology.settings import Settings
+from cellsmith.topology.recipes import recipe_for
 from cellsmith.voxels.solver.grid import Tiling
 from cellsmith.voxels.solver.operator import Fused
 
@@ -102,12 +101,13 @@ def seconds(counted, gpus):
 
 def main(size, gpus, phase_field=None):
     kernels.kernel._build, problem.MOST_ITERATIONS = counted_kernel, ITERATIONS  # no solve ever converges
-    settings = Settings.of((size,) * 3, target={"K": 0.1, "G": 0.05}, phase_field=phase_field)
-    stage, device = plan.stages(settings, 0, False)[-1], choose_device("cpu")
-    grid = plan.grid_of(settings, stage.shape, device, CountedRanks(0, gpus))
-    job = problem.Problem(grid, plan.formulation(settings, goal_of(settings, device), stage))
+    options = DesignOptions((size,) * 3, target={"K": 0.1, "G": 0.05}, phase_field=phase_field)
+    recipe = recipe_for(options.checked())
+    job = recipe.problem(recipe.stages(0, started=False)[-1], choose_device("cpu"), CountedRanks(0, gpus))
+    grid = job.grid
     x = new_field(grid)
-    model, solver = Model(job, x), job.solvers[0]
+    model = ProximalModel(job, x)
+    solver = job.solvers[0]
     parts = {
         "one CG iteration": count(solver.loop.step),
         "solves and sensitivities": count(lambda: job.evaluate(x, 1e-3), lambda: job.linearize(x)),

@@ -15,7 +15,8 @@ from support import ROOT, command, data
 from support.structures import attached
 
 import cellsmith
-from cellsmith.topology.problem.targets import parse_material, read_crystal
+from cellsmith.topology.inputs.crystals import read_crystal
+from cellsmith.voxels.physics.phases import parse_material
 
 pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
 

@@ -112,7 +112,7 @@ def test_pipes_are_read():
     ("module", "function", "typed", "changed"),
     [
         (homogenize, "homogenize", f"homogenize cell.npy {PHASES} -o a.json", "cell.npy"),
-        (job, "design", f"{DESIGN} --target target.txt -o a.nc", "target.txt"),
+        (job, "run_design", f"{DESIGN} --target target.txt -o a.nc", "target.txt"),
     ],
 )
 def test_an_input_that_changes_is_an_error(module, function, typed, changed):

@@ -58,8 +58,8 @@ def test_design_homogenize_and_export_agree(tmp_path):
 def test_options_as_people_type_them(typed, tmp_path):
     run(f"design {typed} --phase-field 1 --max-evaluations 2 -o", tmp_path / "c.nc")
     settings = Design.load(tmp_path / "c.nc").settings
-    assert (settings["grid"], settings["symmetry"]) == ([12, 10], "mirror")
-    np.testing.assert_allclose(settings["target"][0], [0.15, 0.05, 0])
+    assert (settings.grid, settings.symmetry) == ((12, 10), "mirror")
+    np.testing.assert_allclose(settings.target[0], [0.15, 0.05, 0])
 
 
 def test_a_miss_is_written_and_exits_with_1(tmp_path):
@@ -70,7 +70,7 @@ def test_a_miss_is_written_and_exits_with_1(tmp_path):
 
 def test_a_stored_design_of_format_1_opens():
     stored = Design.load(SAMPLES / "design-1.nc")
-    again = homogenize(stored.solid, {0: "void", 1: stored.settings["solid"]}, plane="stress")
+    again = homogenize(stored.solid, {0: "void", 1: stored.settings.solid}, plane="stress")
     np.testing.assert_allclose(stored.stiffness, again.stiffness, atol=1e-3)
     assert stored.converged and stored.constants["E_x"] == pytest.approx(20, rel=0.01)
 

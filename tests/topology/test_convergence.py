@@ -4,22 +4,18 @@ is beyond single precision, so the solver is never replaced."""
 import numpy as np
 import pytest
 import torch
+from support.designs import finishing_problem, stage_problem
 
 from cellsmith import DesignProblem, design
-from cellsmith.core.device import choose_device
-from cellsmith.topology import plan
 from cellsmith.topology.design import MissedTarget
 from cellsmith.topology.making import finishing
-from cellsmith.topology.making.finishing import Finisher, binary
+from cellsmith.topology.making.finishing import Finisher
 from cellsmith.topology.making.shapes import Ball
 from cellsmith.topology.optimizers import newton
+from cellsmith.topology.optimizers.linearized import Linearized
 from cellsmith.topology.optimizers.newton import Newton
-from cellsmith.topology.optimizers.outer import Linearized
-from cellsmith.topology.problem.goals import goal_of
-from cellsmith.topology.problem.problem import QUICK_ITERATIONS, Problem
-from cellsmith.topology.settings import Settings
+from cellsmith.topology.problem.problem import QUICK_ITERATIONS
 from cellsmith.voxels.homogenize import NotConverged, homogenize
-from cellsmith.voxels.solver.grid import ALONE
 
 pytestmark = pytest.mark.filterwarnings("error::cellsmith.voxels.homogenize.NotConverged")
 
@@ -28,13 +24,6 @@ NOISE = np.random.default_rng(0).random(GRID)
 HINGED = 1.0 * (NOISE > 0.55)
 OPTIONS = {"target": "K=0.1,G=0.05", "phase_field": 1e-3, "density": "element"}
 RUBBER = {"target": "K=10,G=0.1", "solid": "E=1,nu=0.4999"}
-
-
-def problem_of(options, adapt=lambda formulation: formulation):
-    settings = Settings.of(GRID, **options)
-    device = choose_device("cpu")
-    formulation = plan.formulation(settings, goal_of(settings, device), plan.stages(settings, 0, True)[-1])
-    return Problem(plan.grid_of(settings, GRID, device, ALONE), adapt(formulation))
 
 
 def test_the_users_own_calls_warn_at_their_line():
@@ -77,7 +66,7 @@ def test_a_trial_point_that_is_not_solved_is_rejected(kind):
             self.value = 1e9  # any value would seem a gain
             return torch.tensor(HINGED), 1e-12  # so small a gain asks for the tightest solve
 
-    optimizer = Reckless(problem_of(OPTIONS), torch.tensor(NOISE))
+    optimizer = Reckless(stage_problem(GRID, **OPTIONS), torch.tensor(NOISE))
     optimizer.start()
     assert not optimizer.step()
     assert optimizer.solved and (optimizer.x.numpy() == NOISE).all()
@@ -85,7 +74,7 @@ def test_a_trial_point_that_is_not_solved_is_rejected(kind):
 
 def test_newton_warns_of_a_product_that_is_not_solved(monkeypatch):
     monkeypatch.setattr(newton, "PRODUCT_TOLERANCE", 1e-14)  # beyond single precision
-    optimizer = Newton(problem_of(OPTIONS), torch.tensor(HINGED))
+    optimizer = Newton(stage_problem(GRID, **OPTIONS), torch.tensor(HINGED))
     optimizer.start()
     with pytest.raises(NotConverged, match="inexact Hessian"):
         optimizer.propose()
@@ -95,7 +84,7 @@ def test_flips_that_are_not_solved_are_rejected(monkeypatch):
     monkeypatch.setattr(finishing, "TOLERANCE", 1e-18)  # beyond single precision
     holed = np.hypot(*(np.indices(GRID) - 23.5)) > 12
     with pytest.warns(NotConverged, match="flips"):
-        finisher = Finisher(problem_of({"target": "K=0.1,G=0.05"}, binary), "none", Ball(2, [1, 1]), holed, 0)
+        finisher = Finisher(finishing_problem(GRID, target="K=0.1,G=0.05"), Ball(2, [1, 1]), holed, 0)
     before = finisher.solid
     finisher.value = 1e300  # any value would seem a gain
     assert not finisher.step() and finisher.solid is before

@@ -7,15 +7,10 @@ import pytest
 import torch
 from support import needs_gpu
 from support.assembled import Assembled, hooke
+from support.designs import stage_problem
 
 from cellsmith import DesignProblem, InputError
-from cellsmith.core.device import choose_device
-from cellsmith.topology import plan
-from cellsmith.topology.problem.goals import goal_of
-from cellsmith.topology.problem.problem import Problem
 from cellsmith.topology.problem.slabs import new_field
-from cellsmith.topology.settings import Settings
-from cellsmith.voxels.solver.grid import ALONE
 
 GRIDS = {2: ((7, 19), (1.0, 0.7)), 3: ((4, 3, 5), (1.0, 1.5, 0.8))}
 TARGETS = {"stiffness": "K=0.1,G=0.05", "conductivity": "k=0.3"}
@@ -117,10 +112,8 @@ def test_single_precision_agrees_with_double(dimension, density, physics):
     ],
 )
 def test_derivatives_through_the_filter_and_both_projections(goal):
-    settings, device = Settings.of((12, 10), **goal), choose_device("cpu", "double")
-    formulation = plan.formulation(settings, goal_of(settings, device), plan.stages(settings, 0, False)[1])
-    grid = plan.grid_of(settings, settings.grid, device, ALONE)
-    problem = Problem(grid, formulation)
+    problem = stage_problem((12, 10), stage=1, precision="double", **goal)
+    grid = problem.grid
     x, v = (problem.symmetry.average(torch.from_numpy(field)) for field in fields(grid.shape)[:2])
 
     def at(point):
@@ -148,16 +141,16 @@ def test_derivatives_through_the_filter_and_both_projections(goal):
 )
 @pytest.mark.parametrize("density", ["nodal", "element"])
 def test_symmetry_gives_the_same_with_fewer_solves(shape, physics, symmetry, solves, density):
-    device, results, x = choose_device("cpu", "double"), [], torch.from_numpy(fields(shape)[0])
+    options = {"target": TARGETS[physics], "phase_field": 1, "density": density, "precision": "double"}
+    x = torch.from_numpy(fields(shape)[0])
+    results = []
     for kind in (symmetry, "none"):
-        settings = Settings.of(shape, target=TARGETS[physics], phase_field=1, density=density, symmetry=kind)
-        grid, stage = plan.grid_of(settings, shape, device, ALONE), plan.stages(settings, 0, True)[0]
-        problem = Problem(grid, plan.formulation(settings, goal_of(settings, device), stage))
+        problem = stage_problem(shape, symmetry=kind, **options)
         problem.evaluate(problem.symmetry.average(x), 1e-16)
         problem.linearize(x)
-        results.append((len(problem.symmetry.solved), problem.base, problem.energies))
+        results.append((len(problem.symmetry.solved), problem.base, problem.jacobian.energies))
     (few, *saving), (many, *plain) = results
-    assert (few, many) == (solves, settings.physics.cases)
+    assert (few, many) == (solves, problem.physics.cases)
     for found, expected in zip(saving, plain, strict=True):
         assert_near(found, expected, 1e-6)
 

@@ -7,25 +7,22 @@ import torch
 from scipy import ndimage
 from support import ROOT, data
 from support.assembled import Assembled, hooke
+from support.designs import finishing_problem
 
 from cellsmith import Design, DesignProblem, InputError, design, homogenize
-from cellsmith.core.device import choose_device
-from cellsmith.topology import plan
 from cellsmith.topology.design import MissedTarget
-from cellsmith.topology.making.finishing import Finisher, binary
-from cellsmith.topology.making.shapes import Ball, cavities, hinges, sound
-from cellsmith.topology.problem.goals import goal_of
-from cellsmith.topology.problem.problem import Problem
-from cellsmith.topology.settings import Settings
-from cellsmith.voxels.solver.grid import ALONE
+from cellsmith.topology.making.finishing import Finisher
+from cellsmith.topology.making.shapes import Ball, cavities, hinges, manufacturable
 
 TARGET = "K=0.1,G=0.05"
 pytestmark = pytest.mark.filterwarnings("error::cellsmith.topology.design.MissedTarget")
 
 
-def true_miss(result):
+def true_error(result):
     """By a direct solve in 2D, and by a tight one in double precision in 3D."""
-    solid, material, spacing = result.solid, result.settings["solid"], result.settings["spacing"]
+    solid = result.solid
+    material = result.settings.solid.stored()
+    spacing = result.settings.spacing
     if solid.ndim == 2:
         one = hooke(2, material["E"], material["nu"]) if "E" in material else material["k"] * np.eye(2)
         tensor = Assembled(solid[..., None, None] * one, spacing, "E" in material).tensor()
@@ -98,7 +95,7 @@ def test_a_large_grid_starts_from_a_coarser_one_unless_a_start_is_given():
 def test_the_cell_is_on_target_and_can_be_made(grid, options):
     result = design(grid, **options)
     assert result.converged and result.solid.dtype == bool and result.solid.shape == grid
-    assert true_miss(result) <= 0.01 and result.miss == pytest.approx(true_miss(result), abs=1e-4)
+    assert true_error(result) <= 0.01 and result.miss == pytest.approx(true_error(result), abs=1e-4)
     assert (
         result.solid.mean() == result.volume == pytest.approx(options.get("volume", result.volume), rel=0.01)
     )
@@ -114,7 +111,7 @@ def test_symmetry_is_exact_in_the_voxels(grid, symmetry):
     solid = result.solid
     assert all((solid == np.flip(solid, axis)).all() for axis in range(solid.ndim))
     assert symmetry == "mirror" or all((solid == solid.swapaxes(0, a)).all() for a in range(solid.ndim))
-    assert true_miss(result) <= 0.01
+    assert true_error(result) <= 0.01
 
 
 def test_the_stiffest_cell_nears_the_published_bound():
@@ -164,7 +161,7 @@ def test_a_miss_is_never_a_success():
     with pytest.warns(MissedTarget, match="misses its target by"):
         result = design((16, 16), target="E=0.08,nu=-0.7", attempts=2)
     assert not result.converged and result.counts["attempts"] == 2 and "MISSED" in str(result)
-    assert result.miss == pytest.approx(true_miss(result), rel=1e-3) and result.miss > 0.01
+    assert result.miss == pytest.approx(true_error(result), rel=1e-3) and result.miss > 0.01
 
 
 def test_a_seed_fixes_the_result():
@@ -213,12 +210,12 @@ def test_a_bad_start_is_named(start, cause):
 
 @pytest.mark.parametrize("shape", [(40, 36), (18, 16, 20)])
 @pytest.mark.parametrize("feature", [2, 3])
-def test_the_sound_part_of_any_cell_can_be_made(shape, feature):
+def test_the_manufacturable_part_of_any_cell_can_be_made(shape, feature):
     joined_ones = 0
     for seed in range(6):
         noise = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 1.8, mode="wrap")
         cell = noise < np.quantile(noise, 0.72)
-        solid, joined = sound(cell, Ball(feature, [1] * len(shape)))
+        solid, joined = manufacturable(cell, Ball(feature, [1] * len(shape)))
         assert not (solid & ~cell).any()
         if joined:
             joined_ones += 1
@@ -230,11 +227,9 @@ def test_thin_members_that_carry_load_are_thickened_and_others_removed():
     cut = np.zeros((24, 24), bool)
     cut[:8, :8] = cut[4] = cut[:, 4] = True  # blocks, joined by lines
     cut[8:12, 1] = cut[15:18, 15:18] = True  # a whisker and an island
-    settings, device, ball = Settings.of(cut.shape, target=TARGET), choose_device("cpu"), Ball(3, (1, 1))
-    formulation = plan.formulation(settings, goal_of(settings, device), plan.stages(settings, 0, True)[-1])
-    problem = Problem(plan.grid_of(settings, cut.shape, device, ALONE), binary(formulation))
-    solid = Finisher(problem, "none", ball, cut, 0).solid
-    assert not sound(cut, ball)[1] and not solid[11, 1] and not solid[16, 16]
+    ball = Ball(3, (1, 1))
+    solid = Finisher(finishing_problem(cut.shape, target=TARGET), ball, cut, 0).solid
+    assert not manufacturable(cut, ball).joined and not solid[11, 1] and not solid[16, 16]
     assert_can_be_made(solid, 3)
 
 

@@ -8,19 +8,14 @@ import pytest
 import torch
 from support import needs_gpu
 from support.audit import no_host_wait
+from support.designs import stage_problem
 from support.gpu_path import compile_all, interpret
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cellsmith import DesignProblem, design
-from cellsmith.core.device import choose_device
 from cellsmith.core.loop import DeviceLoop, Download
-from cellsmith.topology import plan
+from cellsmith.topology.optimizers.linearized import Linearized
 from cellsmith.topology.optimizers.newton import Newton
-from cellsmith.topology.optimizers.outer import Linearized
-from cellsmith.topology.problem.goals import goal_of
-from cellsmith.topology.problem.problem import Problem
-from cellsmith.topology.settings import Settings
-from cellsmith.voxels.solver.grid import ALONE
 from cellsmith.voxels.solver.solver import Solver
 
 TARGET = "K=0.1,G=0.05"
@@ -28,10 +23,8 @@ TARGET = "K=0.1,G=0.05"
 
 def started(kind, shape, **options):
     """An optimizer in a design's first stage."""
-    settings, device = Settings.of(shape, **options), choose_device("cpu")
-    formulation = plan.formulation(settings, goal_of(settings, device), plan.stages(settings, 0, True)[0])
     x = torch.from_numpy(np.random.default_rng(0).uniform(0.2, 0.8, shape))
-    return kind(Problem(plan.grid_of(settings, shape, device, ALONE), formulation), x)
+    return kind(stage_problem(shape, **options), x)
 
 
 @pytest.fixture
@@ -79,7 +72,7 @@ def test_a_model_step_reads_nothing(downloads):
         optimizer.model.begin(10.0)
         for _ in range(3):
             optimizer.model.step()
-    assert not downloads and optimizer.model.state[0] < optimizer.value
+    assert not downloads and optimizer.model.state.value < optimizer.value
 
 
 def test_a_late_report_changes_nothing(monkeypatch):
@@ -118,7 +111,8 @@ def every_kernel():
         model.run(2)
         product = solver.energies.contract(torch.eye(len(solver.u), dtype=x.dtype), 0 * x, 2 * solver.u)
         problem.regularization.add_product(x, model.point, product)
-        results += [field.numpy() for field in (problem.energies, model.point, model.state[:2], product)]
+        figures = torch.cat([model.state.value, model.state.distance])
+        results += [field.numpy() for field in (problem.jacobian.energies, model.point, figures, product)]
     return results
 
 

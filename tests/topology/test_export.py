@@ -46,7 +46,7 @@ def test_the_stl_is_the_cell_that_was_solved(cell, tmp_path):
     np.testing.assert_allclose(mesh.bounds, [[0, 0, 0], [5, 6, 4]])
     voxels = revoxelized(mesh, cell.solid.shape)
     assert (voxels == cell.solid).all()
-    again = homogenize(voxels, {0: "void", 1: cell.settings["solid"]})
+    again = homogenize(voxels, {0: "void", 1: cell.settings.solid})
     np.testing.assert_allclose(again.stiffness, cell.stiffness, atol=1e-5)
 
 
@@ -61,7 +61,7 @@ def test_a_2d_cell_is_extruded_in_one_piece(tmp_path):
     stored = Design.load(SAMPLE)
     export(SAMPLE, tmp_path / "sheet.stl", tile=(2, 3), thickness=1.5, one_piece=True)
     mesh, labels = closed_mesh(tmp_path / "sheet.stl"), ndimage.label(np.tile(stored.solid, (2, 3)))[0]
-    voxel = np.prod(stored.settings["spacing"]) * 1.5
+    voxel = np.prod(stored.settings.spacing) * 1.5
     assert mesh.body_count == 1 and mesh.volume == pytest.approx(
         np.bincount(labels[labels > 0]).max() * voxel
     )
@@ -104,8 +104,8 @@ def test_arrays_and_reports(cell, tmp_path):
         ("c.obj", {}, "must end in"),
         ("c.stl", {"tile": (2, 2, 2)}, "tiled by 2 whole numbers"),
         ("c.stl", {"tile": (0, 1)}, "from 1 up"),
-        ("c.stl", {"tile": (10**5, 10**5)}, "the limit here"),
-        ("c.stl", {"size": -1}, "positive length"),
+        ("c.stl", {"tile": (10**5, 10**5)}, "the limit is"),
+        ("c.stl", {"size": -1}, "size must be a number from"),
         ("c.npy", {"thickness": 1}, "options of .stl"),
         ("kept.stl", {}, "--overwrite"),
         ("c.stl", {"design": __file__}, "not a design"),

@@ -14,9 +14,9 @@ from support.processes import Forked, forked_ranks, torchrun
 
 from cellsmith import Design, InputError, design
 from cellsmith.core.ranks import join
-from cellsmith.topology import plan
 from cellsmith.topology.design import MissedTarget
 from cellsmith.topology.files.checkpoint import Interrupted
+from cellsmith.topology.running import run as design_run
 from cellsmith.voxels.solver import grid
 
 TARGET = "K=0.1,G=0.05"
@@ -159,7 +159,7 @@ def test_other_settings_neither_resume_nor_discard_a_run(job):
     np.save(start := job.log.with_name("start.npy"), np.full((4, 4), 0.5))
     refusals = {
         (): "holds an unfinished run",
-        ("--resume", "--seed", 1): "seed was 0, and is now 1",
+        ("--resume", "--seed", 1): "seed was 0, and now is 1",
         ("--resume", "--target", "K=0.1,G=0.04"): "target is another",
         ("--resume", "--start", start): "start is another",
         ("--resume", "--precision", "double"): "precision was single",
@@ -201,7 +201,7 @@ def test_a_signal_to_one_rank_stops_all_and_one_resumes(job):
 
 
 if __name__ == "__main__":
-    plan.GATHERED_NODES = 20  # so that the coarser start is in slabs too
+    design_run.GATHERED_NODES = 20  # so that the coarser start is in slabs too
     ranks = join("cpu")[1]
     arrays = short_designs(ranks)
     if ranks.rank == 0:

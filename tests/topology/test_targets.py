@@ -8,7 +8,7 @@ from support import ROOT
 from support.assembled import hooke
 
 from cellsmith import InputError, design
-from cellsmith.topology.settings import Settings
+from cellsmith.topology.inputs.options import DesignOptions
 
 TENSOR = np.array([[0.3, 0.05, -0.01], [0.05, 0.1, 0], [-0.01, 0, 0.04]])
 CSV = "0.3,0.05,-0.01\n0.05,0.1,0\n-0.01,0,0.04\n"
@@ -16,7 +16,7 @@ ELASTIC = ROOT / "tests" / "samples" / "elastic-1.json"
 
 
 def target_of(given, grid=(8, 8), **options):
-    return Settings.of(grid, target=given, **options).target
+    return DesignOptions(grid, target=given, **options).checked().target
 
 
 @pytest.mark.parametrize(
@@ -50,6 +50,12 @@ def test_moduli_and_conductivities():
         "0,1,2\n" + CSV,
         "# in GPa\n" + CSV.replace(",", "   ").replace("-", "\N{MINUS SIGN}"),
         CSV.replace("-0.01", "(0.01)"),
+        CSV.replace("-0.01", "(0.01)").replace(",", ";").replace(".", ","),
+        CSV.replace(",", ",\t"),
+        '"' + CSV.replace("\n", '"\n"').removesuffix('"'),
+        "(" + CSV.replace("\n", ")\n(").removesuffix("("),
+        "C = [" + CSV.replace("\n", ";\n") + "]",
+        "| | xx | yy | xy |\n|-|-|-|-|\n" + CSV.replace(",", " | "),
         str(TENSOR),
         repr(TENSOR),
     ],
@@ -57,6 +63,11 @@ def test_moduli_and_conductivities():
 def test_a_tensor_as_people_save_it(text, tmp_path):
     (path := tmp_path / "C=1.csv").write_bytes(text.encode())
     assert (target_of(str(path)) == TENSOR).all()
+
+
+def test_a_row_in_parentheses_is_not_a_negative_number(tmp_path):
+    (path := tmp_path / "k.txt").write_text("(3,0)\n(0,2)\n")
+    assert target_of(path, solid="k=10").tolist() == [[3, 0], [0, 2]]
 
 
 def test_a_tensor_from_numpy_or_from_homogenize(tmp_path):
@@ -109,7 +120,7 @@ def test_a_bad_tensor_file_is_named(content, cause, tmp_path):
         ({"target": "k=0.1", "minimize": "poisson"}, "not target and minimize"),
         ({"maximize": "bulk"}, "needs a volume"),
         ({"maximize": "bulk", "volume": 30}, "below 1"),
-        ({"maximize": "strength", "volume": 0.3}, "choose bulk"),
+        ({"maximize": "strength", "volume": 0.3}, "choose from bulk"),
         ({"target": "k=0.1", "min_feature": 3}, "quarter of the cell"),
         ({"target": "k=0.1", "min_feature": 0.1}, "less than a voxel"),
         ({"grid": (8,), "target": "k=0.1"}, "2 or 3 whole numbers"),
@@ -126,7 +137,7 @@ def test_a_wrong_call_is_refused_with_its_cause(options, cause):
 @pytest.mark.parametrize("choice", ["", ":silicon", ":Si2", ":0"])
 def test_the_solid_has_a_crystals_hill_moduli(choice):
     (crystal,) = json.loads(ELASTIC.read_text())["results"]
-    solid = Settings.of((8, 8, 8), target="E=10,nu=0.2", solid=f"{ELASTIC}{choice}").solid_tensor
+    solid = DesignOptions((8, 8, 8), target="E=10,nu=0.2", solid=f"{ELASTIC}{choice}").checked().solid_tensor
     assert solid[:3, :3].mean() == pytest.approx(crystal["bulk_modulus_gpa"]["hill"])
     assert solid[3, 3] == pytest.approx(crystal["shear_modulus_gpa"]["hill"])
 

@@ -1,10 +1,7 @@
 """`cellsmith design`."""
 
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit, Option
 
@@ -18,38 +15,50 @@ from cellsmith.cli.common import (
     progress,
 )
 from cellsmith.cli.numbers import numbers
-from cellsmith.core.signals import on_signals
+from cellsmith.core.signals import StopRequest
+from cellsmith.topology.inputs import defaults
+from cellsmith.voxels.defaults import PLANE
 
-Text = str | None
-Number = float | None
-Count = int | None
 TARGET_HELP = "K=0.1,G=0.05 or E=0.08,nu=-0.3 or k=0.3, or a file with the Voigt tensor."
-SOLID_HELP = "E=1,nu=0.3 (default) or K=,G= or k=1, or elastic.json[:ID] from `cellsmith elastic`."
+MAXIMIZE_HELP = "bulk, shear or conductivity, at a given --volume."
+SOLID_HELP = (
+    "E=,nu= or K=,G= or k=, or elastic.json[:ID] from `cellsmith elastic`."
+    f" Default: E={defaults.YOUNG:g},nu={defaults.POISSON:g} or k={defaults.CONDUCTIVITY:g}."
+)
+SYMMETRY_HELP = f"none, mirror, square, cubic or isotropic. Default: {defaults.SYMMETRY}."
+FEATURE_HELP = "The thinnest member, in the spacing's units."
+SPACING_HELP = "Voxel edges, in any unit. Default: 1."
+PLANE_HELP = f"In 2D: strain or stress. Default: {PLANE}."
+TOLERANCE_HELP = f"The relative error allowed. Default: {defaults.TOLERANCE}."
+ATTEMPTS_HELP = f"Starts to try before giving up. Default: {defaults.ATTEMPTS}."
+SEED_HELP = f"Of the noise to start from. Default: {defaults.SEED}."
+PHASE_FIELD_HELP = "Find the optimal density of a phase field with this interface weight."
+DENSITY_HELP = f"With --phase-field: nodal or element. Default: {defaults.DENSITY}."
+OPTIMIZER_HELP = f"linearized or newton. Default: {defaults.OPTIMIZER}."
+EVALUATIONS_HELP = f"For each stage. Default: {defaults.MAX_EVALUATIONS}."
 
 
 def design(
     grid: Annotated[str, Option(metavar="NX NY [NZ]", help="Voxels along each axis.")],
     output: Annotated[Path, Option("--output", "-o", help="The result, as .nc.")],
-    target: Annotated[Text, Option(help=TARGET_HELP)] = None,
-    maximize: Annotated[Text, Option(help="bulk, shear or conductivity, at a given --volume.")] = None,
-    minimize: Annotated[Text, Option(help="poisson.")] = None,
-    volume: Annotated[Number, Option(help="The solid fraction, between 0 and 1.")] = None,
-    solid: Annotated[Text, Option(help=SOLID_HELP)] = None,
-    symmetry: Annotated[Text, Option(help="none (default), mirror, square, cubic or isotropic.")] = None,
-    min_feature: Annotated[Number, Option(help="The thinnest member, in the spacing's units.")] = None,
-    spacing: Annotated[
-        Text, Option(metavar="DX DY [DZ]", help="Voxel edges, in any unit. Default: 1.")
-    ] = None,
-    plane: Annotated[Text, Option(help="In 2D: strain (default) or stress.")] = None,
-    tolerance: Annotated[Number, Option(help="The miss allowed. Default: 0.01.")] = None,
-    attempts: Annotated[Count, Option(help="Starts to try before giving up. Default: 4.")] = None,
+    target: Annotated[str | None, Option(help=TARGET_HELP)] = None,
+    maximize: Annotated[str | None, Option(help=MAXIMIZE_HELP)] = None,
+    minimize: Annotated[str | None, Option(help="poisson.")] = None,
+    volume: Annotated[float | None, Option(help="The solid fraction, between 0 and 1.")] = None,
+    solid: Annotated[str | None, Option(help=SOLID_HELP)] = None,
+    symmetry: Annotated[str | None, Option(help=SYMMETRY_HELP)] = None,
+    min_feature: Annotated[float | None, Option(help=FEATURE_HELP)] = None,
+    spacing: Annotated[str | None, Option(metavar="DX DY [DZ]", help=SPACING_HELP)] = None,
+    plane: Annotated[str | None, Option(help=PLANE_HELP)] = None,
+    tolerance: Annotated[float | None, Option(help=TOLERANCE_HELP)] = None,
+    attempts: Annotated[int | None, Option(help=ATTEMPTS_HELP)] = None,
     start: Annotated[Path | None, Option(help="A density: .npy, or .nc of cellsmith or muTopOpt.")] = None,
-    seed: Annotated[Count, Option(help="Of the noise to start from. Default: 0.")] = None,
-    phase_field: Annotated[Number, Option(help="Find the grey optimum with this interface weight.")] = None,
-    density: Annotated[Text, Option(help="With --phase-field: nodal (default) or element.")] = None,
-    optimizer: Annotated[Text, Option(help="linearized (default) or newton.")] = None,
-    max_evaluations: Annotated[Count, Option(help="For each stage. Default: 500.")] = None,
-    frames: Annotated[Count, Option(metavar="N", help="Keep the density of every Nth iterate.")] = None,
+    seed: Annotated[int | None, Option(help=SEED_HELP)] = None,
+    phase_field: Annotated[float | None, Option(help=PHASE_FIELD_HELP)] = None,
+    density: Annotated[str | None, Option(help=DENSITY_HELP)] = None,
+    optimizer: Annotated[str | None, Option(help=OPTIMIZER_HELP)] = None,
+    max_evaluations: Annotated[int | None, Option(help=EVALUATIONS_HELP)] = None,
+    frames: Annotated[int | None, Option(metavar="N", help="Keep the density of every Nth iterate.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from OUTPUT.resume, if it exists.")] = False,
     device: DeviceOption = "auto",
     precision: PrecisionOption = "single",
@@ -57,33 +66,43 @@ def design(
     overwrite: OverwriteOption = False,
 ) -> None:
     """Design a unit cell with a given, or the greatest, stiffness or conductivity."""
-    options: dict[str, Any] = {
-        "grid": numbers("--grid", grid, int), "spacing": numbers("--spacing", spacing, float),
-        "target": target, "maximize": maximize, "minimize": minimize, "volume": volume, "solid": solid,
-        "symmetry": symmetry, "min_feature": min_feature, "plane": plane, "tolerance": tolerance,
-        "attempts": attempts, "seed": seed, "phase_field": phase_field, "density": density,
-        "optimizer": optimizer, "frames": frames, "max_evaluations": max_evaluations,
-    }  # fmt: skip
+    shape = numbers("--grid", grid, int) or []
+    edges = numbers("--spacing", spacing, float)
     from cellsmith.core.ranks import join
     from cellsmith.topology.files.checkpoint import Interrupted
+    from cellsmith.topology.inputs.options import DesignOptions
     from cellsmith.topology.job import DesignJob
 
+    options = DesignOptions(
+        shape,
+        target=target,
+        maximize=maximize,
+        minimize=minimize,
+        volume=volume,
+        solid=solid,
+        spacing=edges,
+        plane=plane,
+        symmetry=symmetry,
+        min_feature=min_feature,
+        tolerance=tolerance,
+        attempts=attempts,
+        seed=seed,
+        phase_field=phase_field,
+        density=density,
+        optimizer=optimizer,
+        max_evaluations=max_evaluations,
+        frames=frames,
+        start=start,
+    )
     chosen, ranks = join(device, precision)
-    job = DesignJob(output, options | {"start": start}, chosen, ranks, resume, overwrite)
-    caught: list[int] = []
+    job = DesignJob(output, options, chosen, ranks, resume=resume, overwrite=overwrite)
+    signals = StopRequest()
     try:
         with progress("evaluations") as show:
-            result = job.run(lambda: _stop_when_asked(caught), show if ranks.rank == 0 else None)
+            result = job.run(signals, show if ranks.rank == 0 else None)
     except Interrupted:
         if ranks.rank == 0:
             note(f"Stopped, and saved {job.checkpoint}. Repeat the command with --resume to go on.")
-        raise Exit(128 + (caught or [signal.SIGTERM])[0]) from None
+        raise Exit(signals.exit_status) from None
     if ranks.rank == 0:
         finish(result.summary(), str(result), result.seconds, as_json, result.converged)
-
-
-@contextmanager
-def _stop_when_asked(caught: list[int]) -> Iterator[Callable[[], bool]]:
-    """Collect signals, and yield the test of whether any came."""
-    with on_signals(caught.append):
-        yield lambda: bool(caught)

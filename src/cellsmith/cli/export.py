@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 from cellsmith.cli.common import JsonOption, OverwriteOption, finish, printable
 from cellsmith.cli.numbers import numbers
+from cellsmith.topology.inputs import defaults
 
-TILE_HELP = "Cells along each axis. Default: 1, and 2 for .png."
+TILE_HELP = f"Cells along each axis. Default: {defaults.TILES}, and {defaults.PICTURE_TILES} for .png."
 SIZE_HELP = "The length of one cell along x, such as 10 for 10 mm. Default: from the design's spacing."
 THICKNESS_HELP = "Of an extruded 2D cell. Default: the cell's shorter edge."
 PIECE_HELP = "Leave out the bits that the block's faces cut off."
@@ -34,9 +35,9 @@ def export(
         design, output, tile=counts, size=size, thickness=thickness, one_piece=one_piece, overwrite=overwrite
     )
     stages = {"export": time.perf_counter() - began}
-    cells, extent = (" x ".join(f"{n:g}" for n in facts[key]) for key in ("tile", "extent"))
-    triangles = f", {facts['triangles']:,} triangles" if "triangles" in facts else ""
-    text = "\n".join(
-        [f"Wrote {printable(output)}: {cells} cells, {extent} in all{triangles}", *facts["notes"]]
-    )
-    finish(facts, text, stages, as_json, ok=True)
+    cells = " x ".join(f"{count:g}" for count in facts["tile"])
+    extent = " x ".join(f"{length:g}" for length in facts["extent"])
+    headline = f"Wrote {printable(output)}: {cells} cells, {extent} in all"
+    if "triangles" in facts:
+        headline += f", {facts['triangles']:,} triangles"
+    finish(dict(facts), "\n".join([headline, *facts["notes"]]), stages, as_json, ok=True)

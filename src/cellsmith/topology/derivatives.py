@@ -1,24 +1,26 @@
 """The phase-field problem as a function with derivatives, for optimizers of the user's own."""
 
-import numbers
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
-from cellsmith.core.device import choose_device
+from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
-from cellsmith.topology import plan
-from cellsmith.topology.problem.goals import goal_of
+from cellsmith.core.options import as_positive
+from cellsmith.topology.inputs.options import DesignOptions, GivenSpacing
+from cellsmith.topology.inputs.targets import GivenSolid, GivenTarget
 from cellsmith.topology.problem.objectives import TensorFunction
-from cellsmith.topology.problem.problem import Problem
 from cellsmith.topology.problem.slabs import new_field
-from cellsmith.topology.settings import Settings
+from cellsmith.topology.recipes.phase_field import PhaseFieldRecipe
 from cellsmith.topology.trial import place_problem
 from cellsmith.voxels.solver.grid import ALONE
 
-TOLERANCES = {"single": 1e-8, "double": 1e-16}
+TOLERANCES = {"single": 1e-8, "double": 1e-16}  # about the least that each precision reaches
+HOST = torch.device("cpu")
 
 
 class DesignProblem:
@@ -33,26 +35,24 @@ class DesignProblem:
     def __init__(
         self,
         grid: Sequence[int],
-        target: Any = None,
+        target: GivenTarget | None = None,
         *,
         maximize: str | None = None,
         minimize: str | None = None,
         objective: TensorFunction | None = None,
         volume: float | None = None,
-        solid: Any = None,
-        spacing: Any = None,
+        solid: GivenSolid | None = None,
+        spacing: GivenSpacing | None = None,
         plane: str | None = None,
         density: str | None = None,
         phase_field: float = 1.0,
         tolerance: float | None = None,
-        device: Any = None,
+        device: str | torch.device | Device | None = None,
         precision: str = "single",
     ) -> None:
-        if phase_field is None:
-            raise InputError("a DesignProblem needs a phase_field weight")
-        if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 < tolerance < 1):
-            raise InputError(f"the tolerance must lie between 0 and 1; got {tolerance!r}")
-        self.settings = settings = Settings.of(
+        if tolerance is not None:
+            tolerance = as_positive("tolerance", tolerance, below=1)
+        options = DesignOptions(
             grid,
             target=target,
             maximize=maximize,
@@ -63,48 +63,46 @@ class DesignProblem:
             spacing=spacing,
             plane=plane,
             density=density,
-            phase_field=phase_field,
+            phase_field=as_positive("phase_field", phase_field),
         )
-        chosen = place_problem(settings, choose_device(device, precision))
-        stages = plan.stages(settings, 0, started=True)
-        plan.check_memory(settings, stages, chosen, ALONE)
+        self.settings = options.checked()
+        recipe = PhaseFieldRecipe(self.settings)
+        chosen = place_problem(recipe, choose_device(device, precision))
+        recipe.check_memory(started=True, device=chosen, ranks=ALONE)
         self.tolerance = tolerance or TOLERANCES[chosen.precision]
-        self._grid = plan.grid_of(settings, settings.grid, chosen, ALONE)
-        self._problem = Problem(self._grid, plan.formulation(settings, goal_of(settings, chosen), stages[0]))
-        self._density: torch.Tensor | None = None
-        self._home = torch.device("cpu")  # of the last density, as it was given
+        (stage,) = recipe.stages(0, started=True)
+        self._problem = recipe.problem(stage, chosen)
+        self._grid = self._problem.grid
+        self._density: Tensor | None = None
+        self._home = HOST  # of the last density, as it was given
 
-    def _field(self, given: Any, name: str) -> torch.Tensor:
-        tensor = (
-            given.detach()
-            if isinstance(given, torch.Tensor)
-            else self._grid.device.tensor(given, torch.float64)
-        )
-        if tensor.shape not in (self._grid.shape, (self._grid.voxels,)):
-            raise InputError(
-                f"the {name} has the shape {tuple(tensor.shape)}, and the grid is {self._grid.shape}"
-            )
-        return new_field(self._grid).copy_(tensor.reshape(self._grid.shape))
+    def _field(self, given: Tensor | ArrayLike, name: str) -> Tensor:
+        grid = self._grid
+        tensor = given.detach() if isinstance(given, Tensor) else grid.device.tensor(given, torch.float64)
+        if tensor.shape not in (grid.shape, (grid.voxels,)):
+            raise InputError(f"the {name} has the shape {tuple(tensor.shape)}, and the grid is {grid.shape}")
+        return new_field(grid).copy_(tensor.reshape(grid.shape))
 
-    def _like(self, given: Any, field: torch.Tensor) -> Any:
-        field /= self._grid.voxels
-        if isinstance(given, torch.Tensor):
-            return field.view(given.shape).to(given.device)
-        return field.cpu().numpy().reshape(getattr(given, "shape", field.shape))
+    def _like(self, given: Tensor | ArrayLike, derivative: Tensor) -> Tensor | np.ndarray:
+        """In the form that was given, and no longer multiplied by the number of voxels."""
+        derivative /= self._grid.voxels
+        if isinstance(given, Tensor):
+            return derivative.view(given.shape).to(given.device)
+        return derivative.cpu().numpy().reshape(getattr(given, "shape", derivative.shape))
 
-    def value_and_gradient(self, density: Any) -> tuple[Any, Any]:
-        self._density, gradient = self._field(density, "density"), new_field(self._grid)
+    def value_and_gradient(self, density: Tensor | ArrayLike) -> tuple[Tensor | float, Tensor | np.ndarray]:
+        self._density = self._field(density, "density")
+        self._home = density.device if isinstance(density, Tensor) else HOST
+        gradient = new_field(self._grid)
         self._problem.evaluate(self._density, self.tolerance)
         self._problem.warn_unless_converged("the value and the gradient are inexact", stacklevel=2)
         self._problem.linearize(self._density)
         value = self._problem.model(self._density, None, gradient)
-        if not isinstance(density, torch.Tensor):
-            self._home = torch.device("cpu")
-            return float(value), self._like(density, gradient)
-        self._home = density.device
-        return value.to(self._home), self._like(density, gradient)
+        if isinstance(density, Tensor):
+            return value.to(self._home), self._like(density, gradient)
+        return float(value), self._like(density, gradient)
 
-    def hessian_product(self, direction: Any) -> Any:
+    def hessian_product(self, direction: Tensor | ArrayLike) -> Tensor | np.ndarray:
         """At the density of the last `value_and_gradient`."""
         if self._density is None:
             raise InputError("call value_and_gradient first; the Hessian is taken at its density")
@@ -114,11 +112,12 @@ class DesignProblem:
         return self._like(direction, product)
 
     @property
-    def tensor(self) -> torch.Tensor:
+    def tensor(self) -> Tensor:
         """The effective stiffness or conductivity of the last density, in the solid's units."""
         if self._density is None:
             raise InputError("call value_and_gradient first; the tensor is that of its density")
-        return (self._problem.objective.tensors(self._problem.base)[0] * self.settings.unit).to(self._home)
+        (tensor,) = self._problem.objective.tensors(self._problem.base)
+        return (tensor * self.settings.unit).to(self._home)
 
     @property
     def seconds(self) -> dict[str, float]:

@@ -1,32 +1,30 @@
 """A design from options to a file, with its checkpoint beside it."""
 
-import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cellsmith.core.claim import claiming, on_first_rank
+from cellsmith.core.claim import Claim, claiming, on_first_rank
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_apart
 from cellsmith.core.ranks import Ranks
+from cellsmith.core.signals import StopRequest
+from cellsmith.core.stored import check_resumable
 from cellsmith.core.timers import Timers
-from cellsmith.topology.design import MissedTarget, described, design
-from cellsmith.topology.files.checkpoint import check_same, crystal_choice, input_files
-from cellsmith.topology.logbook import Progress
+from cellsmith.topology.design import described, run_design
+from cellsmith.topology.inputs.crystals import crystal_choice
+from cellsmith.topology.inputs.options import DesignOptions
+from cellsmith.topology.inputs.starts import as_start
 from cellsmith.topology.result import Design
-from cellsmith.topology.settings import Settings
-from cellsmith.topology.starts import as_start
-
-Stopping = Callable[[], AbstractContextManager[Callable[[], bool]]]
+from cellsmith.topology.running.logbook import Progress
+from cellsmith.topology.settings import UNQUOTED
 
 
 @dataclass(frozen=True)
 class DesignJob:
     output: Path
-    options: dict[str, Any]  # the keywords of `design` that say what to design
+    options: DesignOptions
     device: Device
     ranks: Ranks
     resume: bool
@@ -36,35 +34,35 @@ class DesignJob:
     def checkpoint(self) -> Path:
         return self.output.with_name(self.output.name + ".resume")
 
-    def run(self, stopping: Stopping, progress: Progress | None) -> Design:
-        """Write the design, or load it if it is finished. While it runs, `stopping()` yields its `stop`."""
+    def run(self, signals: StopRequest, progress: Progress | None) -> Design:
+        """Write the design, or load it if it is finished. Signals are held back only while it runs."""
         if self.output.suffix.lower() != ".nc":
             raise InputError(f"{self.output} must end in .nc; `cellsmith export` makes other formats from it")
-        files = input_files(self.options)
-        check_apart([self.output, self.checkpoint], files.values())
-        with claiming([self.output], [*files.values()], self.overwrite or self.resume, self.ranks) as claim:
-            options = dict(self.options)
-            for option, name in files.items():
-                options[option] = f"{claim.path_of(name)}{crystal_choice(options[option])}"
-            if finished := on_first_rank(self.ranks, lambda: self._finished(options)):
+        files = self.options.files()
+        inputs = list(files.values())
+        check_apart([self.output, self.checkpoint], inputs)
+        with claiming([self.output], inputs, self.overwrite or self.resume, self.ranks) as claim:
+            options = self._reading_from(claim, files)
+            finished = on_first_rank(self.ranks, lambda: self._finished(options))
+            if finished:
                 return finished
-            with stopping() as stop, warnings.catch_warnings(action="ignore", category=MissedTarget):
-                result = design(
-                    **options,
-                    device=self.device,
-                    precision=self.device.precision,
-                    ranks=self.ranks,
-                    checkpoint=self.checkpoint,
-                    resume=self.resume,
-                    stop=stop,
-                    progress=progress,
+            with signals.listening() as stop:
+                result = run_design(
+                    options, self.device, self.ranks, self.checkpoint, self.resume, stop, progress
                 )
             if self.ranks.rank == 0:
                 claim.check_unchanged()
                 self._save(result)
         return result
 
-    def _finished(self, options: dict[str, Any]) -> Design | None:
+    def _reading_from(self, claim: Claim, files: dict[str, Path]) -> DesignOptions:
+        """The options, with the name of a pipe replaced by that of its copy."""
+        names: dict[str, Any] = {}
+        for option, path in files.items():
+            names[option] = f"{claim.path_of(path)}{crystal_choice(getattr(self.options, option))}"
+        return replace(self.options, **names)
+
+    def _finished(self, options: DesignOptions) -> Design | None:
         """The result of this very job, if nothing is left to resume."""
         unfinished = self.checkpoint.exists()
         if unfinished and not (self.resume or self.overwrite):
@@ -74,11 +72,11 @@ class DesignJob:
             )
         if not (self.resume and self.output.exists()) or (unfinished and self.overwrite):
             return None
-        settings = Settings.of(**options)
-        wanted = described(settings, as_start(options["start"], len(settings.grid)), self.device)
+        settings = options.checked()
+        wanted = described(settings, as_start(options.start, len(settings.grid)), self.device)
         try:
             result = Design.load(self.output)
-            check_same(self.output, result.settings, wanted)
+            check_resumable(self.output, result.settings.stored(), wanted.stored(), UNQUOTED)
         except InputError:
             if self.overwrite:
                 return None

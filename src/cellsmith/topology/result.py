@@ -3,20 +3,33 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from cellsmith import __version__
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import saving
-from cellsmith.topology.problem.targets import MODULI, miss, upper_bounds
-from cellsmith.voxels.physics.phases import Material, parse_material
-from cellsmith.voxels.physics.physics import Physics, physics_of
+from cellsmith.core.stored import DESIGN
+from cellsmith.topology.measures import MODULI, relative_error, upper_bounds
+from cellsmith.topology.settings import DesignSettings
+from cellsmith.voxels.files.attributes import PLANE, SOLID_MATERIAL, SOLID_VARIABLE, SPACING
+from cellsmith.voxels.physics.physics import AXES, Physics
 from cellsmith.voxels.result import Effective, tensor_lines
 
-FORMAT, FORMAT_VERSION = "cellsmith design", 1
-FACTS = ("objective", "volume", "shortfalls", "cavities", "counts")
+HISTORY = "history_"  # before the name of each column, in a file
+
+
+class Counts(TypedDict):
+    attempts: int
+    evaluations: int
+    iterations: int  # of CG
+
+
+class _StoredArray(NamedTuple):
+    dimensions: tuple[str, ...]
+    values: np.ndarray
+    compressed: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,23 +43,19 @@ class Design(Effective):
     volume: float
     shortfalls: list[str]  # how it falls short of what was asked
     cavities: list[int]  # voxels in each sealed void
-    counts: dict[str, int]  # attempts, evaluations and CG iterations
-    settings: dict[str, Any]
+    counts: Counts
+    settings: DesignSettings
     history: dict[str, np.ndarray] = field(repr=False)  # one entry for each accepted iterate
     frames: np.ndarray | None = field(default=None, repr=False)
     seconds: dict[str, float] = field(default_factory=dict)
 
     @property
-    def material(self) -> Material:
-        return parse_material(self.settings["solid"])
-
-    @property
     def physics(self) -> Physics:
-        return physics_of([self.material], len(self.settings["grid"]))
+        return self.settings.physics
 
     @property
     def plane(self) -> str:
-        return self.settings["plane"]
+        return self.settings.plane
 
     @property
     def converged(self) -> bool:
@@ -54,24 +63,32 @@ class Design(Effective):
 
     @property
     def target(self) -> np.ndarray | None:
-        return None if self.settings["target"] is None else np.array(self.settings["target"])
+        return self.settings.target
 
     @property
     def miss(self) -> float | None:
-        """|C - C*| / |C*| in the Mandel norm."""
-        return None if self.target is None else miss(self.physics, self.tensor, self.target)
+        """The relative error |C - C*| / |C*|, in the Mandel norm."""
+        return None if self.target is None else relative_error(self.physics, self.tensor, self.target)
 
     @property
     def bound_shares(self) -> dict[str, float]:
         """The mean moduli over their Hashin-Shtrikman bounds at the cell's own volume."""
-        physics = self.physics
-        limits = upper_bounds(physics.tensor(self.material, self.plane), physics, self.volume)
-        return {name: value / (limits[name] or 1) for name, value in physics.mean_moduli(self.tensor).items()}
+        limits = upper_bounds(self.physics, self.settings.solid_tensor, self.volume)
+        moduli = self.physics.mean_moduli(self.tensor)
+        return {name: value / (limits[name] or 1) for name, value in moduli.items()}
 
-    def summary(self) -> dict[str, Any]:
+    def _facts(self) -> dict[str, object]:
         return {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "objective": self.objective,
+            "volume": self.volume,
+            "shortfalls": self.shortfalls,
+            "cavities": self.cavities,
+            "counts": self.counts,
+        }
+
+    def summary(self) -> dict[str, object]:
+        return {
+            **DESIGN.written(),
             "cellsmith": __version__,
             "converged": self.converged,
             self.physics.tensor_name: self.tensor.tolist(),
@@ -79,36 +96,51 @@ class Design(Effective):
             "constants": self.constants,
             "miss": self.miss,
             "bound_shares": self.bound_shares,
-            **{name: getattr(self, name) for name in FACTS},
-            "settings": self.settings,
+            **self._facts(),
+            "settings": self.settings.stored(),
         }
+
+    def _attributes(self) -> dict[str, object]:
+        constants = self.settings.solid.stored()
+        assert isinstance(constants, dict)  # it is not void
+        return {
+            **DESIGN.written(),
+            "cellsmith": __version__,
+            "convention": self.convention,
+            SPACING: list(self.settings.spacing),
+            PLANE: self.plane,
+            SOLID_MATERIAL: ",".join(f"{name}={value!r}" for name, value in constants.items()),
+            "settings": json.dumps(self.settings.stored()),
+            "result": json.dumps(self._facts()),
+        }
+
+    def _arrays(self) -> dict[str, _StoredArray]:
+        axes = tuple(AXES[: self.solid.ndim])
+        arrays = {
+            "density": _StoredArray(axes, self.density),
+            SOLID_VARIABLE: _StoredArray(axes, self.solid.view(np.uint8), compressed=True),
+            "tensor": _StoredArray(("row", "column"), self.tensor),
+        }
+        for name, column in self.history.items():
+            arrays[HISTORY + name] = _StoredArray(("iterate",), column)
+        if self.frames is not None:
+            arrays["frames"] = _StoredArray(("frame", *axes), self.frames)
+        return arrays
 
     def save(self, path: str | Path) -> None:
         import netCDF4
 
-        axes, settings, summary = tuple("xyz"[: self.solid.ndim]), self.settings, self.summary()
-        material = ",".join(f"{name}={value!r}" for name, value in settings["solid"].items())
-        variables = {"density": (axes, self.density), "solid": (axes, self.solid.view(np.uint8))}
-        variables["tensor"] = (("row", "column"), self.tensor)
-        variables |= {f"history_{name}": (("iterate",), values) for name, values in self.history.items()}
-        variables |= {} if self.frames is None else {"frames": (("frame", *axes), self.frames)}
         try:
             with saving(Path(path)) as partial, netCDF4.Dataset(partial, "w") as file:
-                file.setncatts(
-                    {name: summary[name] for name in ("format", "format_version", "cellsmith", "convention")}
-                )
-                file.setncatts(
-                    {"spacing": settings["spacing"], "plane": settings["plane"], "solid_material": material}
-                )
-                file.setncatts(
-                    {"settings": json.dumps(settings), "result": json.dumps({n: summary[n] for n in FACTS})}
-                )
-                for name, (dimensions, values) in variables.items():
+                file.setncatts(self._attributes())
+                for name, (dimensions, values, compressed) in self._arrays().items():
                     for dimension, size in zip(dimensions, values.shape, strict=True):
                         if dimension not in file.dimensions:
                             file.createDimension(dimension, size)
-                    packing: Any = "zlib" if name == "solid" else None
-                    file.createVariable(name, values.dtype, dimensions, packing, complevel=1)[...] = values
+                    variable = file.createVariable(
+                        name, values.dtype, dimensions, zlib=compressed, complevel=1
+                    )
+                    variable[...] = values
         except (OSError, RuntimeError) as error:  # the library reports a full disk as either
             raise OSError(f"cannot write {path}: {error}") from error
 
@@ -120,60 +152,67 @@ class Design(Effective):
             raise InputError(f"{path} is not a file")
         try:
             with netCDF4.Dataset(Path(path)) as file:
-                about = {name: file.getncattr(name) for name in file.ncattrs()}
-                if about.get("format") != FORMAT or about["format_version"] > FORMAT_VERSION:
-                    raise ValueError(
-                        f"its format is {about.get('format')}, version {about.get('format_version')}"
-                    )
+                attributes = {name: file.getncattr(name) for name in file.ncattrs()}
+                DESIGN.check(attributes)
                 file.set_auto_mask(False)
                 arrays = {name: variable[...] for name, variable in file.variables.items()}
-            history = {
-                n.removeprefix("history_"): values for n, values in arrays.items() if n.startswith("history_")
-            }
+            columns = [name for name in arrays if name.startswith(HISTORY)]
             return cls(
-                arrays["density"], arrays["solid"] != 0, arrays["tensor"], **json.loads(about["result"]),
-                settings=json.loads(about["settings"]), history=history, frames=arrays.get("frames"),
-            )  # fmt: skip
+                density=arrays["density"],
+                solid=arrays[SOLID_VARIABLE] != 0,
+                tensor=arrays["tensor"],
+                settings=DesignSettings.from_stored(json.loads(attributes["settings"])),
+                history={name.removeprefix(HISTORY): arrays[name] for name in columns},
+                frames=arrays.get("frames"),
+                **json.loads(attributes["result"]),
+            )
         except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or error
             raise InputError(f"{path} is not a design that this release reads: {cause}") from error
 
     def headline(self) -> list[str]:
         """What the cell is, and how well it meets its goal."""
-        settings, grey = self.settings, bool(self.settings["phase_field"])
-        size, spacing = (" x ".join(f"{v:g}" for v in settings[key]) for key in ("grid", "spacing"))
-        kind = "Grey phase-field optimum" if grey else "0/1 cell"
+        settings = self.settings
+        kind = "0/1 cell" if settings.binary else "Phase-field optimum"
+        size = " x ".join(f"{count:g}" for count in settings.grid)
+        spacing = " x ".join(f"{edge:g}" for edge in settings.spacing)
         lines = [f"{kind} of {size} voxels of {spacing}, {self.volume:.2%} solid"]
         if self.target is not None:
             wanted = self.physics.mean_moduli(self.target)
             moduli = ", ".join(f"{name} = {value:.4g}" for name, value in wanted.items())
             lines.append(f"It is {self.miss:.2%} from the target, which has the mean {moduli}")
-        elif name := MODULI.get(settings["maximize"]):
+        elif settings.maximize:
+            name = MODULI[settings.maximize]
             lines.append(
                 f"{name} is {self.bound_shares[name]:.1%} of the Hashin-Shtrikman bound at this volume"
             )
-        if grey or settings["objective"]:
+        if settings.objective or not settings.binary:
             lines.append(f"The objective is {self.objective:.6g}")
-        elif settings["minimize"]:
+        elif settings.minimize:
             lines.append(f"The mean Poisson ratio is {self.objective:.4g}")
         return lines
 
+    def _remarks(self) -> list[str]:
+        """What someone who makes the cell should know."""
+        if not self.settings.binary:
+            return ["These figures are for the density; `solid`, its cut at 0.5, may differ widely."]
+        if self.cavities:
+            count = len(self.cavities)
+            share = sum(self.cavities) / self.solid.size
+            return [f"Sealed cavities, which trap powder or resin: {count}, with {share:.2%} of the cell."]
+        return ["No sealed cavities."] if self.solid.ndim == 3 else []
+
     def __str__(self) -> str:
         title, *outcome = self.headline()
-        lines = [title, *tensor_lines(self.tensor, self.physics, self.settings["plane"], "solid's")]
-        lines += [f"{line}." for line in outcome]
-        if self.settings["phase_field"]:
-            lines.append(
-                "These figures are for the grey density; `solid`, its cut at 0.5, may differ widely."
-            )
-        elif self.cavities:
-            lines.append(
-                f"Sealed cavities, which trap powder or resin: {len(self.cavities)}, with"
-                f" {sum(self.cavities) / self.solid.size:.2%} of the cell."
-            )
-        elif self.solid.ndim == 3:
-            lines.append("No sealed cavities.")
-        work = "{evaluations} evaluations and {iterations} CG iterations".format(**self.counts)
-        starts = f", from {self.counts['attempts']} starts" * (self.counts["attempts"] > 1)
-        lines.append(f"{'Done' if self.converged else 'MISSED'} after {work}{starts}.")
-        return "\n".join(lines + self.shortfalls)
+        work = f"{self.counts['evaluations']} evaluations and {self.counts['iterations']} CG iterations"
+        if self.counts["attempts"] > 1:
+            work += f", from {self.counts['attempts']} starts"
+        lines = [
+            title,
+            *tensor_lines(self.tensor, self.physics, self.plane, "solid's"),
+            *(f"{line}." for line in outcome),
+            *self._remarks(),
+            f"{'Done' if self.converged else 'MISSED'} after {work}.",
+            *self.shortfalls,
+        ]
+        return "\n".join(lines)

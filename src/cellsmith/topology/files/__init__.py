@@ -1,1 +1,1 @@
-"""Tensor tables to read, checkpoints, and what a design is exported as."""
+"""Checkpoints, and what a design is exported as."""

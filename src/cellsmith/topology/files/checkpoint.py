@@ -1,153 +1,153 @@
-"""Where a design stands, and the file that lets it go on from there, on any number of ranks."""
+"""The file that lets a design go on from where it stood, on any number of ranks.
+
+It is an .npz. Its array `about` is JSON, with the stamp, the settings and the state's numbers. Its others
+are `density`, `solid`, `best_density`, `best_solid` and `frame_N`, as far as there are any.
+"""
 
 import json
-import os
-import re
+import math
 import time
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from cellsmith.core.claim import on_first_rank
-from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
-from cellsmith.core.output import check_output, is_stream, locking, replacing
+from cellsmith.core.output import check_output, locking, replacing
 from cellsmith.core.ranks import Ranks
+from cellsmith.core.stored import DESIGN_CHECKPOINT, check_resumable
+from cellsmith.topology.making.verdict import Verdict
+from cellsmith.topology.running.state import Candidate, Iterate, RunState, Snapshot
+from cellsmith.topology.settings import UNQUOTED, DesignSettings
 
-FORMAT, FORMAT_VERSION = "cellsmith design checkpoint", 1
-PATIENCE = 30  # work between two saves, over the time that the last one took
+WORK_PER_SAVE = 30  # the time between two saves, over the time that the last one took
+FRAME = "frame_"
 
 
 class Interrupted(Exception):
     """The design was asked to stop, and has saved its checkpoint."""
 
 
-@dataclass
-class State:
-    attempt: int = 0
-    stage: int = 0  # one past the plan's last while the 0/1 cell is finished
-    spent: int = 0  # evaluations in this stage
-    caution: float | None = None
-    excess: float = 0.0  # of the solid fraction, that an optimum takes over what it is told to
-    evaluations: int = 0
-    iterations: int = 0
-    history: list[dict[str, float]] = field(default_factory=list)
-    best: dict[str, Any] | None = None  # what is known of the best finished attempt, besides its arrays
-    # density, solid, best_density, best_solid and frame_N, as far as there are any.
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def next_stage(self) -> None:
-        self.stage, self.spent, self.caution = self.stage + 1, 0, None
-
-    def next_attempt(self) -> None:
-        self.attempt, self.stage, self.spent, self.excess = self.attempt + 1, 0, 0, 0.0
-        self.arrays.pop("solid", None)
-
-
-def check_same(path: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
-    for name, value in json.loads(json.dumps(settings)).items():
-        if stored.get(name) != value:
-            change = (
-                "is another" if name in ("target", "start") else f"was {stored.get(name)}, and is now {value}"
-            )
-            raise InputError(
-                f"cannot resume from {path}: {name} {change}; restore it, or start anew with --overwrite"
-            )
-
-
-def crystal_choice(solid: str | Path) -> str:
-    """The colon and id that may follow the name of a solid's file."""
-    found = re.search(r"(?is)(?<=\.json):.*", str(solid))
-    return found[0] if found else ""
-
-
-def input_files(options: Mapping[str, Any]) -> dict[str, Path]:
-    """The files that a design's options name."""
-    files = {}
-    for option in ("start", "target", "solid"):
-        if isinstance(given := options.get(option), str | Path):
-            path = Path(str(given).removesuffix(crystal_choice(given)).strip())
-            if os.path.isfile(path) or is_stream(path):
-                files[option] = path
-    return files
-
-
 @contextmanager
-def holding(path: Path | None, options: Mapping[str, Any], ranks: Ranks) -> Iterator[None]:
+def holding(path: Path | None, inputs: Iterable[Path], ranks: Ranks) -> Iterator[None]:
     """Keep other jobs from the checkpoint, which must be none of the design's inputs."""
     with ExitStack() as stack:
 
         def lock() -> None:
             if path is not None:
-                stack.enter_context(locking([path], input_files(options).values()))
+                stack.enter_context(locking([path], inputs))
                 check_output(path, overwrite=True)
 
         on_first_rank(ranks, lock)
         yield
 
 
+def _stored_numbers(snapshot: Snapshot) -> dict[str, object]:
+    state = snapshot.state
+    return {
+        "attempt": state.attempt,
+        "stage": state.stage,
+        "spent": state.stage_evaluations,
+        "caution": state.proximal_weight,
+        "excess": state.excess,
+        "evaluations": state.evaluations,
+        "iterations": state.iterations,
+        "history": [iterate.stored() for iterate in snapshot.history],
+        "best": None if state.best is None else asdict(state.best.verdict),
+    }
+
+
+def _stored_arrays(snapshot: Snapshot) -> dict[str, np.ndarray]:
+    state = snapshot.state
+    arrays = {f"{FRAME}{place}": frame for place, frame in snapshot.frames.items()}
+    if snapshot.density is not None:
+        arrays["density"] = snapshot.density
+    if state.solid is not None:
+        arrays["solid"] = state.solid
+    if state.best is not None:
+        arrays["best_solid"] = state.best.solid
+        arrays["best_density"] = state.best.density
+    return arrays
+
+
+def _restored(numbers: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Snapshot:
+    state = RunState(
+        attempt=numbers["attempt"],
+        stage=numbers["stage"],
+        stage_evaluations=numbers["spent"],
+        proximal_weight=numbers["caution"],
+        excess=numbers["excess"],
+        evaluations=numbers["evaluations"],
+        iterations=numbers["iterations"],
+        solid=arrays.get("solid"),
+    )
+    if numbers["best"] is not None:
+        state.best = Candidate(Verdict(**numbers["best"]), arrays["best_solid"], arrays["best_density"])
+    history = [Iterate.from_stored(row) for row in numbers["history"]]
+    frames = {int(name.removeprefix(FRAME)): arrays[name] for name in arrays if name.startswith(FRAME)}
+    return Snapshot(state, history, frames, arrays.get("density"))
+
+
 class Checkpoint:
-    """Saves as often as costs a thirtieth of the time, and when `stop()` asks. Without a path, nothing."""
+    """Every rank reads it, and one `writes` it. Without a path, it holds nothing."""
 
-    def __init__(
-        self, path: Path | None, settings: dict[str, Any], stop: Callable[[], bool] | None, device: Device,
-        ranks: Ranks,
-    ) -> None:  # fmt: skip
-        self.path, self.settings, self.stop, self.device, self.ranks = path, settings, stop, device, ranks
-        self._due = 0.0
+    def __init__(self, path: Path | None, settings: DesignSettings, writes: bool) -> None:
+        self.path = path
+        self._settings = settings.stored()
+        self._writes = writes
+        self._next_save = 0.0 if writes and path is not None else math.inf
 
-    def load(self) -> State:
+    @property
+    def due(self) -> bool:
+        return time.perf_counter() >= self._next_save
+
+    @contextmanager
+    def pacing(self) -> Iterator[None]:
+        """The longer the block takes to gather and save, the later the next save is due."""
+        began = time.perf_counter()
+        yield
+        ended = time.perf_counter()
+        if self._writes:
+            self._next_save = ended + WORK_PER_SAVE * (ended - began)
+
+    def load(self) -> Snapshot:
         if self.path is None or not self.path.exists():
-            return State()
+            return Snapshot()
         try:
             with self.path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
                 arrays = dict(file)
-            about = json.loads(arrays.pop("about").tobytes())
-            if about["format"] != FORMAT or about["format_version"] > FORMAT_VERSION:
-                raise ValueError(f"it is {about['format']!r}, format version {about['format_version']}")
-            state = State(**about["state"], arrays=arrays)
+            about = json.loads(arrays["about"].tobytes())
+            DESIGN_CHECKPOINT.check(about)
+            settings = dict(about["settings"])
+            snapshot = _restored(about["state"], arrays)
         except (zipfile.BadZipFile, EOFError) as error:
-            if self.ranks.rank == 0:
+            if self._writes:
                 warnings.warn(f"{self.path} is damaged ({error}), so the design starts anew", stacklevel=3)
-            return State()
+            return Snapshot()
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.path} is not a checkpoint that this release reads: {error}") from error
-        check_same(self.path, about["settings"], self.settings)
-        return state
+        check_resumable(self.path, settings, self._settings, UNQUOTED)
+        return snapshot
 
-    def offer(self, state: Callable[[], State]) -> None:
-        """Every rank calls this at the same moments. `state` gathers the fields, only to save them."""
-        flags = [bool(self.stop and self.stop()), self.path is not None and time.perf_counter() >= self._due]
-        if self.ranks.size > 1:
-            flags = self.ranks.max_(self.device.tensor(flags, torch.int32)).tolist()
-        if self.path is not None and any(flags):
-            began = time.perf_counter()
-            self.save(state())
-            took = time.perf_counter() - began
-            self._due = began + (1 + PATIENCE) * took if self.ranks.rank == 0 else np.inf
-        if flags[0]:
-            raise Interrupted
-
-    def save(self, state: State) -> None:
-        if (path := self.path) is None or self.ranks.rank > 0:
+    def save(self, snapshot: Snapshot) -> None:
+        if self.path is None or not self._writes:
             return
-        plain = {item.name: getattr(state, item.name) for item in fields(state) if item.name != "arrays"}
         about = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "settings": self.settings,
-            "state": plain,
+            **DESIGN_CHECKPOINT.written(),
+            "settings": self._settings,
+            "state": _stored_numbers(snapshot),
         }
-        arrays: dict[str, Any] = state.arrays | {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)}
+        arrays: dict[str, Any] = _stored_arrays(snapshot)
+        arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
         try:
-            with replacing(path) as partial, partial.open("wb") as file:
+            with replacing(self.path) as partial, partial.open("wb") as file:
                 np.savez(file, **arrays)
         except OSError as error:
-            raise OSError(f"cannot write {path}: {error.strerror or error}; make room, and resume") from error
+            cause = error.strerror or error
+            raise OSError(f"cannot write {self.path}: {cause}; make room, and resume") from error

@@ -1,47 +1,48 @@
 """What makes a periodic 0/1 cell fit to be made. This is all on the host, with one byte a voxel.
 
-The *core* is the set of places where a ball as wide as the least feature fits inside the solid. A sound cell
-is what that ball sweeps as it moves through one connected core, and has no two voxels, solid or void, that
-touch only along an edge or at a corner.
+The *core* is the solid's erosion: the places where a ball as wide as the least feature fits inside it. A
+manufacturable cell is what that ball sweeps as it moves through one connected core, and has no *hinges*: no
+two voxels, solid or void, that touch only along an edge or at a corner.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from cellsmith.voxels.connectivity import Pieces, find_pieces
 
+ROUNDING = 1e-6  # of a voxel, by which a diameter may pass a whole number and not take one more
+
+
+class Part(NamedTuple):
+    solid: np.ndarray
+    joined: bool  # to its neighbours, in every direction
+
 
 class Ball:
-    """The voxels of a ball, as offsets. Along an axis where their count is even, its centre is on a node."""
+    """The voxels of a ball, as offsets, and their `counts` along each axis."""
 
     def __init__(self, diameter: float, spacing: Sequence[float]) -> None:
-        self.counts = counts = np.maximum(np.ceil(diameter / np.array(spacing) - 1e-6), 1).astype(int)
-        box = np.argwhere(np.ones(counts))
-        self.offsets = box[(((box + 0.5) / counts - 0.5) ** 2).sum(1) <= 0.25] - counts // 2
+        self.counts = np.maximum(np.ceil(diameter / np.array(spacing) - ROUNDING), 1).astype(int)
+        box = np.argwhere(np.ones(self.counts))
+        from_centre = (box + 0.5) / self.counts - 0.5  # in diameters
+        self.offsets = box[(from_centre**2).sum(1) <= 0.25] - self.counts // 2
 
-    def cover(self, centres: np.ndarray, sign: int = 1) -> np.ndarray:
-        """The union of the balls at `centres`, from lines along the last axis, eight voxels to a byte."""
-        lines: dict[tuple, list[int]] = {}
-        for *lead, last in (sign * self.offsets).tolist():
-            lines.setdefault(tuple(lead), []).append(last)
-        line, done, union = np.zeros_like(centres), set[int](), np.zeros(1, np.uint8)
-        for _, group in itertools.groupby(
-            sorted(lines, key=lambda lead: len(lines[lead])), lambda a: len(lines[a])
-        ):
-            leads = list(group)
-            for shift in set(lines[leads[0]]) - done:  # the lines are nested
-                line |= np.roll(centres, shift, -1)
-                done.add(shift)
-            packed = np.packbits(line, -1)
-            for lead in leads:
-                union = union | np.roll(packed, lead, tuple(range(len(lead))))
-        return np.unpackbits(union, -1, centres.shape[-1]).view(bool)
+    @property
+    def on_nodes(self) -> list[bool]:
+        """Along each axis, whether its centre is on a node, and not in a voxel."""
+        return (self.counts % 2 == 0).tolist()
+
+    def cover(self, centres: np.ndarray) -> np.ndarray:
+        """The union of the balls at `centres`."""
+        return _dilated(centres, self.offsets)
 
     def core(self, solid: np.ndarray) -> np.ndarray:
-        return ~self.cover(~solid, -1)
+        return ~_dilated(~solid, -self.offsets)
 
     def fullness(self, solid: np.ndarray) -> np.ndarray:
         """The number of solid voxels in the box around the ball at each place, in a signed type."""
@@ -49,6 +50,29 @@ class Ball:
         for axis, count in enumerate(self.counts.tolist()):
             total = reduce(np.add, (np.roll(total, count // 2 - step, axis) for step in range(count)))
         return total
+
+
+def _dilated(mask: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """The union of the mask's shifts by a ball's offsets.
+
+    The ball is a bundle of lines along the last axis, and a longer line holds the shifts of a shorter one. So
+    the mask is smeared ever further along that axis, and moved to each line's place, eight voxels to a byte.
+    """
+    lines: dict[tuple[int, ...], set[int]] = defaultdict(set)
+    for *place, shift in offsets.tolist():
+        lines[tuple(place)].add(shift)
+    leading = tuple(range(mask.ndim - 1))
+    smeared = np.zeros_like(mask)
+    done: set[int] = set()
+    union = packed = np.zeros(1, np.uint8)
+    for place, shifts in sorted(lines.items(), key=lambda line: len(line[1])):
+        if shifts != done:
+            for shift in shifts - done:
+                smeared |= np.roll(mask, shift, -1)
+            done = shifts
+            packed = np.packbits(smeared, -1)
+        union = union | np.roll(packed, place, leading)
+    return np.unpackbits(union, -1, mask.shape[-1]).view(bool)
 
 
 def hinges(solid: np.ndarray) -> np.ndarray:
@@ -60,10 +84,11 @@ def hinges(solid: np.ndarray) -> np.ndarray:
     for extent in itertools.product((1, 2), repeat=solid.ndim):
         if extent.count(2) < 2:
             continue
-        shifts = list(itertools.product(*map(range, extent)))
+        shifts = list(np.ndindex(extent))
         corners = [np.roll(packed[shift[-1]], shift[:-1], leading) for shift in shifts]
         half = corners[: len(corners) // 2]
-        unlike = reduce(np.bitwise_or, (a ^ b for a, b in zip(half, corners[::-1], strict=False)))
+        opposites = corners[::-1]
+        unlike = reduce(np.bitwise_or, (a ^ b for a, b in zip(half, opposites, strict=False)))
         blocks = reduce(np.bitwise_xor, half) & ~unlike
         if blocks.any():
             for shift in shifts:
@@ -74,9 +99,11 @@ def hinges(solid: np.ndarray) -> np.ndarray:
 
 def without_hinges(solid: np.ndarray) -> np.ndarray:
     """Fill them in, so that the surface is a manifold."""
-    while (found := hinges(solid)).any():
+    while True:
+        found = hinges(solid)
+        if not found.any():
+            return solid
         solid = solid | found
-    return solid
 
 
 def _main_piece(pieces: Pieces) -> int:
@@ -84,21 +111,23 @@ def _main_piece(pieces: Pieces) -> int:
     directions = np.zeros(pieces.count + 1, int)
     directions[list(pieces.periods)] = [len(basis) for basis in pieces.periods.values()]
     rivals = 1 + np.flatnonzero(directions[1:] == directions.max())
-    return int(rivals[0] if len(rivals) == 1 else rivals[pieces.sizes()[rivals].argmax()])
+    if len(rivals) == 1:
+        return int(rivals[0])
+    return int(rivals[pieces.sizes()[rivals].argmax()])
 
 
-def sound(solid: np.ndarray, ball: Ball) -> tuple[np.ndarray, bool]:
-    """The largest sound part of a cell, and whether it joins its neighbours in every direction."""
+def manufacturable(solid: np.ndarray, ball: Ball) -> Part:
+    """The largest part of a cell that is."""
     while True:
         core = ball.core(solid)
         pieces = find_pieces(core)
         if not pieces.count:
-            return np.zeros_like(solid), False
+            return Part(np.zeros_like(solid), joined=False)
         main = _main_piece(pieces)
-        joins = len(pieces.periods.get(main, ()))
         solid = ball.cover(core if pieces.count == 1 else pieces.voxels([main]))
-        if not (found := hinges(solid)).any():
-            return solid, joins == solid.ndim
+        found = hinges(solid)
+        if not found.any():
+            return Part(solid, joined=len(pieces.periods.get(main, ())) == solid.ndim)
         solid &= ~found
 
 
@@ -107,10 +136,10 @@ def cavities(solid: np.ndarray) -> list[int]:
     if solid.ndim == 2:
         return []
     pieces = find_pieces(~solid, faces=True)
-    if pieces.count == len(pieces.periods):
+    sealed = [piece for piece in range(1, pieces.count + 1) if piece not in pieces.periods]
+    if not sealed:
         return []
-    sizes = pieces.sizes().tolist()
-    return sorted((size for n, size in enumerate(sizes) if n and n not in pieces.periods), reverse=True)
+    return sorted(pieces.sizes()[sealed].tolist(), reverse=True)
 
 
 def keeps_topology(around: np.ndarray) -> np.ndarray:
@@ -118,10 +147,13 @@ def keeps_topology(around: np.ndarray) -> np.ndarray:
 
     It does if the corners, edges and faces that it shares with its solid neighbours add up to a point's.
     """
-    around, euler = around.copy(), np.zeros(len(around), int)
-    around[(slice(None), *[slice(1, 2)] * (around.ndim - 1))] = False
-    for part in itertools.product((slice(0, 2), slice(1, 2), slice(1, 3)), repeat=around.ndim - 1):
-        euler += (-1) ** part.count(slice(1, 2)) * around[(slice(None), *part)].any(
-            tuple(range(1, around.ndim))
-        )
+    dimension = around.ndim - 1
+    axes = tuple(range(1, around.ndim))
+    middle = slice(1, 2)
+    neighbours = around.copy()
+    neighbours[:, *[middle] * dimension] = False
+    euler = np.zeros(len(around), int)
+    for sharers in itertools.product((slice(0, 2), middle, slice(1, 3)), repeat=dimension):
+        shared = neighbours[:, *sharers].any(axes)
+        euler[shared] += (-1) ** sharers.count(middle)
     return euler == 1

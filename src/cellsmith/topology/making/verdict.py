@@ -2,29 +2,42 @@
 
 import warnings
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from cellsmith.core.device import Device
+from cellsmith.core.errors import NotConverged
 from cellsmith.core.ranks import Ranks
-from cellsmith.topology.logbook import measured
-from cellsmith.topology.making.shapes import cavities
-from cellsmith.topology.optimizers.outer import Optimizer, read
-from cellsmith.topology.problem.goals import anisotropy
-from cellsmith.topology.problem.objectives import Goal, Objective
-from cellsmith.topology.problem.problem import Effort
-from cellsmith.topology.problem.targets import MODULI, miss
-from cellsmith.topology.settings import Settings
-from cellsmith.voxels.homogenize import NotConverged, homogenize
+from cellsmith.topology.making.shapes import Part, cavities
+from cellsmith.topology.measures import MODULI, anisotropy, relative_error
+from cellsmith.topology.problem.objectives import Goal, Objective, pair_numbers
+from cellsmith.topology.settings import DesignSettings
+from cellsmith.voxels.homogenize import homogenize
 
-FLAT = 2.5  # the projected gradient times the number of voxels, below which a phase field has converged
-TOLERANCE = 1e-5  # of the tensor that is reported
+REPORTED_TOLERANCE = 1e-5  # of the solves behind the tensor that is reported
+WORST_SCORE = 1e300  # stands for one that is not finite, which could not be ranked
 UNSOLVED = "The solve of the cell did not converge, so its properties may be far off."
+UNJOINED = "The solid does not join its neighbours in every direction."
+
+
+class Measured(NamedTuple):
+    tensor: np.ndarray  # in the user's units
+    volume: float
+
+
+def measured(settings: DesignSettings, response: np.ndarray) -> Measured:
+    """The mean of the realizations."""
+    numbers = pair_numbers(settings.physics.cases)
+    triangle = response[:-1].reshape(-1, numbers.max() + 1).mean(0)
+    return Measured(triangle[numbers] * settings.unit, float(response[-1]))
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A checkpoint stores these fields by their names."""
+
     tensor: list[list[float]]
     volume: float
     objective: float
@@ -33,78 +46,70 @@ class Verdict:
     joined: bool = True
     cavities: list[int] = field(default_factory=list)
 
-    def rank(self) -> tuple:
+    def rank(self) -> tuple[bool, bool, float]:
         """The better design has the lower."""
         return bool(self.shortfalls), not self.joined, self.score
 
 
-def shortfalls(settings: Settings, tensor: np.ndarray, volume: float) -> list[str]:
-    """A phase field trades its target against the interface, so it cannot miss that."""
-    gaps = {}
-    if settings.target is not None and not settings.phase_field:
-        gaps["misses its target"] = miss(settings.physics, tensor, settings.target)
-    if settings.target is None and settings.symmetry == "isotropic" and tensor.any():
-        gaps["departs from isotropy"] = anisotropy(settings.physics, tensor)
+def shortfalls(settings: DesignSettings, found: Measured, tolerance: float) -> list[str]:
+    errors = {}
+    if settings.binding_target is not None:
+        errors["misses its target"] = relative_error(settings.physics, found.tensor, settings.binding_target)
+    if settings.target is None and settings.symmetry == "isotropic" and found.tensor.any():
+        errors["departs from isotropy"] = anisotropy(settings.physics, found.tensor)
     if settings.volume:
-        gaps[f"misses the volume {settings.volume:g}"] = abs(volume / settings.volume - 1)
+        errors[f"misses the volume {settings.volume:g}"] = abs(found.volume / settings.volume - 1)
     return [
-        f"The cell {what} by {gap:.2%}, and the tolerance is {100 * settings.tolerance:g}%."
-        for what, gap in gaps.items()
-        if not gap <= settings.tolerance
+        f"The cell {what} by {error:.2%}, and the tolerance is {100 * tolerance:g}%."
+        for what, error in errors.items()
+        if not error <= tolerance
     ]
 
 
-def judge_grey(settings: Settings, optimizer: Optimizer) -> Verdict:
-    """The descent's solves may be loose, so the figures come from one more."""
-    problem = optimizer.problem
-    value, *response = read(problem.evaluate(optimizer.x, TOLERANCE, Effort.CAREFUL), problem.response)
-    tensor, volume = measured(settings, np.array(response))
-    lacks = shortfalls(settings, tensor, volume)
-    if optimizer.steepest >= FLAT:
-        steepest = f"{optimizer.steepest:.3g}"
-        lacks.append(f"The projected gradient is still {steepest}, and converged is under {FLAT}.")
-    if not (optimizer.solved and problem.converged):
-        lacks.append(UNSOLVED)
-    return Verdict(tensor.tolist(), volume, value, value, lacks)
-
-
-def _objective(settings: Settings, tensor: np.ndarray) -> float:
+def _objective(settings: DesignSettings, tensor: np.ndarray) -> float:
     """What the user asked to be least or greatest, in their units."""
     if settings.target is not None:
-        return miss(settings.physics, tensor, settings.target) ** 2
-    if settings.objective:
+        return relative_error(settings.physics, tensor, settings.target) ** 2
+    if callable(settings.objective):
         return float(settings.objective(torch.tensor(tensor)).detach())
     found = settings.physics.constants(tensor)
-    names = (
-        [MODULI[settings.maximize]]
-        if settings.maximize
-        else [name for name in found if name.startswith("nu")]
-    )
-    return float(np.mean([found[name] or 0.0 for name in names]))
+    if settings.maximize:
+        return float(found[MODULI[settings.maximize]] or 0.0)
+    return float(np.mean([value or 0.0 for name, value in found.items() if name.startswith("nu")]))
 
 
-def judge_cell(
-    settings: Settings, goal: Goal, solid: np.ndarray, joined: bool, device: Device, ranks: Ranks
-) -> Verdict:
-    planar = settings.physics.planar
+def _score(settings: DesignSettings, goal: Goal, found: Measured, device: Device) -> float:
+    triangle = found.tensor[np.triu_indices(len(found.tensor))] / settings.unit
+    response = device.tensor([*triangle, found.volume], torch.float64)
+    value, _ = Objective(goal, device, realizations=1)(response)
+    return float(value.nan_to_num(WORST_SCORE, WORST_SCORE))
+
+
+def judge_cell(settings: DesignSettings, goal: Goal, part: Part, device: Device, ranks: Ranks) -> Verdict:
+    solid = part.solid
     with warnings.catch_warnings(action="ignore", category=NotConverged):
-        found = homogenize(
+        homogenized = homogenize(
             solid,
             {0: "void", 1: settings.solid},
             spacing=settings.spacing,
-            plane=settings.plane if planar else None,
-            tolerance=TOLERANCE,
+            plane=settings.plane if settings.physics.planar else None,
+            tolerance=REPORTED_TOLERANCE,
             device=device,
             precision=device.precision,
             ranks=ranks,
         )
-    tensor, volume = found.tensor, int(np.count_nonzero(solid)) / solid.size
-    lacks = shortfalls(settings, tensor, volume)
-    if not joined:
-        lacks.append("The solid does not join its neighbours in every direction.")
-    if not found.converged:
+    found = Measured(homogenized.tensor, int(np.count_nonzero(solid)) / solid.size)
+    lacks = shortfalls(settings, found, settings.tolerance)
+    if not part.joined:
+        lacks.append(UNJOINED)
+    if not homogenized.converged:
         lacks.append(UNSOLVED)
-    z = device.tensor([*tensor[np.triu_indices(len(tensor))] / settings.unit, volume], torch.float64)
-    score = float(Objective(goal, device, 1)(z)[0].nan_to_num(1e300, 1e300))
-    value = _objective(settings, tensor)
-    return Verdict(tensor.tolist(), volume, value, score, lacks, joined, cavities(solid))
+    return Verdict(
+        tensor=found.tensor.tolist(),
+        volume=found.volume,
+        score=_score(settings, goal, found, device),
+        objective=_objective(settings, found.tensor),
+        shortfalls=lacks,
+        joined=part.joined,
+        cavities=cavities(solid),
+    )

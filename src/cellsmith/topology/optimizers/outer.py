@@ -1,4 +1,4 @@
-"""The outer iteration that both optimizers share, and the default one, which steps by the linearized model.
+"""The outer iteration that both optimizers share.
 
 An iteration proposes a point, solves there once, and compares the gain with the predicted one. That decides
 whether the point is accepted, and how far the next may lie. A solve is just accurate enough for this verdict.
@@ -10,35 +10,49 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cellsmith.core.loop import Download
-from cellsmith.topology.optimizers import model
-from cellsmith.topology.problem.problem import Problem
+from cellsmith.topology.problem.problem import GridProblem
 
+# The range of the solves' tolerance. Its tight end is what the precision can reach.
 LOOSEST = 1e-3
 TIGHTEST = {"single": 1e-7, "double": 1e-11}
-MODEL_STEPS, PHASE_FIELD_STEPS = 8, 15  # more gained nothing; the interface energy slows the descent
+ERROR_SHARE = 0.05  # of the predicted gain, by which f may err
+TOLERANCE_RATIO = 10  # if x was solved so much more loosely than a rejected point, its value may be at fault
+TINY = 1e-300  # keeps a quotient finite
 
 
-def read(*scalars: torch.Tensor) -> list[float]:
-    return Download(torch.cat([scalar.reshape(-1) for scalar in scalars])).arrays()[0].tolist()
+def read(*tensors: Tensor) -> list[float]:
+    """Their numbers, on the host, in one list."""
+    (numbers,) = Download(torch.cat([tensor.reshape(-1) for tensor in tensors])).arrays()
+    return numbers.tolist()
 
 
-class Optimizer(ABC):
-    """Improves `x` in place. `caution` is all that it remembers, and is None before the first step."""
+class DesignOptimizer(ABC):
+    """Improves `x` in place.
 
-    gradient: torch.Tensor
+    All that it remembers is its `proximal_weight`: the greater, the shorter a step. That is None at first.
+    """
 
-    def __init__(self, problem: Problem, x: torch.Tensor) -> None:
-        self.problem, self.x = problem, x
-        self.caution: float | None = None
+    gradient: Tensor
+
+    def __init__(self, problem: GridProblem, x: Tensor) -> None:
+        self.problem = problem
+        self.x = x
+        self.proximal_weight: float | None = None
+        self.predicted = math.inf  # the gain of the last proposal, by the model
+        # What is known at x.
         self.tolerance = LOOSEST
-        self.solved = False  # whether the solves at x converged
-        self.value = self.steepest = self.steepness = self.leverage = self.predicted = math.inf
+        self.solved = False  # whether the solves converged
         self.response = np.zeros(0)
+        self.value = math.inf
+        self.gradient_max = math.inf  # of the projected gradient
+        self.gradient_rms = math.inf
+        self.sensitivity = math.inf  # the error of f over the relative error of the tensors
 
     @abstractmethod
-    def propose(self) -> tuple[torch.Tensor, float]:
+    def propose(self) -> tuple[Tensor, float]:
         """A trial point, and the gain that the model predicts."""
 
     @abstractmethod
@@ -52,18 +66,22 @@ class Optimizer(ABC):
         self._accept(tolerance)
 
     def _accept(self, tolerance: float) -> None:
-        problem, x, grid = self.problem, self.x, self.problem.grid
+        problem = self.problem
+        grid = problem.grid
+        self.tolerance = tolerance
         self.solved = problem.converged
-        problem.linearize(x)
+        problem.linearize(self.x)
         with problem.timers("sensitivities"):
-            value = problem.model(x, None, self.gradient)
-            room = torch.sub(x, self.gradient, alpha=1 / grid.voxels).clamp_(0, 1).sub_(x).mul_(grid.voxels)
-            steepness, steepest = problem.mean(room, room).sqrt(), grid.ranks.max_(room.abs_().max())
-            leverage = (problem.objective(problem.base)[1] * problem.base)[:-1].abs().sum()
-        self.value, self.steepest, self.steepness, self.leverage, *z = read(
-            value, steepest, steepness, leverage, problem.base
-        )
-        self.response, self.tolerance = np.array(z), tolerance
+            value = problem.model(self.x, None, self.gradient)
+            downhill = torch.sub(self.x, self.gradient, alpha=1 / grid.voxels).clamp_(0, 1)
+            projected = downhill.sub_(self.x).mul_(grid.voxels)
+            rms = problem.mean(projected, projected).sqrt()
+            largest = grid.ranks.max_(projected.abs_().max())
+            _, slope = problem.objective(problem.base)
+            sensitivity = (slope * problem.base)[:-1].abs().sum()
+        figures = read(value, largest, rms, sensitivity, problem.base)
+        self.value, self.gradient_max, self.gradient_rms, self.sensitivity, *response = figures
+        self.response = np.array(response)
 
     def step(self) -> bool:
         """One iteration. Tell whether x moved."""
@@ -74,9 +92,10 @@ class Optimizer(ABC):
         if not self.predicted > 0:
             self.adapt(-math.inf)
             return False
-        enough = 0.05 * self.predicted / max(self.leverage, 1e-300)  # f errs by leverage x tolerance
+        enough = ERROR_SHARE * self.predicted / max(self.sensitivity, TINY)
         tolerance = min(max(enough, TIGHTEST[problem.grid.device.precision]), LOOSEST)
-        gain = self.value - read(problem.evaluate(trial, tolerance))[0]
+        (value,) = read(problem.evaluate(trial, tolerance))
+        gain = self.value - value
         if not problem.converged:
             self.adapt(-math.inf)
             return False
@@ -84,31 +103,8 @@ class Optimizer(ABC):
             self.adapt(gain)
             self.x.copy_(trial)
             self._accept(tolerance)
-        elif self.tolerance > 10 * tolerance:  # the value to beat may be the one in error
+        elif self.tolerance > TOLERANCE_RATIO * tolerance:
             self.start(tolerance)
         else:
             self.adapt(gain if math.isfinite(gain) else -math.inf)
         return gain > 0
-
-
-class Linearized(Optimizer):
-    """`caution` is the weight sigma of the model's proximal term."""
-
-    def __init__(self, problem: Problem, x: torch.Tensor) -> None:
-        super().__init__(problem, x)
-        self.model = model.Model(problem, x)
-        self.gradient, self._distance = self.model.gradient, 0.0
-
-    def propose(self) -> tuple[torch.Tensor, float]:
-        self.caution = self.caution or max(self.steepness, 1e-12)
-        self.model.begin(self.caution)
-        self.model.run(PHASE_FIELD_STEPS if self.problem.regularization else MODEL_STEPS)
-        least, self._distance = read(self.model.state[: model.DISTANCE + 1])
-        return self.model.point, self.value - least + 0.5 * self.caution * self._distance
-
-    def adapt(self, gain: float) -> None:
-        """Move sigma toward the curvature that the model lacked along this step."""
-        assert self.caution is not None
-        lacking = 2 * (self.predicted - gain) / max(self._distance, 1e-300) if gain > -math.inf else math.inf
-        low, high = (1 / 3, 4) if gain > 0 else (2, 10)
-        self.caution = min(max(lacking, low * self.caution), high * self.caution)

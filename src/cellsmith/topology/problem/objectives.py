@@ -8,32 +8,21 @@ the tensor.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cellsmith.core.device import Device
-from cellsmith.topology.problem.targets import mandel
-from cellsmith.voxels.physics.physics import Physics
 
-TensorFunction = Callable[[torch.Tensor], torch.Tensor]
-# A function counts by a soft maximum over the realizations. By its mean, a grey cell would win that is solid
-# in one and void in the other.
-WORST = 4.0
-# In the sum of squares, the weight of the realizations' spread beside that of their mean's miss. With 1, the
+TensorFunction = Callable[[Tensor], Tensor]
+# A function counts by a soft maximum over the realizations, of this sharpness. By its mean, a cell of
+# intermediate density would win that is solid in one and void in the other.
+SOFT_MAXIMUM = 4.0
+# In the sum of squares, the weight of the realizations' spread beside that of their mean's error. With 1, the
 # mean stayed 8% off to narrow the spread, which thick members could not make up later.
 SPREAD = 0.1
-
-
-def miss_weights(physics: Physics, target: np.ndarray) -> np.ndarray:
-    """For the square of the miss."""
-    return mandel(physics) ** 2 / np.sum((mandel(physics) * target) ** 2)
-
-
-def load_case_weights(physics: Physics, target: np.ndarray) -> np.ndarray:
-    """For the sum over the unit strains E of |C:E - C*:E|^2 / |C*:E|^2."""
-    rows = mandel(physics).diagonal()[:, None]
-    return rows / (rows * target**2).sum(0)
 
 
 def pair_numbers(cases: int) -> np.ndarray:
@@ -55,34 +44,43 @@ class Goal:
     waits: bool = False  # for the function: a user's runs on the host, where their constants are
 
 
+class _Differentiated(NamedTuple):
+    """The goal's function, on the device where it runs."""
+
+    point: Tensor
+    value: Tensor
+    slope: Tensor
+
+
 class Objective:
     def __init__(self, goal: Goal, device: Device, realizations: int) -> None:
-        self.goal, self.realizations = goal, realizations
-        numbers = pair_numbers(len(goal.target))
-        weights = np.bincount(numbers.ravel(), goal.weights.ravel()) / realizations
-        volume = goal.volume_weight / goal.volume**2 if goal.volume else 0.0
-        centre = goal.target[np.triu_indices(len(numbers))]
-        self._curvature = device.tensor(2 * np.append(np.tile(weights, realizations), volume), torch.float64)
-        self._centre = device.tensor(
-            np.append(np.tile(centre, realizations), goal.volume or 0), torch.float64
-        )
+        self.goal = goal
+        self.realizations = realizations
+        cases = len(goal.target)
+        numbers = pair_numbers(cases)
+        pair_weights = np.bincount(numbers.ravel(), goal.weights.ravel()) / realizations
+        volume_weight = goal.volume_weight / goal.volume**2 if goal.volume else 0.0
+        weights = np.append(np.tile(pair_weights, realizations), volume_weight)
+        centre = np.append(np.tile(goal.target[np.triu_indices(cases)], realizations), goal.volume or 0)
+        self._curvature = device.tensor(2 * weights, torch.float64)
+        self._centre = device.tensor(centre, torch.float64)
         self._numbers = device.tensor(numbers, torch.int64)
         self._function_numbers = torch.from_numpy(numbers) if goal.waits else self._numbers
-        self._halves = device.tensor((1 + np.eye(len(numbers))) / 2, torch.float64)
+        self._halves = device.tensor((1 + np.eye(cases)) / 2, torch.float64)
 
     def expect_excess(self, excess: float) -> None:
         """Aim so much below the volume. A penalty alone would let an optimum take a little more."""
         self._centre[-1].fill_((self.goal.volume or 0) - excess)
 
-    def tensors(self, z: torch.Tensor) -> torch.Tensor:
+    def tensors(self, z: Tensor) -> Tensor:
         """[realization, case, case]."""
         return z[:-1].view(self.realizations, -1)[:, self._numbers]
 
-    def matrices(self, slope: torch.Tensor) -> torch.Tensor:
+    def matrices(self, slope: Tensor) -> Tensor:
         """Symmetric derivatives by the whole tensors, from those by z."""
         return self.tensors(slope) * self._halves
 
-    def _weighted(self, distance: torch.Tensor) -> torch.Tensor:
+    def _weighted(self, distance: Tensor) -> Tensor:
         """The Hessian of the sum of squares, times a vector."""
         result = self._curvature * distance
         if self.realizations > 1:
@@ -90,7 +88,7 @@ class Objective:
             each.lerp_(each.mean(0), 1 - SPREAD)
         return result
 
-    def __call__(self, z: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The value and the gradient."""
         distance = z - self._centre
         slope = self._weighted(distance)
@@ -98,25 +96,26 @@ class Objective:
         if self.goal.function is None:
             return value, slope
         with torch.enable_grad():
-            _, more, steeper = self._differentiated(z, again=False)
-        return value + more.detach().to(z.device), slope + steeper.to(z.device)
+            function = self._differentiated(self.goal.function, z, again=False)
+        return value + function.value.detach().to(z.device), slope + function.slope.to(z.device)
 
-    def product(self, z: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
+    def product(self, z: Tensor, change: Tensor) -> Tensor:
         """The Hessian times a change of z."""
         result = self._weighted(change)
-        if self.goal.function is not None:
-            with torch.enable_grad():
-                point, _, slope = self._differentiated(z, again=True)
-                if slope.requires_grad:
-                    # Given as `grad_outputs`, the change would make PyTorch import SymPy, for a second.
-                    along = torch.dot(slope, change.to(point.device))
-                    result += torch.autograd.grad(along, point, materialize_grads=True)[0].to(z.device)
+        if self.goal.function is None:
+            return result
+        with torch.enable_grad():
+            point, _, slope = self._differentiated(self.goal.function, z, again=True)
+            if slope.requires_grad:
+                # Given as `grad_outputs`, the change would make PyTorch import SymPy, for a second.
+                along = torch.dot(slope, change.to(point.device))
+                result += torch.autograd.grad(along, point, materialize_grads=True)[0].to(z.device)
         return result
 
-    def _differentiated(self, z: torch.Tensor, again: bool) -> tuple[torch.Tensor, ...]:
-        assert self.goal.function is not None
+    def _differentiated(self, function: TensorFunction, z: Tensor, again: bool) -> _Differentiated:
         point = z.detach().to(self._function_numbers.device).requires_grad_()
         tensors = point[:-1].view(self.realizations, -1)[:, self._function_numbers]
-        values = torch.stack([self.goal.function(tensor).reshape(()) for tensor in tensors])
-        value = (torch.logsumexp(WORST * values, 0) - math.log(len(values))) / WORST
-        return point, value, torch.autograd.grad(value, point, create_graph=again)[0]
+        values = torch.stack([function(tensor).reshape(()) for tensor in tensors])
+        value = (torch.logsumexp(SOFT_MAXIMUM * values, 0) - math.log(len(values))) / SOFT_MAXIMUM
+        (slope,) = torch.autograd.grad(value, point, create_graph=again)
+        return _Differentiated(point, value, slope)

@@ -1,34 +1,35 @@
 """The design problem on one grid: f(x) = objective(z) + R(x), and its exact first and second derivatives.
 
-The design variable x in [0, 1] is filtered, y = L x, and each realization r makes a material of it, s_r =
-void + (1 - void) rho_r(y)^p. Since dC_ij / ds_e = q_ij,e / voxels, the forward solves give the whole Jacobian
-J of the response z, and there is no adjoint solve. A Hessian product takes one more solve a load case.
+The design variable x in [0, 1] is filtered, y = L x, and each realization r makes a material of it, with the
+scale s_r(y). The forward solves give the whole Jacobian of the response z, so there is no adjoint solve. A
+Hessian product takes one more solve a load case.
 
 Gradients and Hessian products here are multiplied by the number of voxels, so that they pair with a mean.
 """
 
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cellsmith.core.errors import NotConverged
-from cellsmith.core.kernels.launch import blocks, kernel
-from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.timers import Timers
 from cellsmith.topology.problem.filters import Filter, Taps
+from cellsmith.topology.problem.group import SymmetryGroup
+from cellsmith.topology.problem.interpolation import Interpolation
+from cellsmith.topology.problem.jacobian import Jacobian, Slopes
 from cellsmith.topology.problem.objectives import Goal, Objective
-from cellsmith.topology.problem.regularization import PhaseField
+from cellsmith.topology.problem.regularization import InterfaceEnergy
 from cellsmith.topology.problem.slabs import mean_product, new_field
 from cellsmith.topology.problem.symmetry import Symmetry
 from cellsmith.voxels.defaults import MOST_ITERATIONS
 from cellsmith.voxels.physics.physics import Physics
-from cellsmith.voxels.solver import pointwise
 from cellsmith.voxels.solver.cg import Convergence
 from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.solver import Solver
@@ -44,88 +45,35 @@ class Effort(Enum):
 
 
 @dataclass(frozen=True)
-class Law:
-    """SIMP, on y itself or on its smooth step at a threshold."""
-
-    power: int = 2
-    void: float = 1e-6
-    sharpness: float = 0.0
-    threshold: float = 0.5
-
-    def density(self, y: torch.Tensor, order: int = 0) -> torch.Tensor:
-        """rho(y), or its first or second derivative."""
-        if not (beta := self.sharpness):
-            return torch.full_like(y, order == 1) if order else y
-        low, high = math.tanh(beta * self.threshold), math.tanh(beta * (1 - self.threshold))
-        step = (y - self.threshold).mul_(beta).tanh_()
-        if order == 0:
-            return step.add_(low).div_(low + high)
-        slope = step.square().neg_().add_(1).mul_(beta / (low + high))
-        return slope if order == 1 else slope.mul_(step).mul_(-2 * beta)
-
-    def _raised(self, y: torch.Tensor, power: int) -> torch.Tensor:
-        """rho(y)^power, in one new field."""
-        return self.density(y).pow_(power) if self.sharpness else y.pow(power)
-
-    def scale(self, y: torch.Tensor, order: int = 0) -> torch.Tensor:
-        """s(y), or its first or second derivative."""
-        p, solid = self.power, 1 - self.void
-        if order == 0:
-            return self._raised(y, p).mul_(solid).add_(self.void)
-        result = self.density(y, order).mul_(self._raised(y, p - 1))
-        if order == 2:
-            result.addcmul_(self._raised(y, max(p - 2, 0)), self.density(y, 1).square_(), value=p - 1)
-        return result.mul_(solid * p)
-
-
-@dataclass(frozen=True)
 class Formulation:
     """Everything that defines f, besides the grid."""
 
     solid: np.ndarray  # of a size near 1
     physics: Physics
     goal: Goal
+    group: SymmetryGroup
+    realizations: Sequence[Interpolation]
     taps: Sequence[Taps] = ()
-    laws: Sequence[Law] = (Law(),)
-    phase_field: float = 0.0
+    interface_weight: float = 0.0
     nodal: bool = False
-    symmetry: str = "none"
 
 
-@kernel
-def _push(
-    k: Trace,
-    sums: Pointer,
-    q: Pointer,
-    slope: Pointer,
-    change: Pointer,
-    size: Value,
-    stride: Value,
-    *,
-    pairs: int,
-) -> None:
-    """sums[program, pair] = sum_e q[pair, e] slope_e change_e."""
-    running = [k.variable(0, torch.float64, wide=True) for _ in range(pairs)]
-    for _, voxel, _, inside in pointwise.walk(k, size, 1):
-        weight = slope.load(voxel, inside) * change.load(voxel, inside)
-        for pair in range(pairs):
-            running[pair] += weight * q.load(pair * stride + voxel, inside)
-    for pair in range(pairs):
-        sums[k.program * pairs + pair] = k.sum(running[pair])
+class Cost(NamedTuple):
+    evaluations: int
+    iterations: int  # of CG
 
 
-@kernel
-def _pull(
-    k: Trace, out: Pointer, q: Pointer, slope: Pointer, weights: Pointer, add: Value, size: Value,
-    stride: Value, *, pairs: int,
-) -> None:  # fmt: skip
-    """out_e = slope_e sum_pair weights[pair] q[pair, e], or with `add`, that is added."""
-    for _, voxel, _, inside in pointwise.walk(k, size, 1):
-        energy = sum(weights[pair] * q.load(pair * stride + voxel, inside) for pair in range(pairs))
-        out.store(voxel, out.load(voxel, inside & (add != 0)) + slope.load(voxel, inside) * energy, inside)
+class _ProductFields(NamedTuple):
+    """What only a Hessian product needs."""
+
+    scale: Tensor  # a change of the solver's
+    loads: Tensor  # that this causes
+    moves: Tensor  # the change of u under those
+    change: Tensor  # of y
+    result: Tensor  # before the filter's transpose
 
 
-def _balance(grid: Grid, loads: torch.Tensor) -> None:
+def _balance(grid: Grid, loads: Tensor) -> None:
     """Take away the net force that rounding leaves, in proportion to each node's load.
 
     No periodic field answers a net force, so CG would drift where loads nearly cancel, as along x itself.
@@ -137,7 +85,7 @@ def _balance(grid: Grid, loads: torch.Tensor) -> None:
     own.addcmul_(sizes, net / gross.clamp_min(torch.finfo(gross.dtype).tiny), value=-1)
 
 
-class Problem:
+class GridProblem:
     """`evaluate` solves at a point. `linearize` then keeps its Jacobian through later evaluations.
 
     `converged` tells whether every solve of the last `evaluate` or `product` met its tolerance. A caller must
@@ -145,29 +93,40 @@ class Problem:
     """
 
     def __init__(self, grid: Grid, formulation: Formulation, timers: Timers | None = None) -> None:
-        self.grid, self.timers, self.laws = grid, timers or Timers(grid.device.where), formulation.laws
-        self.physics = physics = formulation.physics
-        self.solvers = [Solver(grid, physics, [formulation.solid]) for _ in self.laws]
-        self.objective = Objective(formulation.goal, grid.device, len(self.laws))
+        physics = formulation.physics
+        count = len(formulation.realizations)
+        pairs = physics.cases * (physics.cases + 1) // 2
+        self.grid = grid
+        self.physics = physics
+        self.timers = timers or Timers(grid.device.where)
+        self.realizations = formulation.realizations  # as many others may replace them
+        self.solvers = [Solver(grid, physics, [formulation.solid]) for _ in range(count)]
+        self.objective = Objective(formulation.goal, grid.device, count)
         self.filter = Filter(grid, formulation.taps)
-        self.symmetry = Symmetry(formulation.symmetry, grid, physics, formulation.nodal)
-        weight = formulation.phase_field
-        self.regularization = PhaseField(grid, weight, formulation.nodal) if weight else None
-        self.evaluations = self.iterations = 0
-        self.converged = True
-        self._work, self.slopes = new_field(grid), [new_field(grid) for _ in self.laws]
-        self._volume_slope = new_field(grid) if formulation.goal.volume else None
-        size, pairs = self._work.numel(), physics.cases * (physics.cases + 1) // 2
-        # The padding keeps the pairs of a voxel on different cache sets.
-        self.energies = grid.device.zeros(len(self.laws), pairs, blocks(size, 1024) * 1024 + 48)
-        self._sizes, self._programs = (size, self.energies.shape[-1]), pointwise.programs(grid.device, size)
-        self._constants = {"pairs": pairs, "lanes": pointwise.lanes(grid.device)}
-        self._sums = grid.device.zeros(len(self.laws), self._programs, pairs, dtype=torch.float64)
+        self.symmetry = Symmetry(formulation.group, grid, physics, formulation.nodal)
+        weight = formulation.interface_weight
+        self.regularization = InterfaceEnergy(grid, weight, formulation.nodal) if weight else None
+        self._work = new_field(grid)
+        self.jacobian = Jacobian(grid, count, pairs, with_volume=bool(formulation.goal.volume))
         self._upper = grid.device.tensor(np.flatnonzero(np.tri(physics.cases).T), torch.int64)
-        # The response of the last evaluation, and that of the linearized point.
-        self.response, self.base = grid.device.zeros(2, len(self.laws) * pairs + 1, dtype=torch.float64)
+        self.response = grid.device.zeros(count * pairs + 1, dtype=torch.float64)  # of the last evaluation
+        self.base = torch.zeros_like(self.response)  # that of the linearized point
+        self.converged = True
+        self.evaluations = 0
+        self._iterations = 0
 
-    def evaluate(self, x: torch.Tensor, tolerance: float, effort: Effort = Effort.USUAL) -> torch.Tensor:
+    def take_cost(self) -> Cost:
+        """The work since the last call."""
+        cost = Cost(self.evaluations, self._iterations)
+        self.evaluations = 0
+        self._iterations = 0
+        return cost
+
+    def waive_evaluations(self) -> None:
+        """Leave those so far out of the cost. Their iterations still count."""
+        self.evaluations = 0
+
+    def evaluate(self, x: Tensor, tolerance: float, effort: Effort = Effort.USUAL) -> Tensor:
         """f(x). The tolerance is on the relative error of the tensors."""
         self.evaluations += 1
         if not self.converged:  # a solve that failed may have run away, and is no start for another
@@ -175,17 +134,20 @@ class Problem:
                 solver.u.zero_()
         self.converged = True
         with self.timers("sensitivities"):
-            y, volume, tensors = self.filter(x, self._work), self.response[-1:].zero_(), []
-            for law, solver in zip(self.laws, self.solvers, strict=True):
-                volume += law.density(y).sum() / (len(self.laws) * self.grid.voxels)
-                self.grid.own(solver.scale).copy_(law.scale(y))
+            y = self.filter(x, self._work)
+            volume = self.response[-1:].zero_()
+            triangles = []
+            for realization, solver in zip(self.realizations, self.solvers, strict=True):
+                volume += realization.density(y).sum() / (len(self.realizations) * self.grid.voxels)
+                self.grid.own(solver.scale).copy_(realization.scale(y))
                 with self.timers("solve"):
                     solver.set_scale()
                     self.converged &= self._solve(solver, tolerance, effort)
-                tensors.append(solver.tensor().view(-1)[self._upper])
+                triangles.append(solver.tensor().view(-1)[self._upper])
             self.grid.ranks.sum_(volume)
-            self.response[:-1] = torch.cat(tensors)
-            return self.objective(self.response)[0] + self._regularize(x, self._work)
+            self.response[:-1] = torch.cat(triangles)
+            value, _ = self.objective(self.response)
+            return value + self._regularize(x, self._work)
 
     def _solve(self, solver: Solver, tolerance: float, effort: Effort) -> bool:
         if effort is not Effort.CAREFUL:
@@ -194,10 +156,10 @@ class Problem:
                 return solved
         return self._count(self.symmetry.solve(solver, tolerance, MOST_ITERATIONS, careful=True))
 
-    def _count(self, outcome: Convergence) -> bool:
+    def _count(self, convergence: Convergence) -> bool:
         """Add up a solve's iterations, and tell whether it converged."""
-        self.iterations += int(outcome.iterations.sum())
-        return bool(outcome.converged.all())
+        self._iterations += int(convergence.iterations.sum())
+        return bool(convergence.converged.all())
 
     def warn_unless_converged(self, consequence: str, stacklevel: int = 1) -> None:
         if not self.converged:
@@ -205,89 +167,63 @@ class Problem:
             message = f"A solve did not converge, so {consequence}. The usual causes are {causes}."
             warnings.warn(message, NotConverged, stacklevel=stacklevel + 1)
 
-    def _regularize(self, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor | float:
+    def _regularize(self, x: Tensor, out: Tensor) -> Tensor | float:
         return self.regularization.add_gradient(x, out) if self.regularization else 0.0
 
-    def linearize(self, x: torch.Tensor) -> None:
+    def linearize(self, x: Tensor) -> None:
         """`x` must be the point that was evaluated last."""
+        slopes = self.jacobian.slopes
         with self.timers("sensitivities"):
             y = self.filter(x, self._work)
             self.base.copy_(self.response)
-            for law, solver, slope, q in zip(
-                self.laws, self.solvers, self.slopes, self.energies, strict=True
-            ):
-                slope.copy_(law.scale(y, 1))
-                solver.energies.per_voxel(q)
-            if self._volume_slope is not None:
-                self._volume_slope.copy_(self._mean_density(y, 1))
+            for number, realization in enumerate(self.realizations):
+                slopes.scales[number].copy_(realization.scale(y, 1))
+                self.solvers[number].energies.per_voxel(self.jacobian.energies[number])
+            if slopes.density is not None:
+                slopes.density.copy_(self._mean_density(y, 1))
 
-    def _mean_density(self, y: torch.Tensor, order: int) -> torch.Tensor:
-        densities = [law.density(y, order) for law in self.laws]
-        return sum(densities[1:], densities[0]) / len(self.laws)
+    def _mean_density(self, y: Tensor, order: int) -> Tensor:
+        densities = (realization.density(y, order) for realization in self.realizations)
+        return reduce(torch.add, densities) / len(self.realizations)
 
-    def _pushed(self, change: torch.Tensor) -> torch.Tensor:
-        """The change of z for a change of y."""
-        for sums, q, slope in zip(self._sums, self.energies, self.slopes, strict=True):
-            _push(self._programs, sums, q, slope, change, *self._sizes, **self._constants)
-        result = torch.zeros_like(self.base)
-        torch.sum(self._sums, 1, out=result[:-1].view(len(self.laws), -1))
-        if self._volume_slope is not None:
-            result[-1] = torch.dot(self._volume_slope.view(-1), change.view(-1))
-        return self.grid.ranks.sum_(result).div_(self.grid.voxels)
-
-    def _pulled(
-        self, weights: torch.Tensor, slopes: Sequence[torch.Tensor], volume_slope: torch.Tensor | None,
-        out: torch.Tensor, add: bool = False,
-    ) -> torch.Tensor:  # fmt: skip
-        """The transpose of `_pushed`, for any slopes."""
-        for r, row in enumerate(weights[:-1].view(len(self.laws), -1)):
-            arguments = out, self.energies[r], slopes[r], row, int(add or r > 0), *self._sizes
-            _pull(self._programs, *arguments, **self._constants)
-        return out if volume_slope is None else out.addcmul_(volume_slope, weights[-1])
-
-    def model(self, x: torch.Tensor, step: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
+    def model(self, x: Tensor, step: Tensor | None, out: Tensor) -> Tensor:
         """f at x with z linearized, where x is `step` away from the linearized point, or without one, at it.
 
         The gradient goes to `out`, which may be `step`.
         """
-        z = self.base if step is None else self.base + self._pushed(self.filter(step, self._work))
+        z = self.base
+        if step is not None:
+            z = z + self.jacobian.push(self.filter(step, self._work))
         value, weights = self.objective(z)
-        self.filter(self._pulled(weights, self.slopes, self._volume_slope, self._work), out, transposed=True)
+        self.filter(self.jacobian.pull(weights, self._work), out, transposed=True)
         return value + self._regularize(x, out)
 
     @cached_property
-    def _forced(self) -> tuple[torch.Tensor, ...]:
+    def _product_fields(self) -> _ProductFields:
         operator = self.solvers[0].operator
-        return (
-            self.grid.field(),
-            operator.field(),
-            operator.field(),
-            new_field(self.grid),
-            new_field(self.grid),
+        return _ProductFields(
+            scale=self.grid.field(),
+            loads=operator.field(),
+            moves=operator.field(),
+            change=new_field(self.grid),
+            result=new_field(self.grid),
         )
 
-    def product(
-        self, x: torch.Tensor, direction: torch.Tensor, out: torch.Tensor, tolerance: float
-    ) -> torch.Tensor:
-        """out = H direction. `x` must be the point that was evaluated and linearized last."""
+    def product(self, x: Tensor, direction: Tensor, out: Tensor, tolerance: float) -> Tensor:
+        """out = H direction. `x` must be the point that was evaluated and linearized last.
+
+        Its terms are the curvatures of the objective, of the interpolations, of the solutions, and of R.
+        """
         self.converged = True
+        jacobian = self.jacobian
         with self.timers("sensitivities"):
-            change, result = self.filter(direction, self._forced[-2]), self._forced[-1]
-            weights = self.objective(self.base)[1]
-            self._pulled(
-                self.objective.product(self.base, self._pushed(change)),
-                self.slopes,
-                self._volume_slope,
-                result,
-            )
-            y = self.filter(x, self._work)
-            volume = None if self._volume_slope is None else self._mean_density(y, 2).mul_(change)
-            self._pulled(
-                weights, [law.scale(y, 2).mul_(change) for law in self.laws], volume, result, add=True
-            )
-            for solver, slope, matrix in zip(
-                self.solvers, self.slopes, self.objective.matrices(weights), strict=True
-            ):
+            change = self.filter(direction, self._product_fields.change)
+            result = self._product_fields.result
+            _, weights = self.objective(self.base)
+            jacobian.pull(self.objective.product(self.base, jacobian.push(change)), result)
+            jacobian.pull(weights, result, self._slope_changes(x, change), add=True)
+            matrices = self.objective.matrices(weights)
+            for solver, slope, matrix in zip(self.solvers, jacobian.slopes.scales, matrices, strict=True):
                 torch.mul(slope, change, out=self._work)
                 result.addcmul_(slope, self._relaxation(solver, matrix, tolerance), value=2)
             self.filter(result, out, transposed=True)
@@ -295,20 +231,30 @@ class Problem:
                 self.regularization.add_product(x, direction, out)
             return out
 
-    def _relaxation(self, solver: Solver, matrix: torch.Tensor, tolerance: float) -> torch.Tensor:
+    def _slope_changes(self, x: Tensor, change: Tensor) -> Slopes:
+        """What a change of y does to the Jacobian's slopes."""
+        y = self.filter(x, self._work)
+        with_volume = self.jacobian.slopes.density is not None
+        density = self._mean_density(y, 2).mul_(change) if with_volume else None
+        return Slopes([realization.scale(y, 2).mul_(change) for realization in self.realizations], density)
+
+    def _relaxation(self, solver: Solver, matrix: Tensor, tolerance: float) -> Tensor:
         """Turn the change of scale in the work field into sum_ij W_ij u_i K_e du_j; du is its effect on u."""
-        scale, loads, moves = self._forced[:3]
-        self.grid.own(scale).copy_(self._work)
-        for first in range(0, self.physics.cases, len(loads)):
-            _balance(self.grid, solver.loads(scale, loads, first))
+        fields = self._product_fields
+        self.grid.own(fields.scale).copy_(self._work)
+        at_once = len(fields.loads)
+        for first in range(0, self.physics.cases, at_once):
+            _balance(self.grid, solver.loads(fields.scale, fields.loads, first))
             with self.timers("solve"):
-                solve = partial(solver.solve_forced, moves.zero_(), loads, tolerance)
+                solve = partial(solver.solve_forced, fields.moves.zero_(), fields.loads, tolerance)
                 solved = self._count(solve(confirm=False, limit=QUICK_ITERATIONS))
                 if not solved:
                     solved = self._count(solve(confirm=True, limit=MOST_ITERATIONS))
             self.converged &= solved
-            solver.energies.contract(matrix[:, first : first + len(loads)], self._work, moves, add=first > 0)
+            solver.energies.contract(
+                matrix[:, first : first + at_once], self._work, fields.moves, add=first > 0
+            )
         return self._work
 
-    def mean(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    def mean(self, a: Tensor, b: Tensor) -> Tensor:
         return mean_product(self.grid, a, b)

@@ -7,22 +7,31 @@ voxels they are sums of differences and of values. Derivatives come multiplied b
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from cellsmith.core.kernels.launch import kernel
-from cellsmith.core.kernels.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.launch import Array, kernel
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.physics.physics import Conduction
 from cellsmith.voxels.solver.grid import Grid, Indexing, Tiling
 from cellsmith.voxels.solver.stencil import Box, butterflies, element_pair
 
-GAUSS = ((-math.sqrt(0.6), 5 / 18), (0.0, 8 / 18), (math.sqrt(0.6), 5 / 18))
+GAUSS = ((-math.sqrt(0.6), 5 / 18), (0.0, 8 / 18), (math.sqrt(0.6), 5 / 18))  # points, and weights of a mean
+
+Density = TypeVar("Density", Value, Tensor)
+Modes = Sequence[Value]  # of one field in one element: the coefficients of a polynomial in t
 
 
-def _well(rho: Any, direction: Any = None) -> tuple[Any, Any]:
+class NodalFields(NamedTuple, Generic[Array]):
+    rho: Array
+    direction: Array  # of a Hessian product, and otherwise unused
+
+
+def _well(rho: Density, direction: Density | None = None) -> tuple[Density, Density]:
     """W and W', or with a direction v, W'' v^2 and W'' v."""
     bump = rho - rho * rho
     if direction is None:
@@ -31,91 +40,127 @@ def _well(rho: Any, direction: Any = None) -> tuple[Any, Any]:
     return force * direction, force
 
 
-def _integrals(fields: Sequence[list[Any]]) -> tuple[Any, list[Any]]:
-    """Element means of the well's energy, and of its force times each power of t, from polynomials in t."""
-    if (half := len(fields[0]) // 2) == 0:
-        energy, force = _well(*(field[0] for field in fields))
-        return energy, [force]
-    energy, moments = 0, [0] * 2 * half
+def _well_means(fields: Sequence[Modes]) -> tuple[Number, list[Number]]:
+    """Element means of the well's energy, and of its force times each power of t. An axis goes at a time."""
+    half = len(fields[0]) // 2
+    if half == 0:
+        well, force = _well(*(modes[0] for modes in fields))
+        return well, [force]
+    energy: Number = 0
+    moments: list[Number] = [0] * (2 * half)
     for t, weight in GAUSS:
-        part, forces = _integrals([[f[m] + t * f[half + m] for m in range(half)] for f in fields])
+        part, forces = _well_means([_section(modes, t) for modes in fields])
         energy = energy + weight * part
         terms = [weight * force for force in forces] + [weight * t * force for force in forces]
         moments = [moment + term for moment, term in zip(moments, terms, strict=True)]
     return energy, moments
 
 
+def _section(modes: Modes, t: float) -> Modes:
+    """The polynomial in the other axes, where the first is at t."""
+    half = len(modes) // 2
+    return [modes[m] + t * modes[half + m] for m in range(half)]
+
+
+def _element(fields: Sequence[Modes], stiffness: Pointer, depth: Value) -> tuple[Value, list[Value]]:
+    """Its energy, and the force on each mode. The gradient term acts on the last field."""
+    share = 1 / len(fields[0])
+    well, moments = _well_means([[mode * share for mode in modes] for modes in fields])
+    springs = [stiffness[m] * mode for m, mode in enumerate(fields[-1])]
+    forces = [2 * spring + depth * share * moment for spring, moment in zip(springs, moments, strict=True)]
+    energy = depth * well + sum(spring * mode for spring, mode in zip(springs, fields[-1], strict=True))
+    return energy, forces
+
+
 @kernel
 def _nodal(
-    k: Trace, out: Pointer, sums: Pointer, rho: Pointer, direction: Pointer, stiffness: Pointer, depth: Value,
-    tiling: Tiling[Pointer, Value], *, indexing: Indexing, second: bool,
-) -> None:  # fmt: skip
+    k: Trace,
+    out: Pointer,
+    sums: Pointer,
+    given: NodalFields[Pointer],
+    stiffness: Pointer,
+    depth: Value,
+    tiling: Tiling[Pointer, Value],
+    *,
+    indexing: Indexing,
+    second: bool,
+) -> None:
     """Add the nodal forces to `out`. As in the operator, a lane computes both elements around its node."""
-    box, corners = Box(k, tiling, k.program, indexing), 1 << indexing.dimension
+    box = Box(k, tiling, k.program, indexing)
+    fields = [given.rho, given.direction] if second else [given.rho]
     running = k.variable(0, torch.float64, wide=True)
     for row in box.rows(below=1):
         for run in box.runs():
-            pairs = [element_pair(run, f, [row.starts]) for f in (rho, direction)[: 1 + second]]
-            sides = []
-            for fields in zip(*pairs, strict=True):
-                well, moments = _integrals([[mode * (1 / corners) for mode in modes] for modes in fields])
-                springs = [stiffness[m] * mode for m, mode in enumerate(fields[-1])]
-                sides.append(
-                    [2 * s + depth * (1 / corners) * w for s, w in zip(springs, moments, strict=True)]
-                )
-            lines = [
-                sides[0][m] + sides[1][m] + sides[0][m + 1] - sides[1][m + 1] for m in range(0, corners, 2)
-            ]
+            pairs = [element_pair(run, field, [row.starts]) for field in fields]
+            _, below = _element([pair[0] for pair in pairs], stiffness, depth)
+            energy, above = _element([pair[1] for pair in pairs], stiffness, depth)
+            lines = [below[m] + above[m] + below[m + 1] - above[m + 1] for m in range(0, len(above), 2)]
             masks = box.line_masks(row, run)
             for start, force, mask in zip(row.starts, butterflies(lines, back=True), masks, strict=True):
                 out.store(start + run.index, out.load(start + run.index, mask) + force, mask)
-            energy = depth * well + sum(s * mode for s, mode in zip(springs, fields[-1], strict=True))
-            running += k.where(masks[0], energy, 0)  # of the element above the node
+            running += k.where(masks[0], energy, 0)
     sums[k.program] = k.sum(running)
 
 
-class PhaseField:
+class InterfaceEnergy:
     def __init__(self, grid: Grid, weight: float, nodal: bool) -> None:
-        self.grid, self.nodal = grid, nodal
         edges = np.array(grid.spacing) / (grid.voxels * math.prod(grid.spacing)) ** (1 / grid.dimension)
-        self._depth, self._tension = float(weight / edges.max()), float(weight * edges.max())
+        self.grid = grid
+        self.nodal = nodal
         self._edges = tuple(edges.tolist())
+        self._depth = float(weight / edges.max())  # of the double well
+        self._tension = float(weight * edges.max())  # the gradient term's weight
         laplacian = Element(Conduction(grid.dimension)).matrix(np.eye(grid.dimension), self._edges)
         self._stiffness = grid.device.tensor(self._tension * laplacian.diagonal(), torch.float64)
         self._tiling = grid.tiling()
         self._sums = grid.device.zeros(self._tiling.tiles, dtype=torch.float64)
-        self._padded = [grid.field(dtype=torch.float64) for _ in range(2 * (grid.ranks.size > 1))]
+        # Among ranks, rho and a direction are each copied to a field that has ghost planes.
+        self._padded = [grid.field(dtype=torch.float64) for _ in range(2 if grid.ranks.size > 1 else 0)]
         self._halos = [grid.halo(field) for field in self._padded]
 
-    def _with_ghosts(self, field: torch.Tensor, slot: int) -> torch.Tensor:
+    def _with_ghosts(self, field: Tensor, slot: int) -> Tensor:
         if not self._padded:
             return field
         self.grid.own(self._padded[slot]).copy_(field)
         self._halos[slot].fill()
         return self._padded[slot]
 
-    def add_gradient(self, rho: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    def add_gradient(self, rho: Tensor, out: Tensor) -> Tensor:
         """Add the gradient to `out`, and return R."""
-        return self.grid.ranks.sum_(self._add(out, [self._with_ghosts(rho, 0)])) / self.grid.voxels
+        energy = self._add(out, self._with_ghosts(rho, 0), None)
+        return self.grid.ranks.sum_(energy) / self.grid.voxels
 
-    def add_product(self, rho: torch.Tensor, direction: torch.Tensor, out: torch.Tensor) -> None:
+    def add_product(self, rho: Tensor, direction: Tensor, out: Tensor) -> None:
         """Add the Hessian at rho times a direction to `out`."""
-        self._add(out, [self._with_ghosts(rho, 0), self._with_ghosts(direction, 1)])
+        self._add(out, self._with_ghosts(rho, 0), self._with_ghosts(direction, 1))
 
-    def _add(self, out: torch.Tensor, fields: list[torch.Tensor]) -> torch.Tensor:
-        grid = self.grid
-        if self.nodal:
-            _nodal(
-                self._tiling.tiles, out, self._sums, fields[0], fields[-1], self._stiffness, self._depth,
-                self._tiling, indexing=grid.indexing, second=len(fields) > 1,
-                lanes=grid.lanes,
-            )  # fmt: skip
-            return self._sums.sum()
-        well, force = _well(*map(grid.own, fields))
+    def _add(self, out: Tensor, rho: Tensor, direction: Tensor | None) -> Tensor:
+        return self._on_nodes(out, rho, direction) if self.nodal else self._on_voxels(out, rho, direction)
+
+    def _on_nodes(self, out: Tensor, rho: Tensor, direction: Tensor | None) -> Tensor:
+        _nodal(
+            self._tiling.tiles,
+            out,
+            self._sums,
+            NodalFields(rho, rho if direction is None else direction),
+            self._stiffness,
+            self._depth,
+            self._tiling,
+            indexing=self.grid.indexing,
+            second=direction is not None,
+            lanes=self.grid.lanes,
+        )
+        return self._sums.sum()
+
+    def _on_voxels(self, out: Tensor, rho: Tensor, direction: Tensor | None) -> Tensor:
+        own = self.grid.own
+        well, force = _well(own(rho), None if direction is None else own(direction))
         out.add_(force, alpha=self._depth)
         energy = self._depth * well.sum()
+        field = rho if direction is None else direction
         for axis, edge in enumerate(self._edges):
-            rise, tension = fields[-1].roll(-1, axis).sub_(fields[-1]), self._tension / edge**2
-            out.add_(grid.own(rise.roll(1, axis).sub_(rise)), alpha=2 * tension)
-            energy += tension * grid.own(rise).square().sum()
+            rise = field.roll(-1, axis).sub_(field)
+            tension = self._tension / edge**2
+            out.add_(own(rise.roll(1, axis).sub_(rise)), alpha=2 * tension)
+            energy += tension * own(rise).square().sum()
         return energy

@@ -6,6 +6,7 @@ The functions here are the only ones that move such a field between ranks, or be
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,14 @@ import torch
 from cellsmith.core.ranks import Message
 from cellsmith.voxels.labels import plane_runs
 from cellsmith.voxels.solver.grid import Grid
+
+GAUSSIAN_REACH = 3  # standard deviations, beyond which a Gaussian is cut off
+NARROWEST_BLUR = 0.45  # samples; linear interpolation is already as wide as a Gaussian of 0.41
+
+
+class GridField(NamedTuple):
+    grid: Grid
+    values: torch.Tensor
 
 
 def new_field(grid: Grid) -> torch.Tensor:
@@ -26,31 +35,38 @@ def mean_product(grid: Grid, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def _exchange(grid: Grid, send: list[Message], receive: list[Message]) -> None:
     me = grid.ranks.rank
-    kept = ([block for block, rank in messages if rank == me] for messages in (send, receive))
-    for source, target in zip(*kept, strict=True):
+    sources = [block for block, rank in send if rank == me]
+    targets = [block for block, rank in receive if rank == me]
+    for source, target in zip(sources, targets, strict=True):
         target.copy_(source)
-    send = [(block.contiguous(), rank) for block, rank in send if rank != me]
-    receive = [(block, rank) for block, rank in receive if rank != me]
-    if send or receive:
-        grid.ranks.swap(send, receive)()
+    outgoing = [(block.contiguous(), rank) for block, rank in send if rank != me]
+    incoming = [(block, rank) for block, rank in receive if rank != me]
+    if outgoing or incoming:
+        wait = grid.ranks.swap(outgoing, incoming)
+        wait()
 
 
 def window(
     grid: Grid, field: torch.Tensor, spans: Sequence[tuple[int, int]], out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The planes from spans[rank][0] up to spans[rank][1] of the endlessly repeated field."""
-    me, period = grid.ranks.rank, grid.shape[0]
-    out = field.new_empty(spans[me][1] - spans[me][0], *field.shape[1:]) if out is None else out
-    send, receive = [], []
-    for taker, (low, high) in enumerate(spans):
-        for origin in range(low // period * period, high, period):
-            for giver in range(grid.ranks.size) if taker == me else [me]:
-                start, stop = origin + grid.cuts[giver], origin + grid.cuts[giver + 1]
-                first, last = max(low, start), min(high, stop)
-                if first < last and giver == me:
-                    send.append((field[first - start : last - start], taker))
-                if first < last and taker == me:
-                    receive.append((out[first - low : last - low], giver))
+    me = grid.ranks.rank
+    period = grid.shape[0]
+    if out is None:
+        out = field.new_empty(spans[me][1] - spans[me][0], *field.shape[1:])
+    send: list[Message] = []
+    receive: list[Message] = []
+    for receiver, (low, high) in enumerate(spans):
+        senders = range(grid.ranks.size) if receiver == me else [me]
+        origins = range(low // period * period, high, period)
+        for origin, sender in itertools.product(origins, senders):
+            start = origin + grid.cuts[sender]
+            first = max(low, start)
+            last = min(high, origin + grid.cuts[sender + 1])
+            if first < last and sender == me:
+                send.append((field[first - start : last - start], receiver))
+            if first < last and receiver == me:
+                receive.append((out[first - low : last - low], sender))
     _exchange(grid, send, receive)
     return out
 
@@ -59,7 +75,9 @@ def mirrored(grid: Grid, field: torch.Tensor, axis: int, nodal: bool) -> torch.T
     """The mirror image in the plane through node 0. Nodes go from i to -i, and voxels to -1 - i."""
     if axis > 0:
         return field.flip(axis).roll(1, axis) if nodal else field.flip(axis)
-    return window(grid, field, [(nodal - b, nodal - a) for a, b in itertools.pairwise(grid.cuts)]).flip(0)
+    shift = 1 if nodal else 0
+    spans = [(shift - stop, shift - start) for start, stop in itertools.pairwise(grid.cuts)]
+    return window(grid, field, spans).flip(0)
 
 
 def swapped(grid: Grid, field: torch.Tensor, a: int, b: int) -> torch.Tensor:
@@ -68,7 +86,9 @@ def swapped(grid: Grid, field: torch.Tensor, a: int, b: int) -> torch.Tensor:
         return field.transpose(a, b)
     blocks = field.transpose(0, b).split(np.diff(grid.cuts).tolist())
     parts = [field.new_empty(block.transpose(0, b).shape) for block in blocks]
-    _exchange(grid, *([(part, rank) for rank, part in enumerate(side)] for side in (blocks, parts)))
+    send = [(block, rank) for rank, block in enumerate(blocks)]
+    receive = [(part, rank) for rank, part in enumerate(parts)]
+    _exchange(grid, send, receive)
     return torch.cat(parts, b)
 
 
@@ -89,35 +109,45 @@ def _uploaded(grid: Grid, source: np.ndarray, planes: np.ndarray) -> torch.Tenso
     return field
 
 
-def _weights(old: int, new: int, shift: float, blur: float) -> tuple[np.ndarray, np.ndarray]:
-    """For each new sample, the old ones around it and their weights. Sample i is at (i + shift) / count."""
+class _Resampling(NamedTuple):
+    """Along one axis: for each new sample, the old ones around it and their weights."""
+
+    around: np.ndarray
+    weights: np.ndarray
+
+
+def _resampling(old: int, new: int, shift: float, blur: float) -> _Resampling:
+    """Sample i of so many is at (i + shift) / count."""
     places = (np.arange(new)[:, None] + shift) * old / new - shift
-    hat, width = max(old / new, 1), blur * old
-    reach = math.ceil(3 * width if width > 0.45 else hat)  # a hat is as wide as a Gaussian of 0.41
+    hat = max(old / new, 1)
+    width = blur * old
+    blurred = width > NARROWEST_BLUR
+    reach = math.ceil(GAUSSIAN_REACH * width if blurred else hat)
     around = np.floor(places).astype(int) + np.arange(1 - reach, 1 + reach)
     apart = abs(around - places)
-    weights = np.exp(-0.5 * (apart / width) ** 2) if width > 0.45 else np.maximum(1 - apart / hat, 0)
-    return around, weights / weights.sum(1, keepdims=True)
+    weights = np.exp(-0.5 * (apart / width) ** 2) if blurred else np.maximum(1 - apart / hat, 0)
+    return _Resampling(around, weights / weights.sum(1, keepdims=True))
 
 
 def resampled(
-    grid: Grid, source: np.ndarray | tuple[Grid, torch.Tensor], nodal: bool, blur: Sequence[float] = (0, 0, 0)
+    grid: Grid, source: np.ndarray | GridField, nodal: bool, blur: Sequence[float] = (0, 0, 0)
 ) -> torch.Tensor:
     """Interpolate a whole host array, or a field on another grid, periodically.
 
     That is done linearly or, with a `blur` for each axis as a share of the cell, by a Gaussian of that width.
     """
-    shape = source.shape if isinstance(source, np.ndarray) else source[0].shape
-    tables = [_weights(m, n, 0.5 * (not nodal), b) for m, n, b in zip(shape, grid.shape, blur, strict=False)]
-    around, weights = tables[0]
+    shape = source.shape if isinstance(source, np.ndarray) else source.grid.shape
+    shift = 0.0 if nodal else 0.5
+    axes = [_resampling(shape[axis], new, shift, blur[axis]) for axis, new in enumerate(grid.shape)]
+    around, weights = axes[0]
     spans = [(int(around[a, 0]), int(around[b - 1, -1]) + 1) for a, b in itertools.pairwise(grid.cuts)]
     low, high = spans[grid.ranks.rank]
     if isinstance(source, np.ndarray):
         field = _uploaded(grid, source, np.arange(low, high) % shape[0])
     else:
-        field = window(*source, spans if source[0].ranks.size > 1 else [(low, high)])
-    tables[0] = around[grid.slab] - low, weights[grid.slab]
-    for around, weights in tables:  # each pass takes the first axis, and leaves it last
+        field = window(source.grid, source.values, spans if source.grid.ranks.size > 1 else [(low, high)])
+    axes[0] = _Resampling(around[grid.slab] - low, weights[grid.slab])
+    for around, weights in axes:  # each pass takes the first axis, and leaves it last
         matrix = np.zeros((len(field), len(around)))
         np.add.at(matrix, (around % len(field), np.arange(len(around))[:, None]), weights)
         field = torch.tensordot(field, grid.device.tensor(matrix, torch.float64), ([0], [0]))

@@ -1,0 +1,1 @@
+"""From what users give (options, targets, solids and starts) to checked settings."""

@@ -1,0 +1,82 @@
+"""A density that the user gives to start from. It is a host array on any grid."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from cellsmith.core.errors import InputError
+from cellsmith.core.memory import check_fits, free_host_bytes
+from cellsmith.topology.result import Design
+
+OVERSHOOT = 0.05  # beyond 0 and 1 that is clipped, as is left by resampling
+READING_BYTES = 32  # for each value: four copies in double precision
+
+GivenStart = str | Path | Design | ArrayLike
+
+
+def _check_size(shape: tuple[int, ...]) -> None:
+    values = f"its {' x '.join(map(str, shape))} values"
+    check_fits(values, math.prod(shape) * READING_BYTES, free_host_bytes(), "give a coarser start")
+
+
+def _read_npy(path: Path) -> np.ndarray:
+    mapped = np.load(path, mmap_mode="r")
+    _check_size(mapped.shape)
+    return mapped
+
+
+def _read_netcdf(path: Path) -> np.ndarray:
+    """The variable `density`, or its last frame, with the axes in the order x, y, z."""
+    import netCDF4
+
+    with netCDF4.Dataset(path) as file:
+        if "density" not in file.variables:
+            raise InputError(
+                f"it has no variable named density, only {', '.join(file.variables) or 'nothing'}"
+            )
+        variable = file["density"]
+        framed = variable.dimensions[:1] == ("frame",)
+        if framed and not len(variable):
+            raise InputError("it has no frames")
+        spatial = slice(1 if framed else 0, None)
+        _check_size(variable.shape[spatial])
+        masked = variable[-1] if framed else variable[...]
+        axes = [name.removeprefix("n") for name in variable.dimensions[spatial]]
+    density = np.ma.filled(masked.astype(float), np.nan)
+    return density.transpose(np.argsort(axes)) if set(axes) <= set("xyz") else density.squeeze()
+
+
+def _as_array(given: GivenStart) -> np.ndarray:
+    if isinstance(given, str | Path):
+        path = Path(given)
+        return _read_npy(path) if path.suffix.lower() == ".npy" else _read_netcdf(path)
+    if isinstance(given, Design):
+        return given.density
+    if isinstance(given, torch.Tensor):
+        return given.detach().cpu().numpy()
+    return np.asarray(given)
+
+
+def as_start(given: GivenStart | None, dimension: int) -> np.ndarray | None:
+    """From an array, a result, an .npy file, or a NetCDF file of ours or of muTopOpt."""
+    if given is None:
+        return None
+    name = f"the start {given}" if isinstance(given, str | Path) else "the start"
+    try:
+        start = _as_array(given)
+    except (OSError, ValueError, EOFError, RuntimeError, AttributeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {name} (.npy or NetCDF): {cause}") from error
+    if start.dtype.kind not in "biuf" or start.ndim != dimension or not start.size:
+        raise InputError(
+            f"{name} must be a {dimension}D array of numbers; it is {start.shape} of {start.dtype}"
+        )
+    low, high = float(start.min()), float(start.max())
+    if not -OVERSHOOT <= low <= high <= 1 + OVERSHOOT:
+        raise InputError(f"{name} must hold densities from 0 to 1; its values go from {low:g} to {high:g}")
+    if high <= 0:
+        raise InputError(f"{name} is all void, where nothing has a gradient")
+    return np.clip(start, 0, 1, out=np.empty(start.shape))

@@ -1,0 +1,127 @@
+"""Tensor files as people save them: from NumPy, from `homogenize`, and from spreadsheets."""
+
+import csv
+import itertools
+import json
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cellsmith.core.errors import InputError
+from cellsmith.core.voigt import NAMES
+
+FORMS = "K=...,G=... or E=...,nu=... or k=... or a file with the tensor"
+MIB = 1 << 20
+MOST_TEXT_BYTES = MIB
+MOST_JSON_BYTES = 256 * MIB  # it may hold the results of a campaign
+ORDERS = [["x", "y"], ["x", "y", "z"], list(NAMES[2]), list(NAMES[3])]
+SPELLING = str.maketrans({"\N{MINUS SIGN}": "-", "\t": ";"})
+# Where a semicolon or a tab follows a number and precedes another cell, commas are decimal ones.
+SEMICOLONS = re.compile(r'\d[)" ]*;[; ]*[^; ]')
+ACCOUNTING = re.compile(r"\((\d[\d.,eE+-]*)\)")  # a whole cell in parentheses is negative
+WORD = re.compile(r"""[^\s;|"'\[\]()]+""")
+
+
+class _TableRow(NamedTuple):
+    labels: list[str]
+    numbers: list[float]
+
+
+def read_text(path: Path) -> str:
+    most = MOST_JSON_BYTES if path.suffix.lower() == ".json" else MOST_TEXT_BYTES
+    if path.stat().st_size > most:
+        raise InputError(f"it is larger than {most // MIB} MiB")
+    return path.read_text(encoding="utf-8-sig")
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return None
+
+
+def _cells(line: str) -> list[str]:
+    """Spaces, bars and brackets separate cells too. A comma that is left in one is a decimal comma."""
+    text = line.partition("#")[0].translate(SPELLING)
+    delimiter = ";" if SEMICOLONS.search(text) else ","
+    fields = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+    if len(fields) == 1:  # a spreadsheet may have held the whole row in one cell, and quoted it
+        fields = fields[0].split(delimiter)
+    return [word for field in fields for word in WORD.findall(ACCOUNTING.sub(r"-\1", field))]
+
+
+def _check_order(cells: list[str]) -> None:
+    """Of the axes or strains that a header, or the rows' labels, name."""
+    names = ["".join(sorted(cell.lower())) for cell in cells]
+    for order in ORDERS:
+        found = [name for name in names if name in order]
+        if found != order and sorted(found) == sorted(order):
+            raise InputError(f"it is in the order {' '.join(found)}; put it in the order {' '.join(order)}")
+
+
+def _table(text: str) -> list[list[float]]:
+    """The rows of numbers. Titles, headers, comments, brackets, and labels before a row are passed over."""
+    rows: list[_TableRow] = []
+    for count, line in enumerate(text.splitlines(), 1):
+        cells = _cells(line)
+        _check_order(cells)
+        labels = list(itertools.takewhile(lambda cell: _number(cell) is None, cells))
+        numbers = [number for number in map(_number, cells) if number is not None]
+        strays = [cell for cell in cells[len(labels) :] if _number(cell) is None]
+        may_be_title = not rows and (labels or len(numbers) < 2)
+        if strays and not may_be_title:
+            raise InputError(f"line {count} has {strays[0]!r} among its numbers")
+        if not strays and len(numbers) > 1:
+            rows.append(_TableRow(labels, numbers))
+    # A title may end in numbers, but hardly in as many as the last row has.
+    rows = [row for row in rows if not row.labels or len(row.numbers) == len(rows[-1].numbers)]
+    _check_order([label for row in rows for label in row.labels])
+    return _without_numbering([row.numbers for row in rows])
+
+
+def _without_numbering(rows: list[list[float]]) -> list[list[float]]:
+    """Drop a header, and a first column, that count from 0 or 1, as those of pandas do."""
+    if len(rows) < 3:
+        return rows
+    header, *body = rows
+    if header not in (list(range(len(body))), list(range(1, len(body) + 1))):
+        return rows
+    for number, row in zip(header, body, strict=True):
+        if row[0] == number and len(row) == len(header) + 1:
+            del row[0]
+    return body
+
+
+def _from_json(text: str) -> ArrayLike:
+    stored = json.loads(text)
+    if not isinstance(stored, dict):
+        return stored
+    tensor = stored.get("stiffness") or stored.get("conductivity")
+    if not tensor:
+        raise InputError("it has no entry named stiffness or conductivity")
+    return tensor
+
+
+def read_tensor(path: Path) -> ArrayLike:
+    """From .npy, from JSON (a matrix, or the result of `homogenize`), or from a table in text or CSV."""
+    if not path.is_file():
+        raise InputError(f"the target {str(path)!r} is not a file; give {FORMS}")
+    try:
+        match path.suffix.lower():
+            case ".npy":
+                return np.load(path, mmap_mode="r")
+            case ".json":
+                return _from_json(read_text(path))
+            case ".xlsx" | ".xls" | ".ods":
+                raise InputError("save the sheet as CSV")
+        return _table(read_text(path))
+    except UnicodeDecodeError:
+        raise InputError(f"cannot read the tensor in {path}: it is not UTF-8 text; save it as that") from None
+    except csv.Error:
+        raise InputError(f"cannot read the tensor in {path}: a line is far too long for a tensor's") from None
+    except (OSError, ValueError, EOFError, RecursionError) as error:
+        raise InputError(f"cannot read the tensor in {path}: {error}") from error

@@ -1,0 +1,139 @@
+"""Targets and solids as users give them, and the bounds that say which targets no cell can have."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from cellsmith.core.errors import InputError
+from cellsmith.topology.inputs.crystals import crystal_choice, read_crystal
+from cellsmith.topology.inputs.tables import FORMS, read_tensor
+from cellsmith.topology.measures import upper_bounds
+from cellsmith.voxels.physics.phases import Material, parse_material, parse_values
+from cellsmith.voxels.physics.physics import LinearElasticity, Physics, from_lame, isotropic
+
+ASYMMETRY = 1e-3  # of the largest entry: what rounding to three digits leaves
+FAINTEST = 1e-5  # of the solid, for the tensor's smallest eigenvalue; void is 1e-6 while a cell is shaped
+ROUNDING = 1e-9  # by which a target may pass a bound
+MOST_LISTED = 9  # rows, in a message
+
+GivenTarget = str | Path | Mapping[str, float] | ArrayLike
+GivenSolid = str | Path | Mapping[str, float] | Material
+
+
+def _as_matrix(given: ArrayLike, dimension: int) -> np.ndarray:
+    cases = LinearElasticity(dimension).cases
+    wanted = (
+        f"a {dimension}D target is a {cases} x {cases} stiffness or a {dimension} x {dimension} conductivity"
+    )
+    if isinstance(given, list) and all(isinstance(row, list) for row in given):
+        lengths = [len(row) for row in given]
+        if len(set(lengths)) != 1:
+            counts = ", ".join(map(str, lengths[:MOST_LISTED])) or "no"
+            raise InputError(f"the tensor's rows have {counts} numbers; {wanted}, in full")
+    try:
+        shape = np.shape(given)
+        if shape in ((cases, cases), (dimension, dimension)):  # any other may be a huge file, not yet read
+            return np.array(given, float)
+    except (TypeError, ValueError):
+        raise InputError(f"the target is not a table of numbers; give {FORMS}") from None
+    raise InputError(f"the tensor is {' x '.join(map(str, shape)) or 'one number'}; {wanted}")
+
+
+def _symmetrized(tensor: np.ndarray) -> np.ndarray:
+    if not np.isfinite(tensor).all():
+        raise InputError("the tensor has an entry that is not a finite number")
+    i, j = np.unravel_index(abs(tensor - tensor.T).argmax(), tensor.shape)
+    if abs(tensor[i, j] - tensor[j, i]) > ASYMMETRY * abs(tensor).max():
+        raise InputError(
+            f"the tensor is not symmetric: entry {i + 1},{j + 1} is {tensor[i, j]:g} and entry"
+            f" {j + 1},{i + 1} is {tensor[j, i]:g}"
+        )
+    return (tensor + tensor.T) / 2
+
+
+def _from_constants(
+    given: str | Mapping[str, float], dimension: int, solid: Material | None, plane: str
+) -> np.ndarray:
+    """In 2D, K is the planar bulk modulus, and E and nu are those of a material under the same plane strain
+    or stress as the solid."""
+    values = parse_values(given)
+    if any(value <= 0 for name, value in values.items() if name != "nu"):
+        raise InputError(f"the target's moduli or conductivity must be positive: {given!r}")
+    match sorted(values):
+        case ["g", "k"]:
+            return from_lame(dimension, values["k"] - 2 * values["g"] / dimension, values["g"])
+        case ["e", "nu"]:
+            most = 1 if dimension == 2 and plane == "stress" else 0.5
+            if not -1 < values["nu"] < most:
+                kind = f"cell in plane {plane}" if dimension == 2 else "cell"
+                raise InputError(f"no isotropic {kind} has nu = {values['nu']:g}: -1 < nu < {most:g}")
+            return isotropic(dimension, values["e"], values["nu"], plane)
+        case ["k"]:
+            if re.search(r"K|(?i:bulk)", str(given)) and not (solid and solid.conductivity):
+                raise InputError(f"the target {given!r} needs G too; for a conductivity, write a small k")
+            return values["k"] * np.eye(dimension)
+    raise InputError(f"the target {given!r} has {', '.join(values) or 'no values'}; give {FORMS}")
+
+
+def parse_target(given: GivenTarget, dimension: int, solid: Material | None, plane: str) -> np.ndarray:
+    """A Voigt stiffness, or a conductivity, which has as many rows as there are axes."""
+    if isinstance(given, Path) or (isinstance(given, str) and ("=" not in given or os.path.isfile(given))):
+        given = read_tensor(Path(given))
+    if isinstance(given, str | Mapping):
+        return _from_constants(given, dimension, solid, plane)
+    if isinstance(given, torch.Tensor):
+        given = given.tolist()
+    return _symmetrized(_as_matrix(given, dimension))
+
+
+def parse_solid(given: GivenSolid) -> Material:
+    """A material, or FILE.json or FILE.json:ID."""
+    if isinstance(given, str | Path):
+        choice = crystal_choice(given)
+        name = str(given).removesuffix(choice).strip()
+        if name.lower().endswith(".json"):
+            return read_crystal(Path(name), choice.removeprefix(":").strip())
+    solid = parse_material(given)
+    if solid.void:
+        raise InputError("the solid cannot be void")
+    return solid
+
+
+def _energy_ratios(target: np.ndarray, solid: np.ndarray) -> np.ndarray:
+    """The target's energy over the solid's, for loads among which are those with the least and the most."""
+    return np.linalg.eigvals(np.linalg.solve(solid, target)).real
+
+
+def _broken_bound(physics: Physics, target: np.ndarray, solid: np.ndarray, volume: float | None) -> str:
+    share = volume or 1
+    limits = upper_bounds(physics, solid, share)
+    for name, value in physics.mean_moduli(target).items():
+        if value > limits[name] * (1 + ROUNDING):
+            bound = f"Hashin-Shtrikman bound at volume {volume:g}" if volume else "solid's own"
+            return f"its {name} = {value:.6g} is above the {bound}, {name} = {limits[name]:.6g}"
+    ratio = _energy_ratios(target, solid).max()
+    if ratio > share * (1 + ROUNDING):
+        return (
+            f"under one load it takes {ratio:.6g} times the solid's energy, and the Voigt bound is {share:g}"
+        )
+    return ""
+
+
+def check_target(physics: Physics, target: np.ndarray, solid: np.ndarray, volume: float | None) -> None:
+    least = np.linalg.eigvalsh(target)[0]
+    if least <= 0:
+        raise InputError(f"the target tensor is not positive definite: it has the eigenvalue {least:.6g}")
+    cause = _broken_bound(physics, target, solid, volume)
+    if cause:
+        raise InputError(f"no cell of this solid can have the target: {cause}")
+    ratio = _energy_ratios(target, solid).min()
+    if ratio < FAINTEST:
+        raise InputError(
+            f"under one load the target takes only {ratio:.2g} of the solid's energy, and the limit is"
+            f" {FAINTEST:g}; are both in the same units?"
+        )

@@ -1,0 +1,47 @@
+"""From a filtered design variable y to a voxel's share of the solid's stiffness, s = void + (1 - void) rho^p.
+
+This is SIMP. The density rho is y itself, or its projection: a smooth step at a threshold.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+VOID = 1e-6  # as in muTopOpt; with none, the solves would be singular
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    power: int = 2
+    void: float = VOID
+    sharpness: float = 0.0  # of the projection, which at 0 is left out
+    threshold: float = 0.5
+
+    def density(self, y: torch.Tensor, order: int = 0) -> torch.Tensor:
+        """rho(y), or its first or second derivative."""
+        beta = self.sharpness
+        if not beta:
+            return y if order == 0 else torch.full_like(y, 1.0 if order == 1 else 0.0)
+        low = math.tanh(beta * self.threshold)
+        high = math.tanh(beta * (1 - self.threshold))
+        step = (y - self.threshold).mul_(beta).tanh_()
+        if order == 0:
+            return step.add_(low).div_(low + high)
+        slope = step.square().neg_().add_(1).mul_(beta / (low + high))
+        return slope if order == 1 else slope.mul_(step).mul_(-2 * beta)
+
+    def _raised(self, y: torch.Tensor, power: int) -> torch.Tensor:
+        """rho(y)^power, in one new field."""
+        return self.density(y).pow_(power) if self.sharpness else y.pow(power)
+
+    def scale(self, y: torch.Tensor, order: int = 0) -> torch.Tensor:
+        """s(y), or its first or second derivative."""
+        p = self.power
+        solid = 1 - self.void
+        if order == 0:
+            return self._raised(y, p).mul_(solid).add_(self.void)
+        result = self.density(y, order).mul_(self._raised(y, p - 1))
+        if order == 2:
+            result.addcmul_(self._raised(y, max(p - 2, 0)), self.density(y, 1).square_(), value=p - 1)
+        return result.mul_(solid * p)

@@ -1,0 +1,82 @@
+"""muTopOpt's problem: the misfit plus an interface energy, descended until the projected gradient vanishes.
+
+The result is the density itself. There is one attempt, on grids that double up to the full one.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from cellsmith.topology.making.verdict import REPORTED_TOLERANCE, UNSOLVED, Verdict, measured, shortfalls
+from cellsmith.topology.optimizers.outer import DesignOptimizer, read
+from cellsmith.topology.problem.filters import Taps, corner_mean
+from cellsmith.topology.problem.goals import load_case_goal
+from cellsmith.topology.problem.interpolation import Interpolation
+from cellsmith.topology.problem.objectives import Goal
+from cellsmith.topology.problem.problem import Effort
+from cellsmith.topology.recipes.recipe import Recipe, Stage, thresholded
+from cellsmith.topology.running.run import DesignRun
+from cellsmith.topology.settings import DesignSettings
+
+STATIONARY = 2.5  # the projected gradient times the number of voxels, below which a phase field has converged
+TIGHT = 1e-6  # the solves' tolerance where a gradient decides on convergence; it is good to the root of this
+GRAIN = 2.7  # of the noise to start from, in voxels of the coarsest grid
+ROUNDING = 0.45  # of the number of doublings: just under a half, so that a tie takes the fewer
+
+
+class PhaseFieldRecipe(Recipe):
+    name = "phase field"
+    attempts = 1
+
+    def __init__(self, settings: DesignSettings) -> None:
+        super().__init__(settings)
+        assert settings.phase_field is not None
+        self.interface_weight = settings.phase_field
+
+    def stages(self, attempt: int, started: bool) -> list[Stage]:
+        """From the user's density, it stays on the full grid."""
+        settings = self.settings
+        voxel = min(settings.spacing)
+        doublings = 0 if started else int(math.log2(max(self.coarsest_edge / voxel, 1)) + ROUNDING)
+        coarser = [self._shape_with(voxel * 2**n) for n in range(doublings, 0, -1)]
+        shapes = dict.fromkeys([*coarser, settings.grid])
+        return [Stage(self.name, shape, (Interpolation(),), settings.max_evaluations) for shape in shapes]
+
+    def _grain(self, attempt: int) -> float:
+        return GRAIN * self.coarsest_edge
+
+    def _taps(self, stage: Stage) -> Sequence[Taps]:
+        return corner_mean(len(stage.shape)) if self.settings.nodal else []
+
+    def _target_goal(self, target: np.ndarray) -> Goal:
+        return load_case_goal(self.settings, target)
+
+    def _settled(self, run: DesignRun, optimizer: DesignOptimizer) -> bool:
+        """On the full grid, only a tight solve can say so."""
+        final = optimizer.problem.grid.shape == self.settings.grid
+        if final and optimizer.gradient_max < STATIONARY and optimizer.tolerance > TIGHT:
+            optimizer.start(TIGHT)
+        return optimizer.gradient_max < STATIONARY
+
+    def _attempt(self, run: DesignRun, goal: Goal, start: np.ndarray | None) -> None:
+        stages = self._enter(run, start)
+        optimizer = self._optimize(run, goal, stages)
+        assert optimizer is not None
+        solid = thresholded(optimizer)
+        with run.timers("final check"):
+            run.keep_if_best(self._judge(optimizer), solid)
+
+    def _judge(self, optimizer: DesignOptimizer) -> Verdict:
+        """The descent's solves may be loose, so the figures come from one more."""
+        problem = optimizer.problem
+        on_device = problem.evaluate(optimizer.x, REPORTED_TOLERANCE, Effort.CAREFUL)
+        value, *response = read(on_device, problem.response)
+        found = measured(self.settings, np.array(response))
+        lacks = shortfalls(self.settings, found, self.settings.tolerance)
+        if optimizer.gradient_max >= STATIONARY:
+            gradient = f"{optimizer.gradient_max:.3g}"
+            lacks.append(f"The projected gradient is still {gradient}, and converged is under {STATIONARY}.")
+        if not (optimizer.solved and problem.converged):
+            lacks.append(UNSOLVED)
+        return Verdict(found.tensor.tolist(), found.volume, objective=value, score=value, shortfalls=lacks)
