@@ -100,7 +100,8 @@ def seconds(counted, gpus):
 
 
 def main(size, gpus, phase_field=None):
-    kernels.kernel._build, problem.MOST_ITERATIONS = counted_kernel, ITERATIONS  # no solve ever converges
+    kernels.kernel._build = counted_kernel
+    problem.QUICK_ITERATIONS = ITERATIONS  # no solve ever converges
     options = DesignOptions((size,) * 3, target={"K": 0.1, "G": 0.05}, phase_field=phase_field)
     recipe = recipe_for(options.checked())
     job = recipe.problem(recipe.stages(0, started=False)[-1], choose_device("cpu"), CountedRanks(0, gpus))
@@ -110,7 +111,9 @@ def main(size, gpus, phase_field=None):
     solver = job.solvers[0]
     parts = {
         "one CG iteration": count(solver.loop.step),
-        "solves and sensitivities": count(lambda: job.evaluate(x, 1e-3), lambda: job.linearize(x)),
+        "solves and sensitivities": count(
+            lambda: job.evaluate(x, 1e-3, problem.Effort.QUICK), lambda: job.linearize(x)
+        ),
         "model steps": count(lambda: model.begin(1.0), lambda: model.run(MODEL_STEPS)),
     }
     parts["design step"] = parts["solves and sensitivities"] + parts["model steps"]
