@@ -11,12 +11,13 @@ import math
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cellsmith.core.device import choose_device
+from cellsmith.core.device import GPU_LANES, choose_device
 from cellsmith.core.kernels import launch as kernels
 from cellsmith.core.kernels.trace import Trace
 from cellsmith.core.ranks import Ranks
@@ -29,12 +30,22 @@ from cellsmith.topology.recipes import recipe_for
 from cellsmith.voxels.solver.grid import Tiling
 from cellsmith.voxels.solver.operator import Fused
 
-# The assumed machine, in bytes a second and seconds. A link is its rate, and the delay of an exchange.
-MEMORY_RATE, LAUNCH_SECONDS = 1.6e12, 3e-6
-NODE_GPUS, INSIDE_NODE, BETWEEN_NODES = 8, (200e9, 10e-6), (25e9, 20e-6)
+
+class Link(NamedTuple):
+    rate: float
+    delay: float  # of an exchange
+
+
+# The assumed machine, in bytes a second and seconds.
+MEMORY_RATE = 1.6e12
+LAUNCH_SECONDS = 3e-6
+NODE_GPUS = 8
+INSIDE_NODE = Link(200e9, 10e-6)
+BETWEEN_NODES = Link(25e9, 20e-6)
 ITERATIONS = 5  # of a warm-started load case
 
-counts, held = Counter(), {}
+counts = Counter()
+held = {}  # the bytes of each block of memory that a kernel touches, by its address
 
 
 @dataclass(frozen=True)
@@ -57,26 +68,34 @@ class CountedOperations(TorchDispatchMode):
         return result
 
 
+def operator_share(args):
+    """Of the slab's voxels, in one launch of the operator. Its tiling comes last."""
+    tiling = Tiling(*args[-len(Tiling._fields) :])
+    boxes = tiling.boxes.numpy()[: tiling.tiles]
+    covered = (boxes[:, 1::2] - boxes[:, ::2]).prod(1).sum()
+    return covered / (tiling.planes * tiling.ny * tiling.nz)
+
+
 def counted_kernel(self, where, kinds, groups, lanes, constants):
-    k, name = Trace(32, True), self.body.__name__
+    name = self.body.__name__
+    k = Trace(GPU_LANES, triton=True)
     self.body(k, *kernels._symbols(k, kinds, groups), **constants)
     accesses = {(s.op, s.detail[0]) for s in k.statements if s.op in ("load", "store")}
     if name == "_operator":
-        accesses.remove(("load", 0))  # it adds to lines that it has just written
+        accesses.discard(("load", 0))  # it adds to lines that it has just written
 
     def launch(programs, args):
-        sizes, share = {i: args[i].nbytes for _, i in accesses}, 1
-        held.update({args[i].untyped_storage().data_ptr(): args[i].untyped_storage().nbytes() for i in sizes})
-        if name == "_update":  # of all cases of u, a slot touches one
+        sizes = {i: args[i].nbytes for _, i in accesses}
+        for i in sizes:
+            storage = args[i].untyped_storage()
+            held[storage.data_ptr()] = storage.nbytes()
+        share = operator_share(args) if name == "_operator" else 1
+        # Of all cases of u, a slot touches one: as much as of its own fields.
+        if name == "_update":
             sizes[0] = sizes[1]
-        if name == "_operator":
-            tiling = Tiling(*args[-len(Tiling._fields) :])
-            boxes = tiling.boxes.numpy()[: tiling.tiles]
-            share = (boxes[:, 1::2] - boxes[:, ::2]).prod(1).sum() / (tiling.planes * tiling.ny * tiling.nz)
-        if (
-            name == "_operator" and constants["kind"].fused is Fused.STRAINED
-        ):  # it is masked in all but a solve's first iteration
-            sizes[1], share = sizes[0], share / ITERATIONS
+        if name == "_operator" and constants["kind"].fused is Fused.STRAINED:
+            sizes[1] = sizes[0]
+            share /= ITERATIONS  # it is masked in all but a solve's first iteration
         counts.update(launches=1, memory=share * sum(sizes[i] for _, i in accesses))
 
     return launch

@@ -2,19 +2,24 @@
 the search for connected pieces all ask a `Boundary`, and none of them wraps an index by itself.
 
 An index counts the nodes or voxels along one axis, or the ranks that share the first. A kernel takes the
-boundary as a constant, so asking it costs nothing at run time.
+boundary as a constant, so asking it costs nothing at run time. Exporting a design needs only its pieces, so
+importing this module does not import PyTorch.
 """
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-import torch
 
-from cellsmith.core.kernels.launch import Count
+if TYPE_CHECKING:
+    import torch
 
-Index = TypeVar("Index", int, np.ndarray, torch.Tensor)
+    from cellsmith.core.kernels.launch import Count
+
+Index = TypeVar("Index", int, np.ndarray, "torch.Tensor")
 
 
 @dataclass(frozen=True)
@@ -68,12 +73,14 @@ class Periodic(Boundary):
         return count
 
     def to_waves(self, field: torch.Tensor, spectrum: torch.Tensor, dimension: int) -> None:
-        torch.fft.rfftn(field, dim=tuple(range(-dimension, 0)), out=spectrum)
+        from torch.fft import rfftn
+
+        rfftn(field, dim=tuple(range(-dimension, 0)), out=spectrum)
 
     def from_waves(self, spectrum: torch.Tensor, field: torch.Tensor, dimension: int) -> None:
-        torch.fft.irfftn(
-            spectrum, field.shape[-dimension:], tuple(range(-dimension, 0)), "forward", out=field
-        )
+        from torch.fft import irfftn
+
+        irfftn(spectrum, field.shape[-dimension:], tuple(range(-dimension, 0)), "forward", out=field)
 
 
 PERIODIC = Periodic()

@@ -82,7 +82,8 @@ def _joints(parts: np.ndarray, axis: int, faces: bool, boundary: Boundary) -> It
     places = np.ravel_multi_index(np.nonzero(near), beyond.shape)
     here = near[near > 0]
     found = []
-    for step in itertools.product((1,) if faces else (0, 1, 2), repeat=near.ndim):
+    offsets = (1,) if faces else (0, 1, 2)  # in the layer with its rim, where 1 is straight across
+    for step in itertools.product(offsets, repeat=near.ndim):
         reached = places + np.ravel_multi_index(step, beyond.shape)
         there = beyond.take(reached)
         joints = np.stack([here, there, shifts.take(reached)], dtype=np.int64).compress(there > 0, 1)
@@ -116,7 +117,8 @@ def _basis(loops: set[int], dimension: int) -> np.ndarray:
     """The shortest independent shifts [shift, axis]."""
     half = SHIFT_BASE // 2
     units = SHIFT_BASE ** np.arange(dimension)
-    shifts = (np.array(sorted(loops))[:, None] + half * units.sum()) // units % SHIFT_BASE - half
+    unsigned = np.array(sorted(loops))[:, None] + half * units.sum()  # no digit is negative
+    shifts = unsigned // units % SHIFT_BASE - half
     basis: list[np.ndarray] = []
     for shift in shifts[np.abs(shifts).sum(1).argsort(kind="stable")]:
         if len(basis) < dimension and np.linalg.matrix_rank([*basis, shift]) > len(basis):
@@ -142,7 +144,8 @@ def find_pieces(solid: np.ndarray, faces: bool = False, boundary: Boundary = PER
                 periods[first] = _basis(loops, solid.ndim)
     root_of = np.arange(count + 1)
     root_of[list(roots)] = list(roots.values())
-    piece_of = np.cumsum(root_of == np.arange(count + 1))[root_of] - 1
+    is_root = root_of == np.arange(count + 1)
+    piece_of = np.cumsum(is_root)[root_of] - 1
     by_piece = {int(piece_of[first]): basis for first, basis in periods.items()}
     return Pieces(parts, piece_of, int(piece_of.max()), by_piece)
 

@@ -23,13 +23,15 @@ def cached_runs(image: np.ndarray) -> Iterator[slice]:
 
 def count_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted values and their counts, as from `np.unique`. Only a run with a new value is sorted."""
-    stored = labels.transpose(np.argsort(np.abs(labels.strides))[::-1])
+    slowest_first = np.argsort(np.abs(labels.strides))[::-1]
+    stored = labels.transpose(slowest_first)
     totals: Counter[float] = Counter()
     for run in cached_runs(stored):
         counts = {value: int(np.count_nonzero(stored[run] == value)) for value in totals}
         if sum(counts.values()) < stored[run].size:
             values, numbers = np.unique(stored[run], return_counts=True)
-            if len(totals.keys() | set(values[: FEW_LABELS + 1])) > FEW_LABELS:
+            seen = totals.keys() | set(values[: FEW_LABELS + 1])
+            if len(seen) > FEW_LABELS:
                 return np.unique(labels.ravel("K"), return_counts=True)
             counts = dict(zip(values, numbers.tolist(), strict=True))
         totals.update(counts)

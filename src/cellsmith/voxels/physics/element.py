@@ -12,7 +12,7 @@ A mode's components are adjacent.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ Spacing = tuple[float, ...]
 Entries = tuple[tuple[int, int], ...]
 GENERIC_SPACING = (1.0, 1.3, 1.7)  # unequal, so that no entry vanishes by chance
 ROUNDING = 1e-12  # of an entry of a table made from numbers near 1
+KEPT_SPACINGS = 32  # more than a multigrid has levels
 ZERO_PIVOT = 1e-13  # a pivot that has fallen to this share of its first value belongs to a rigid motion
 
 
@@ -72,7 +73,7 @@ class Element:
         return table.reshape(physics.cases, -1)
 
     def matrix(self, material: np.ndarray, spacing: Spacing) -> np.ndarray:
-        strains = [self.strain(spacing, power) for power in range(self.corners)]
+        strains = _strains(self, spacing)
         return np.sum([b.T @ material @ b / 3 ** n.bit_count() for n, b in enumerate(strains)], axis=0)
 
     def affine(self, spacing: Spacing) -> np.ndarray:
@@ -116,11 +117,23 @@ class Element:
 
     def corner_matrix(self, matrix: np.ndarray) -> np.ndarray:
         """From the Hadamard basis to the corners."""
-        transform: np.ndarray = np.ones((1, 1))
-        for _ in range(self.physics.dimension):
-            transform = np.kron(transform, [[1, 1], [-1, 1]])
-        transform = np.kron(transform, np.eye(self.physics.components))
+        transform = _hadamard(self)
         return transform.T @ matrix @ transform
+
+
+@lru_cache(KEPT_SPACINGS)
+def _strains(element: Element, spacing: Spacing) -> list[np.ndarray]:
+    """Every B_n. On a small cell, making such tables takes longer than the solve."""
+    return [element.strain(spacing, power) for power in range(element.corners)]
+
+
+@cache
+def _hadamard(element: Element) -> np.ndarray:
+    """From the corners' unknowns to the modes'."""
+    transform: np.ndarray = np.ones((1, 1))
+    for _ in range(element.physics.dimension):
+        transform = np.kron(transform, [[1, 1], [-1, 1]])
+    return np.kron(transform, np.eye(element.physics.components))
 
 
 def _generic_material(element: Element) -> np.ndarray:

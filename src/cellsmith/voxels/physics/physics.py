@@ -49,15 +49,15 @@ class Physics(ABC):
     def gradient(self) -> np.ndarray:
         """G [case, component, axis]."""
 
-    @property
+    @cached_property
     def components(self) -> int:
         return len(self.component_axes)
 
-    @property
+    @cached_property
     def cases(self) -> int:
         return len(self.names)
 
-    @property
+    @cached_property
     def unit_loads(self) -> np.ndarray:
         """The symmetric gradient [case, component, axis] of each unit macroscopic strain."""
         return self.gradient / self.gradient.sum((1, 2), keepdims=True)

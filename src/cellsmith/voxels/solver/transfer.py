@@ -7,7 +7,7 @@ interpolation.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Generic, NamedTuple
 
@@ -99,6 +99,34 @@ def _lines(
     ]
 
 
+class _TargetRow(NamedTuple):
+    """A row that a kernel writes."""
+
+    field: Value  # counted through the slots
+    x: Value
+    y: Value
+    lines: Lines  # the source's rows that it is mixed from
+
+
+def _target_rows(
+    k: Trace,
+    source: GridFields[Pointer, Value],
+    weighting: Weighting[Pointer],
+    cases: Pointer,
+    sharing: Sharing[Value],
+    dimension: int,
+    taps: int,
+) -> Iterator[_TargetRow]:
+    """Loop over a program's rows, if its slot has a case."""
+    slot, x, y0, y1 = plane_part(k, sharing)
+    with k.when(cases[slot] >= 0):
+        for y in k.range(y0, y1):
+            entries = [x] if dimension == 2 else [x, sharing.planes + y]
+            lines = _lines(weighting, source, entries, taps)
+            for field in k.range(slot * source.fields, (slot + 1) * source.fields):
+                yield _TargetRow(field, x, y, lines)
+
+
 def _mixed(values: Pointer, first: Value, lines: Lines, z: Value, mask: Value) -> Value:
     """The weighted sum of rows of the field that begins at `first`."""
     terms = [weight * values.load(first + start + z, mask) for start, weight in lines]
@@ -124,8 +152,10 @@ def _halved(mix: Callable[[Value, Value], Value], shares: Pointer, run: Lanes, n
         value = mix(first + k.lane, mask)
         upper.append(value * shares.load(first + k.lane, mask))
         lower.append(value - upper[-1])
-    a, b = (lower[i] + k.shuffle(upper[i - 1], upper[i], lanes - 2) for i in (1, 2))
-    return k.shuffle(a, b, 0, 2) + k.shuffle(a, b, 1, 2)
+    # A fine node gives its upper share to the next coarse node, which is two lanes on. Then add the pairs.
+    front = lower[1] + k.shuffle(upper[0], upper[1], lanes - 2)
+    back = lower[2] + k.shuffle(upper[1], upper[2], lanes - 2)
+    return k.shuffle(front, back, 0, 2) + k.shuffle(front, back, 1, 2)
 
 
 @kernel
@@ -141,23 +171,18 @@ def _restrict(
     taps: int,
     halve: bool,
 ) -> None:
-    slot, x, y0, y1 = plane_part(k, sharing)
-    with k.when(cases[slot] >= 0):
-        for y in k.range(y0, y1):
-            entries = [x] if indexing.dimension == 2 else [x, sharing.planes + y]
-            lines = _lines(weighting, fine, entries, taps)
-            for field in k.range(slot * fine.fields, (slot + 1) * fine.fields):
-                first = field * fine.size
-                mix = partial(_mixed, fine.values, first, lines)
-                for z in k.range(0, coarse.nz, k.lanes):
-                    run = Lanes(k, z, coarse.nz, indexing.boundary)
-                    if halve:
-                        for (start, _), half in itertools.product(lines, (0, 1)):  # for the next row
-                            fine.values.prefetch(first + start + 2 * (fine.nz + z) + half * k.lanes)
-                        value = _halved(mix, weighting.shares, run, fine.nz)
-                    else:
-                        value = mix(run.index, run.inside)
-                    run.store(coarse.values, field * coarse.size + (x * coarse.ny + y) * coarse.nz, value)
+    for field, x, y, lines in _target_rows(k, fine, weighting, cases, sharing, indexing.dimension, taps):
+        first = field * fine.size
+        mix = partial(_mixed, fine.values, first, lines)
+        for z in k.range(0, coarse.nz, k.lanes):
+            run = Lanes(k, z, coarse.nz, indexing.boundary)
+            if halve:
+                for (start, _), half in itertools.product(lines, (0, 1)):  # for the next row
+                    fine.values.prefetch(first + start + 2 * (fine.nz + z) + half * k.lanes)
+                value = _halved(mix, weighting.shares, run, fine.nz)
+            else:
+                value = mix(run.index, run.inside)
+            run.store(coarse.values, field * coarse.size + (x * coarse.ny + y) * coarse.nz, value)
 
 
 def _add_to_row(fine: GridFields[Pointer, Value], start: Value, run: Lanes, value: Value) -> None:
@@ -182,25 +207,21 @@ def _interpolate(
     indexing: Indexing,
     halve: bool,
 ) -> None:
-    slot, x, y0, y1 = plane_part(k, sharing)
-    with k.when(cases[slot] >= 0):
-        for y in k.range(y0, y1):
-            entries = [x] if indexing.dimension == 2 else [x, sharing.planes + y]
-            lines = _lines(weighting, coarse, entries, INTERPOLATION_TAPS)
-            for field in k.range(slot * fine.fields, (slot + 1) * fine.fields):
-                start = field * fine.size + (x * fine.ny + y) * fine.nz
-                for z in k.range(0, coarse.nz, k.lanes):
-                    source = Lanes(k, z, coarse.nz, indexing.boundary)
-                    low = _mixed_run(source, coarse.values, field * coarse.size, lines, 0)
-                    if not halve:
-                        _add_to_row(fine, start, source, low)
-                        continue
-                    rise = _mixed_run(source, coarse.values, field * coarse.size, lines, 1) - low
-                    for half in (0, 1):
-                        run = Lanes(k, z * 2 + half * k.lanes, fine.nz, indexing.boundary)
-                        base, slope = (k.shuffle(v, v, half * k.lanes // 2, repeat=2) for v in (low, rise))
-                        share = weighting.shares.load(run.index, run.inside)
-                        _add_to_row(fine, start, run, base + slope * share)
+    rows = _target_rows(k, coarse, weighting, cases, sharing, indexing.dimension, INTERPOLATION_TAPS)
+    for field, x, y, lines in rows:
+        start = field * fine.size + (x * fine.ny + y) * fine.nz
+        for z in k.range(0, coarse.nz, k.lanes):
+            source = Lanes(k, z, coarse.nz, indexing.boundary)
+            low = _mixed_run(source, coarse.values, field * coarse.size, lines, 0)
+            if not halve:
+                _add_to_row(fine, start, source, low)
+                continue
+            rise = _mixed_run(source, coarse.values, field * coarse.size, lines, 1) - low
+            for half in (0, 1):
+                run = Lanes(k, z * 2 + half * k.lanes, fine.nz, indexing.boundary)
+                base, slope = (k.shuffle(v, v, half * k.lanes // 2, repeat=2) for v in (low, rise))
+                share = weighting.shares.load(run.index, run.inside)
+                _add_to_row(fine, start, run, base + slope * share)
 
 
 def _on_grid(grid: Grid, values: Tensor) -> GridFields[Tensor, int]:
