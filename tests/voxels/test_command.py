@@ -92,3 +92,18 @@ def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "new.json").write_text(json.dumps(stored | {"format_version": 99}))
     with pytest.raises(InputError, match="version 99"):
         Homogenized.load(tmp_path / "new.json")
+
+
+@pytest.mark.parametrize("entry", [None, "NA", float("nan"), float("inf")])
+def test_a_stored_tensor_with_a_gap_is_refused(entry, tmp_path):
+    stored = json.loads((SAMPLES / "homogenize-1.json").read_text())
+    stored["stiffness"][1][2] = entry
+    (tmp_path / "gap.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="stiffness is not 6 x 6 finite numbers"):
+        Homogenized.load(tmp_path / "gap.json")
+
+
+def test_a_stored_result_is_saved_again_with_its_settings(tmp_path):
+    Homogenized.load(SAMPLES / "homogenize-1.json").save(tmp_path / "again.json")
+    again = json.loads((tmp_path / "again.json").read_text())
+    assert again["settings"] == json.loads((SAMPLES / "homogenize-1.json").read_text())["settings"]

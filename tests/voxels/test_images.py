@@ -105,6 +105,7 @@ def test_a_file_cut_short_is_refused_unless_whole(name, kept, tmp_path):
         np.testing.assert_array_equal(read_image(path).labels, CELL)  # ImageJ puts all pixels first
     except InputError as error:
         assert name in str(error)
+        assert kept or "it is empty" in str(error)
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA", "LA", "I;16"])

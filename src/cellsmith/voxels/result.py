@@ -137,7 +137,7 @@ class Homogenized(Effective):
             settings = HomogenizeSettings.from_stored(stored["settings"])
             physics = physics_of(phases.values(), len(settings.shape))
             return cls(
-                tensor=np.array(stored[physics.tensor_name]),
+                tensor=_stored_tensor(stored.get(physics.tensor_name), physics),
                 converged=stored["converged"],
                 iterations=np.array(stored["iterations"]),
                 error=np.array(stored["error"]),
@@ -173,6 +173,14 @@ class Homogenized(Effective):
         iterations = " + ".join(map(str, self.iterations))
         method = f"{self.settings.preconditioner}, {self.settings.precision} precision"
         return f"{status}: estimated error {self.error.max():.1e} after {iterations} iterations ({method})"
+
+
+def _stored_tensor(rows: object, physics: Physics) -> np.ndarray:
+    tensor = np.array(rows)
+    cases = physics.cases
+    if tensor.shape != (cases, cases) or tensor.dtype.kind not in "if" or not np.isfinite(tensor).all():
+        raise InputError(f"its {physics.tensor_name} is not {cases} x {cases} finite numbers")
+    return tensor
 
 
 def tensor_lines(tensor: np.ndarray, physics: Physics, plane: str, whose: str) -> list[str]:

@@ -49,6 +49,8 @@ def files_of(path: Path) -> list[Path]:
 def _open(
     path: Path, shape: Sequence[int] | None, dtype: str | None, variable: str | None, known: Collection[int]
 ) -> AbstractContextManager[OpenImage]:
+    if path.is_file() and not path.stat().st_size:
+        raise InputError("it is empty")
     suffix = path.suffix.lower()
     container = suffix in CONTAINERS and not path.is_dir()
     if variable is not None and (not container or suffix == ".npy"):
