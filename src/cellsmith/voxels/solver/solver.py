@@ -88,8 +88,8 @@ class Solver:
             preconditioner = Green(grid, Element.for_materials(physics, [reference]), reference)
         self._setup = [grid.halo(self.scale).fill, *preconditioner.setup]
         self.cg = ConjugateGradients(level, preconditioner)
-        self._unit_modes = self.element.affine(grid.spacing)
-        self._load = self.operator.coefficients.affine.clone()  # the modes of the strains being solved for
+        self._strains = np.eye(physics.cases)  # those that the last solve was for
+        self._load = self.operator.coefficients.affine.clone()  # their modes
         self._forced_loops: dict[tuple[int, int], DeviceLoop] = {}  # the last used comes last
         self._order = torch.arange(physics.cases, device=grid.device.where)
 
@@ -104,6 +104,12 @@ class Solver:
             self.grid.own(self.scale).copy_(scale)
         for launch in self._setup:
             launch()
+
+    def _apply(self, strains: np.ndarray) -> None:
+        """A design repeats its load at every step, so only a new one travels to the device."""
+        if not np.array_equal(strains, self._strains):
+            self._strains = strains.copy()
+            self._load.copy_(self.grid.device.tensor(strains @ self.element.affine(self.grid.spacing)))
 
     def solve(
         self,
@@ -123,10 +129,7 @@ class Solver:
         is what `tensor` and `loads` expect. `confirm` ends on a true residual, and allows for slow modes in
         the error. An `impatient` solve gives all cases up as soon as one seems beyond the precision.
         """
-        if strains is None:
-            self._load.copy_(self.operator.coefficients.affine)
-        else:
-            self._load.copy_(self.grid.device.tensor(strains @ self._unit_modes))
+        self._apply(np.eye(self.physics.cases) if strains is None else strains)
         voxels = self.grid.voxels
         rounding = torch.finfo(self.u.dtype).eps ** 2
         stop = Stop(
