@@ -19,7 +19,7 @@ from support import command
 from support.make_sevennet import random_sevennet
 
 import cellsmith
-from cellsmith.potentials.catalogue import ALIASES, MODELS, Download, locate
+from cellsmith.potentials.catalogue import ALIASES, MODELS, Hosted, locate
 
 NAME = "2023-12-10-a_b.model"
 
@@ -39,7 +39,7 @@ def served(tmp_path, monkeypatch):
 
 
 def test_a_name_is_downloaded_once(served, tmp_path, monkeypatch):
-    monkeypatch.setitem(MODELS, "served", Download(served[0], "MIT", served[1]))
+    monkeypatch.setitem(MODELS, "served", Hosted(served[0], "MIT", served[1]))
     assert cellsmith.load_model(" Served").describe() == {"model": "served", "model_sha256": served[1]}
     (tmp_path / "site" / NAME).unlink()
     assert locate("served")[1] == tmp_path / "cache/models" / NAME
@@ -47,14 +47,14 @@ def test_a_name_is_downloaded_once(served, tmp_path, monkeypatch):
 
 def test_a_wrong_checksum_is_refused_and_not_kept(served, tmp_path):
     with pytest.raises(cellsmith.InputError, match="checksum"):
-        Download(served[0], "MIT", "0" * 64).fetch()
+        Hosted(served[0], "MIT", "0" * 64).fetch()
     assert not list((tmp_path / "cache/models").iterdir())
 
 
 def test_a_failed_download_says_where_to_put_the_file(served, tmp_path):
     (tmp_path / "site" / NAME).unlink()
     with pytest.raises(cellsmith.InputError) as error:
-        Download(served[0], "MIT", served[1]).fetch()
+        Hosted(served[0], "MIT", served[1]).fetch()
     assert f"{served[0]}: the server answered with status 404" in str(error.value)
     assert str(tmp_path / "cache/models" / NAME) in str(error.value)
 
@@ -62,10 +62,10 @@ def test_a_failed_download_says_where_to_put_the_file(served, tmp_path):
 def test_the_copy_of_mace_torch_is_reused_if_it_is_whole(served, tmp_path):
     (tmp_path / "xdg/mace").mkdir(parents=True)
     theirs = (tmp_path / "site" / NAME).rename(tmp_path / "xdg/mace/20231210a_bmodel")
-    assert Download(served[0], "MIT", served[1]).fetch() == theirs
+    assert Hosted(served[0], "MIT", served[1]).fetch() == theirs
     theirs.write_bytes(b"cut short")
     with pytest.raises(cellsmith.InputError, match="checksum"):
-        Download(served[0], "MIT", served[1]).fetch()
+        Hosted(served[0], "MIT", served[1]).fetch()
 
 
 def test_the_list_of_models():
@@ -80,7 +80,7 @@ def test_the_list_of_models():
 
 
 def test_every_download_has_its_own_checksum():
-    sums = [model.sha256 for model in MODELS.values() if isinstance(model, Download)]
+    sums = [model.sha256 for model in MODELS.values() if isinstance(model, Hosted)]
     assert all(re.fullmatch("[0-9a-f]{64}", checksum) for checksum in sums)
     assert len(set(sums)) == len(sums) > 0
     assert set(ALIASES.values()) <= MODELS.keys()

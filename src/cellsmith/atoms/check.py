@@ -12,7 +12,7 @@ from ase.data import covalent_radii
 from cellsmith.atoms.calls import evaluate
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.catalogue import locate
-from cellsmith.potentials.checkpoints.unpickle import read_archive
+from cellsmith.potentials.checkpoints.readers import reader_for
 from cellsmith.potentials.loading import load_model
 
 
@@ -29,7 +29,7 @@ def _samples(numbers: list[int]) -> list[Atoms]:
 
 
 def _reference(path: Path, head: str | None) -> tuple[str, Any]:
-    package = "sevenn" if isinstance(read_archive(path.read_bytes()), dict) else "mace"
+    package = reader_for(path.read_bytes()).package
     if find_spec(package) is None:
         raise InputError(
             f"the check needs the model's own package: pip install {package.replace('mace', 'mace-torch')}"

@@ -1,5 +1,7 @@
 """What an outside model may read of a structure beside its geometry: charge, spin, per-atom arrays."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from ase import Atoms
 
@@ -17,7 +19,7 @@ SYSTEM_NAMES = {
 ATOM_NAMES = {"initial_charges": "partial_charges", "initial_magmoms": "magnetic_moments"}
 
 
-def _numeric(items: dict, other_names: dict[str, str]) -> Extras:
+def _numeric(items: Mapping[str, object], other_names: dict[str, str]) -> Extras:
     found = {}
     for name, value in items.items():
         is_flat = isinstance(value, list | tuple) and all(map(np.isscalar, value))
@@ -40,7 +42,8 @@ def atom_extras(atoms: Atoms) -> Extras:
 
 def same_extras(a: Atoms, b: Atoms) -> bool:
     for first, second in ((a.info, b.info), (a.arrays, b.arrays)):
-        ours, theirs = _numeric(first, {}), _numeric(second, {})
+        ours = _numeric(first, {})
+        theirs = _numeric(second, {})
         if ours.keys() != theirs.keys():
             return False
         if not all(np.array_equal(ours[name], theirs[name], equal_nan=True) for name in ours):

@@ -4,7 +4,6 @@ import hashlib
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -12,46 +11,39 @@ from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.trust import place
 from cellsmith.potentials.catalogue import locate
-from cellsmith.potentials.checkpoints import mace, sevennet
-from cellsmith.potentials.checkpoints.unpickle import Stub, is_script, read_archive
+from cellsmith.potentials.checkpoints.readers import reader_for
+from cellsmith.potentials.checkpoints.unpickle import is_script
 from cellsmith.potentials.engine.model import Model
 
 # What a reader meets in a file that is whole, but holds other things than it expects.
 UNEXPECTED = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RuntimeError)
 
 
-def _reader(checkpoint: Any) -> Any:
-    if isinstance(checkpoint, Stub):
-        return mace
-    if isinstance(checkpoint, dict) and {"config", "model_state_dict"} <= checkpoint.keys():
-        return sevennet
-    raise InputError("it is neither a SevenNet checkpoint nor a whole MACE model (a .model file)")
-
-
 def _choose_head(heads: list[str], head: str | None) -> int:
-    if head is None and len(heads) > 1:
-        raise InputError(f"it has several heads; choose one with --head: {', '.join(heads)}")
-    for spelling in (str, str.lower):
-        if head is not None and spelling(head) in (names := [spelling(name) for name in heads]):
-            return names.index(spelling(head))
-    if head is not None:
-        raise InputError(f"it has no head {head!r}; its heads are: {', '.join(heads) or 'none'}")
-    return 0
+    if head is None:
+        if len(heads) > 1:
+            raise InputError(f"it has several heads; choose one with --head: {', '.join(heads)}")
+        return 0
+    if head in heads:
+        return heads.index(head)
+    in_lower_case = [name.lower() for name in heads]
+    if head.lower() in in_lower_case:
+        return in_lower_case.index(head.lower())
+    raise InputError(f"it has no head {head!r}; its heads are: {', '.join(heads) or 'none'}")
 
 
 def _build(data: bytes, name: str, head: str | None, device: Device) -> Model:
     """From a checkpoint's bytes. A pickled model is a call of this function."""
     chosen = place(device, [])
     identity = {"model": name, "model_sha256": hashlib.sha256(data).hexdigest()}
-    checkpoint = read_archive(data)
-    reader = _reader(checkpoint)
-    heads = reader.heads(checkpoint)
+    reader = reader_for(data)
+    heads = reader.heads()
     number = _choose_head(heads, head)
     if len(heads) > 1:
         identity["head"] = heads[number]
     rebuild = partial(_build, data, name, head)
     with torch.inference_mode(False):  # tensors made in that mode could not be filled outside it
-        return Model(reader.read(checkpoint, number), chosen, identity, rebuild)
+        return Model(reader.read(number), chosen, identity, rebuild)
 
 
 def _refuse_script(data: bytes, path: Path) -> None:

@@ -28,12 +28,16 @@ class Unsupported(InputError):
 
 
 def channels(irreps: Irreps) -> dict[Irrep, int]:
-    return {irrep: sum(n for n, other in irreps if other == irrep) for _, irrep in irreps}
+    totals: dict[Irrep, int] = {}
+    for count, irrep in irreps:
+        totals[irrep] = totals.get(irrep, 0) + count
+    return totals
 
 
 def linear(weights: Tensor, sources: Irreps, targets: Irreps, elements: int = 1) -> Matrices:
     """An `o3.Linear`, or with `elements` a fully connected product with their one-hot vector."""
-    depth, width = channels(sources), channels(targets)
+    depth = channels(sources)
+    width = channels(targets)
     shapes = [(n, elements, m) for n, a in sources for m, b in targets if a == b]
     if weights.numel() != sum(map(math.prod, shapes)):
         raise Unsupported(f"a linear layer of {weights.numel()} weights between its declared features")

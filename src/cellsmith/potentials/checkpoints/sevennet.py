@@ -5,7 +5,8 @@ x <- gate(mix(convolve(up(x))) / denominator + skip(x)),    energy = scale reado
 
 import math
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from cellsmith.potentials.checkpoints.clebsch_gordan import clebsch_gordan
 from cellsmith.potentials.checkpoints.conventions import Irreps, Unsupported, activation, channels
 from cellsmith.potentials.engine.network import (
     SCALAR,
+    Activation,
     Affine,
     Convolution,
     Gate,
@@ -32,11 +34,37 @@ MODAL_LAYERS = {
     "self_interaction_2": "use_modal_self_inter_outro",
     "reduce_input_to_hidden": "use_modal_output_block",
 }
+Key = TypeVar("Key")
+SORTED_SINCE = (0, 11, 0)  # earlier releases keep radial weights in the order that paths are found
 
 
-def heads(checkpoint: dict) -> list[str]:
-    config = checkpoint["config"]
-    return sorted(config["_modal_map"], key=config["_modal_map"].get) if config.get("use_modality") else []
+class _Product(NamedTuple):
+    """Of a block of features with a harmonic."""
+
+    channels: int
+    source: Irrep
+    degree: int
+    target: Irrep
+
+
+class SevenNetReader:
+    package = "sevenn"
+
+    def __init__(self, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+        self.config = config
+        self.weights = weights
+
+    def heads(self) -> list[str]:
+        return _by_number(self.config["_modal_map"]) if self.config.get("use_modality") else []
+
+    def read(self, head: int) -> Network:
+        if "version" not in self.config:
+            raise InputError("its configuration names no SevenNet version")
+        return _SevenNetLayers(self, head).network()
+
+
+def _by_number(numbers: dict[Key, int]) -> list[Key]:
+    return sorted(numbers, key=numbers.__getitem__)
 
 
 def _parse(text: str) -> Irreps:
@@ -44,19 +72,24 @@ def _parse(text: str) -> Irreps:
     return [(int(n or 1), (int(l), 1 if parity == "e" else -1)) for n, l, parity in blocks]
 
 
-class _Reader:
-    def __init__(self, checkpoint: dict, head: int) -> None:
-        self.config, self.weights, self.head = checkpoint["config"], checkpoint["model_state_dict"], head
-        config, self.heads = self.config, len(heads(checkpoint))
-        self.cutoff, self.layers = float(config["cutoff"]), config["num_convolution_layer"]
-        self.numbers = sorted(config["_type_map"], key=config["_type_map"].get)
+class _SevenNetLayers:
+    """Of one head."""
+
+    def __init__(self, reader: SevenNetReader, head: int) -> None:
+        config = reader.config
+        self.config = config
+        self.weights = reader.weights
+        self.head = head
+        self.heads = len(reader.heads())
+        self.cutoff = float(config["cutoff"])
+        self.layers = config["num_convolution_layer"]
+        self.numbers = _by_number(config["_type_map"])
         degree = config["lmax_edge"] if config.get("lmax_edge", -1) > 0 else config["lmax"]
         self.harmonics = [(l, (-1) ** l if config["is_parity"] else 1) for l in range(degree + 1)]
         self.envelope = config["cutoff_function"]
         self.kink = self.envelope["cutoff_on"] if self.envelope["cutoff_function_name"] == "XPLOR" else None
-        # Releases before 0.11 keep radial weights in the order that paths are found, not sorted by target.
         release = tuple(int(part) for part in config["version"].split(".")[:3])
-        self.sorted_weights = release >= (0, 11, 0) and config["version"] != "0.11.0.dev0"
+        self.sorted_weights = release >= SORTED_SINCE and config["version"] != "0.11.0.dev0"
         # Trained with a library of fused kernels: the weights are e3nn's, but its coefficients are not saved.
         cuequivariance = (config.get("cuequivariance_config") or {}).get("use")
         fused = config.get("use_flash_tp") or config.get("use_oeq") or cuequivariance
@@ -64,7 +97,8 @@ class _Reader:
 
     def refuse_unsupported(self) -> None:
         config = self.config
-        interaction, basis = config.get("interaction_type", "nequip"), config["radial_basis"]
+        interaction = config.get("interaction_type", "nequip")
+        basis = config["radial_basis"]
         envelope = self.envelope["cutoff_function_name"]
         normalized = config.get("_normalize_sph", self.sorted_weights)
         parts = {
@@ -80,8 +114,10 @@ class _Reader:
 
     def linear(self, x: Affine, name: str, sources: Irreps, targets: Irreps, factor: float = 1.0) -> Affine:
         """A linear layer on factor x. A multi-fidelity model appends its head, one-hot, to the scalars."""
-        modal = self.heads if self.config.get(MODAL_LAYERS.get(name.lstrip("0123456789_"))) else 0
-        sources = [*sources, (modal, SCALAR)] if modal else sources
+        switch = MODAL_LAYERS.get(name.lstrip("0123456789_"))
+        modal = self.heads if switch and self.config.get(switch) else 0
+        if modal:
+            sources = [*sources, (modal, SCALAR)]
         matrices = conventions.linear(self.weights[f"{name}.linear.weight"], sources, targets)
         stored = self.weights.get(f"{name}.linear.bias", torch.empty(0))
         offset = Affine({}, stored.double()[None] if stored.numel() else None)
@@ -101,14 +137,11 @@ class _Reader:
         frequencies = self.weights.get("edge_embedding.basis_function.coeffs", plain)
         return 2 / self.cutoff * conventions.bessel(r, frequencies) * envelope[:, None]
 
-    def products(self, irreps: Irreps) -> list[tuple[int, Irrep, int, Irrep]]:
-        """Channels, source, degree and target of every product with a harmonic."""
-        return [
-            (n, (l1, p1), l2, (l3, p1 * p2))
-            for n, (l1, p1) in irreps
-            for l2, p2 in self.harmonics
-            for l3 in range(abs(l1 - l2), l1 + l2 + 1)
-        ]
+    def products(self, irreps: Irreps) -> Iterator[_Product]:
+        for n, (l1, p1) in irreps:
+            for l2, p2 in self.harmonics:
+                for l3 in range(abs(l1 - l2), l1 + l2 + 1):
+                    yield _Product(n, (l1, p1), l2, (l3, p1 * p2))
 
     def irreps(self, layer: int, before: Irreps) -> Irreps:
         """The features that enter a layer, given those that entered the one before."""
@@ -121,9 +154,8 @@ class _Reader:
         if layer in (0, self.layers):
             return [(config["channel"], SCALAR)]
         degree = config["lmax_node"] if config.get("lmax_node", -1) > 0 else config["lmax"]
-        return [
-            (config["channel"], i) for i in sorted({p[3] for p in self.products(before)}) if i[0] <= degree
-        ]
+        reached = sorted({product.target for product in self.products(before)})
+        return [(config["channel"], (l, parity)) for l, parity in reached if l <= degree]
 
     def convolution(self, x: Affine, layer: int, irreps: Irreps, degree: int) -> Convolution:
         name = f"{layer}_convolution"
@@ -133,11 +165,13 @@ class _Reader:
                 return clebsch_gordan(l1, l2, l3)
             return self.weights[f"{name}.convolution._compiled_main_left_right._w3j_{l1}_{l2}_{l3}"]
 
-        paths = [
-            Path(a, l, b, n, math.sqrt(2 * b[0] + 1) * conventions.coupling(a[0], l, b[0], stored))
-            for n, a, l, b in self.products(irreps)
-            if b[0] <= degree and (layer < self.layers - 1 or b[1] == 1)
-        ]
+        is_last = layer == self.layers - 1
+        paths = []
+        for n, source, l, target in self.products(irreps):
+            target_degree, parity = target
+            if target_degree <= degree and (parity == 1 or not is_last):
+                coupling = conventions.coupling(source[0], l, target_degree, stored)
+                paths.append(Path(source, l, target, n, math.sqrt(2 * target_degree + 1) * coupling))
         if self.sorted_weights:
             paths.sort(key=lambda path: path.target)
         depth = len(self.config["weight_nn_hidden_neurons"])
@@ -151,8 +185,9 @@ class _Reader:
         return Convolution(up, paths, radial, last.double() / math.sqrt(len(last)))
 
     def skip(self, x: Affine, layer: int, sources: Irreps, targets: Irreps) -> Affine:
-        kind, name = self.config.get("self_connection_type", "nequip"), f"{layer}_self_connection_intro"
-        kind = kind if isinstance(kind, str) else kind[layer]
+        name = f"{layer}_self_connection_intro"
+        kinds = self.config.get("self_connection_type", "nequip")
+        kind = kinds if isinstance(kinds, str) else kinds[layer]
         if kind == "linear":
             return self.linear(x, name, sources, targets)
         if kind != "nequip":
@@ -160,24 +195,27 @@ class _Reader:
         weights = self.weights[f"{name}.fc_tensor_product.weight"]
         return x.then(conventions.linear(weights, sources, targets, len(self.numbers)))
 
+    def gate_activation(self, irrep: Irrep) -> Activation:
+        l, parity = irrep
+        if l > 0:
+            return activation(self.config["act_gate"]["e"])
+        return activation(self.config["act_scalar"]["e" if parity == 1 else "o"])
+
+    def denominator(self, layer: int) -> float:
+        key = f"{layer}_convolution.denominator"
+        misspelt = f"{layer}_convolution.denumerator"  # by early releases
+        return float(self.weights[key if key in self.weights else misspelt])
+
     def interaction(self, x: Affine, layer: int, sources: Irreps, targets: Irreps) -> list[Operation]:
         convolution = self.convolution(x, layer, sources, max(l for _, (l, _) in targets))
         gates = [(n, SCALAR) for n, (l, _) in targets if l > 0]
         gated = [(n, irrep) for irrep, n in sorted(channels(targets + gates).items())]
         messages = [(sum(runs), irrep) for irrep, runs in sorted(convolution.gives.items())]
-        key = f"{layer}_convolution.denominator"
-        factor = 1 / float(self.weights[key if key in self.weights else key.replace("nomin", "numer")])
+        factor = 1 / self.denominator(layer)
         mixed = self.linear(convolution.output, f"{layer}_self_interaction_2", messages, gated, factor)
-        scalars = self.config["act_scalar"]
-        names = {
-            (l, p): self.config["act_gate"]["e"] if l else scalars["e" if p == 1 else "o"]
-            for _, (l, p) in targets
-        }
-        activations = {irrep: activation(name) for irrep, name in names.items()}
-        return [
-            convolution,
-            Gate(mixed + self.skip(x, layer, sources, gated), channels(targets), activations),
-        ]
+        activations = {irrep: self.gate_activation(irrep) for _, irrep in targets}
+        gate = Gate(mixed + self.skip(x, layer, sources, gated), channels(targets), activations)
+        return [convolution, gate]
 
     def per_element(self, name: str) -> Tensor:
         values = self.weights[f"rescale_atomic_energy.{name}"].double()
@@ -185,12 +223,14 @@ class _Reader:
 
     def network(self) -> Network:
         self.refuse_unsupported()
-        irreps, count = self.irreps(0, []), len(self.numbers)
+        irreps = self.irreps(0, [])
+        count = len(self.numbers)
         one_hot = Affine({}, torch.eye(count, dtype=torch.float64))
         x = self.linear(one_hot, "onehot_to_feature_x", [(count, SCALAR)], irreps)
         operations: list[Operation] = []
         for layer in range(self.layers):
-            sources, irreps = irreps, self.irreps(layer + 1, irreps)
+            sources = irreps
+            irreps = self.irreps(layer + 1, sources)
             operations += self.interaction(x, layer, sources, irreps)
             x = operations[-1].output
         hidden = [(sum(n * (2 * l + 1) for n, (l, _) in irreps) // 2, SCALAR)]
@@ -198,9 +238,3 @@ class _Reader:
         x = self.linear(x, "reduce_hidden_to_energy", hidden, [(1, SCALAR)])
         energy = x.then({SCALAR: self.per_element("scale")[:, None]}, self.per_element("shift"))
         return Network(self.numbers, self.cutoff, operations, energy, kink=self.kink)
-
-
-def read(checkpoint: dict[str, Any], head: int) -> Network:
-    if "version" not in checkpoint["config"]:
-        raise InputError("its configuration names no SevenNet version")
-    return _Reader(checkpoint, head).network()

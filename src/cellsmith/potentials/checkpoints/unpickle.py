@@ -15,11 +15,19 @@ import torch
 from cellsmith.core.errors import InputError
 
 LARGEST = 8 * 2**30  # bytes unpacked; the largest published model has 0.3 GiB
+LARGEST_EXPANDED = 2**20  # items of a tensor that repeats its data, as a constant that was broadcast does
 STORAGES = {
-    "Double": torch.float64, "Float": torch.float32, "Half": torch.float16, "BFloat16": torch.bfloat16,
-    "Long": torch.int64, "Int": torch.int32, "Short": torch.int16, "Char": torch.int8, "Byte": torch.uint8,
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Short": torch.int16,
+    "Char": torch.int8,
+    "Byte": torch.uint8,
     "Bool": torch.bool,
-}  # fmt: skip
+}
 # Stubs make any name harmless, but a model file that names something outside these is not to be trusted.
 EXPECTED = {"torch", "__torch__", "e3nn", "mace", "sevenn", "numpy", "ase", "pathlib", "argparse", "datetime"}
 EXPECTED |= {"cuequivariance", "cuequivariance_torch", "openequivariance", "opt_einsum_fx", "collections"}
@@ -30,25 +38,27 @@ class Stub:
 
     kind = ""
     args: tuple = ()
-    state: Any = None
+    state: object = None
 
-    def __new__(cls, *args: Any) -> "Stub":
+    def __new__(cls, *args: object) -> "Stub":
         stub = super().__new__(cls)
         stub.args = args
         return stub
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
     def get(self, name: str, default: Any = None) -> Any:
         state = self.state if isinstance(self.state, dict) else {}
-        for group in (state, *(state.get(g) or {} for g in ("_modules", "_parameters", "_buffers"))):
+        of_module = [state.get(group) or {} for group in ("_modules", "_parameters", "_buffers")]
+        for group in (state, *of_module):
             if name in group:
                 return group[name]
         return default
 
     def __getitem__(self, name: str) -> Any:
-        if (value := self.get(name)) is None:
+        value = self.get(name)
+        if value is None:
             raise KeyError(f"{self.kind}.{name}")
         return value
 
@@ -57,14 +67,14 @@ class Stub:
         return self.get("_modules", {})
 
 
-def _tensor(storage: torch.Tensor, offset: int, shape: tuple, strides: tuple, *_: Any) -> torch.Tensor:
+def _tensor(storage: torch.Tensor, offset: int, shape: tuple, strides: tuple, *_: object) -> torch.Tensor:
     tensor = storage.as_strided(shape, strides, offset)
-    if tensor.numel() > max(storage.numel(), 2**20):
+    if tensor.numel() > max(storage.numel(), LARGEST_EXPANDED):
         raise InputError("it holds a tensor larger than its data")
     return tensor
 
 
-def _first(value: Any, *_: Any) -> Any:
+def _first(value: object, *_: object) -> object:
     return value
 
 
@@ -84,14 +94,16 @@ KNOWN: dict[str, Any] = {
 INERT_BUILTINS = {"set", "frozenset", "slice", "range", "xrange", "list", "dict", "tuple", "complex", "bytes"}
 
 
-class _Reader(pickle.Unpickler):
+class _InertUnpickler(pickle.Unpickler):
     def __init__(self, archive: zipfile.ZipFile) -> None:
-        self.archive, self.folder = archive, archive.namelist()[0].partition("/")[0]
+        self.archive = archive
+        self.folder = archive.namelist()[0].partition("/")[0]
         self.storages: dict[str, torch.Tensor] = {}
         super().__init__(io.BytesIO(archive.read(f"{self.folder}/data.pkl")))
 
     def find_class(self, module: str, name: str) -> Any:
-        if (known := KNOWN.get(f"{module}.{name}")) is not None:
+        known = KNOWN.get(f"{module}.{name}")
+        if known is not None:
             # A fresh wrapper, since a pickle can set attributes on what it is handed.
             return known if isinstance(known, torch.dtype) else lambda *args: known(*args)
         builtin = module in ("builtins", "__builtin__") and name in INERT_BUILTINS
@@ -99,7 +111,7 @@ class _Reader(pickle.Unpickler):
             raise InputError(f"its pickle asks for {module}.{name}, which no model needs; nothing was run")
         return type(name, (Stub,), {"kind": name})
 
-    def persistent_load(self, pid: Any) -> torch.Tensor:
+    def persistent_load(self, pid: tuple) -> torch.Tensor:
         _, dtype, key, *_ = pid
         if key not in self.storages:
             data = bytearray(self.archive.read(f"{self.folder}/data/{key}"))
@@ -127,7 +139,7 @@ def read_archive(data: bytes) -> Any:
     if sum(item.file_size for item in archive.infolist()) > LARGEST:
         raise InputError(f"it unpacks to more than {LARGEST // 2**30} GiB")
     try:
-        return _Reader(archive).load()
+        return _InertUnpickler(archive).load()
     except (InputError, MemoryError):
         raise
     except Exception as error:  # pickle documents that damage may raise anything
