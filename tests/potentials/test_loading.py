@@ -126,6 +126,11 @@ def test_a_hostile_pickle_has_no_effect(tmp_path):
     assert mark.exists()  # so the payload was live
 
 
+def test_a_path_in_the_home_of_nobody_is_refused():
+    with pytest.raises(cellsmith.InputError, match="~nobodyx/a is neither a file"):
+        cellsmith.load_model("~nobodyx/a")
+
+
 def test_other_files_are_refused_with_the_cause(tmp_path):
     path = tmp_path / "model.pth"
     with pytest.raises(cellsmith.InputError, match="neither a file nor one of: sevennet-0"):
