@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tarfile
@@ -426,6 +427,62 @@ def test_an_archive_says_how_many_members_it_skipped(tmp_path, name):
     assert ended.status == 0 and f"{name}: skipped 2 files" in ended.err
 
 
+def test_a_tar_follows_links_and_says_where_it_is_cut(read):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+        entry = tarfile.TarInfo("a/x.xyz")
+        entry.size = len(XYZ)
+        tar.addfile(entry, io.BytesIO(XYZ.encode()))
+        for name, target in {"b/x.xyz": "../a/x.xyz", "gone.xyz": "absent", "loop.xyz": "loop.xyz"}.items():
+            entry = tarfile.TarInfo(name)
+            entry.type = tarfile.SYMTYPE
+            entry.linkname = target
+            tar.addfile(entry)
+    file, link, gone, loop = outcomes(read("a.tar", stream.getvalue()))
+    assert file == link == "ClCs" and "link to absent" in gone and "link to loop.xyz" in loop
+    for size in (1024, 1100):
+        (reason,) = outcomes(read("a.tar", stream.getvalue()[:size]))
+        assert "cut short" in reason
+
+
+SELECTIVE = XYZ.replace("R:3", "R:3:selective_dynamics:{}:3").replace("Cs 0 0 0", "Cs 0 0 0 F F F")
+SELECTIVE = SELECTIVE.replace("2 2 2", "2 2 2 T T F")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "moves"),
+    [
+        ("a.xyz", SELECTIVE.format("L"), [[0, 0, 0], [1, 1, 0]]),
+        ("a.xyz", SELECTIVE.format("S"), [[0, 0, 0], [1, 1, 0]]),
+        ("a.cell", CASTEP.format("", "") + "FIX_ALL_IONS : true\n", [[0, 0, 0], [0, 0, 0]]),
+        ("a.cell", CASTEP.format("", "") + "FIX_ALL_IONS false\n", [[1, 1, 1], [1, 1, 1]]),
+    ],
+)
+def test_the_atoms_that_a_file_fixes_stay(read, name, text, moves):
+    (atoms,) = read(name, text)
+    start = atoms.get_positions()
+    atoms.set_positions(start + 1)
+    assert atoms.positions - start == pytest.approx(np.array(moves))
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "addition"),
+    [
+        ("turbomole", "$coord\n0 0 0 cs\n{}$end\n", "$periodic 3\n$cell\n7 7 7 90 90 90\n"),
+        ("turbomole", "$coord{}\n0 0 0 cs\n$end\n", " angs"),
+        ("castep-cell", CASTEP.format("", "") + "{}", "%block nonlinear_constraints\n%endblock\n"),
+        ("gaussian-in", "#p\n\nt\n\n0 1\nH 0.0 0.0 0.0\nH 0.0 0.0 1.0\n\n{}", "B 1 2 F\n\n"),
+        ("gaussian-in", "#p\n\nt\n\n0 1\nH {} 0.0 0.0 0.0\n\n", "-1"),
+        ("gaussian-in", "#p {}\n\nt\n\n0 1\nH 0.0 0.0 0.0\n\n", "Units=Bohr"),
+        ("nwchem-in", "geometry\nH 0 0 0\nend\n{}", "constraints\n fix atom 1\nend\n"),
+        ("espresso-in", PW.format("Si", "28 Si.upf", "0 0 0") + "{}", "CONSTRAINTS\n1\n"),
+    ],
+)
+def test_no_cell_or_constraint_is_dropped(read, format, text, addition):
+    assert isinstance(read("a", text.format(""), format=format)[0], Atoms)
+    assert re.search("cannot be read(;| from)", read("a", text.format(addition), format=format)[0].reason)
+
+
 def test_inputs_that_once_went_wrong():
     found = {name: list(read_structures([data("faults") / name])) for name in FAULTS}
     for name, expected in FAULTS.items():
@@ -527,7 +584,7 @@ def test_a_folder_counts_what_it_skips(tmp_path):
     assert sum(isinstance(item, Unreadable) for item in read_structures([tmp_path])) == 2
     assert list_inputs([tmp_path], "xdatcar").files == [tmp_path / "XDATCAR", tmp_path / "md/XDATCAR"]
     assert outcomes(read_structures([tmp_path / "gone.cif"])) == [
-        "it is a link to nowhere, which does not exist"
+        "it is a link to nowhere, which leads to no file"
     ]
 
 

@@ -112,12 +112,18 @@ def _zip_members(archive: zipfile.ZipFile) -> Iterator[_Member]:
 
 def _tar_members(archive: tarfile.TarFile) -> Iterator[_Member]:
     for entry in archive:
-        if entry.isfile() or entry.islnk():  # tar stores a file's second name as a hard link
+        if entry.isfile() or entry.issym() or entry.islnk():  # tar stores a file's second name as a hard link
             yield _Member(Path(entry.name.lstrip("/")), entry.size, partial(_open_in_tar, archive, entry))
+    archive.fileobj.seek(archive.offset)  # tarfile takes a header that is cut or damaged for the end
+    if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise InputError("the archive has no end mark, so it is damaged or cut short")
 
 
 def _open_in_tar(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> IO[bytes]:
-    member = archive.extractfile(entry)
+    try:
+        member = archive.extractfile(entry)
+    except (KeyError, RecursionError):
+        member = None
     if member is None:
-        raise InputError("it is a link to what is no file")
+        raise InputError(f"it is a link to {entry.linkname}, which is no file in the archive")
     return member

@@ -59,6 +59,8 @@ def _read(content: str) -> Atoms:
     text = re.sub(r"""'[^'\n]*'|"[^"\n]*"|[!#].*""", "", content)
     text = re.sub(r"(?<=[\d.])[dD](?=[-+]?\d)", "e", text)  # Fortran's exponents
     system = _system(text)
+    if re.search(r"(?im)^[ \t]*CONSTRAINTS\b", text):
+        raise InputError("the CONSTRAINTS card cannot be read; remove it, or fix atoms by flags after them")
     count = int(system["nat"])
     check_atom_count(count)
     lines = [line.strip() for line in text.replace(",", " ").split("\n")]

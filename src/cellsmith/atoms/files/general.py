@@ -14,6 +14,7 @@ from typing import IO
 
 import numpy as np
 from ase import Atoms
+from ase.constraints import FixAtoms
 from ase.io.formats import ioformats
 
 from cellsmith.atoms.files import guards
@@ -80,7 +81,9 @@ def frames(source: OpenInput, format: str) -> Iterator[Frame]:
             if _CONTENT.search(piece):
                 yield partial(_read_checked, piece, format, source.types)
     elif format == "nwchem-in":
-        for block in _NWCHEM_GEOMETRY.findall(source.read_text()):
+        text = source.read_text()
+        guards.check_before(text, format)
+        for block in _NWCHEM_GEOMETRY.findall(text):
             yield partial(_read_nwchem, *block)
     else:
         yield from _file_frames(source, format)
@@ -100,6 +103,8 @@ def _file_frames(source: OpenInput, format: str) -> Iterator[Frame]:
         with _open_for_ase(source, path, format) as file:
             for atoms in _quiet_images(file, format):
                 guards.check_after(text, format, len(atoms))
+                if guards.fixes_every_atom(text, format):
+                    atoms.constraints = [FixAtoms(range(len(atoms)))]
                 yield partial(_checked, atoms, format, source.types)
         if format == "qbox":
             guards.check_qbox_end(path)

@@ -25,6 +25,19 @@ _ENDS = {
     "runnerdata": r"(?m)^end\b(?!(?s:.*?)^begin)",
     "turbomole": r"(?m)^\$coord(?s:.*?)^\$",
 }
+# What a file may say of its atoms, and ASE would pass over.
+_DROPPED = {
+    "turbomole": r"(?im)^\$(periodic[ \t]+[123]|coord[ \t]+(angs|frac))",
+    "castep-cell": r"(?im)^[ \t]*%block[ \t]+nonlinear_constraints",
+    "abinit-in": r"(?im)^[^#!\n]*?\b(iatfix[xyz]?|nconeq)\b",
+    "nwchem-in": r"(?im)^[ \t]*(fix[ \t]+atom|set[ \t]+geometry:actlist)",
+    "gaussian-in": (
+        r"(?im)\bunits?[ \t=(]++(au|bohr)"
+        r"|^[ \t]*+[XBAD]([ \t]++[\d*]++)++[ \t]++F[ \t]*$"  # a frozen coordinate
+        r"|^[ \t]*+[A-Z]\S*+[ \t]++-\d++(?=([ \t]++[-+.\d]++){3})"  # a frozen atom
+    ),
+}
+_CASTEP_FIXES_ALL = r"(?im)^[ \t]*fix_all_ions[ \t:=]++\.?t"
 _OPEN_GROMOS_BOX = r"(?m)^BOX\s(?!(?s:.*?)^END)"
 # The line of charge and multiplicity, the atoms, and a blank line.
 _GAUSSIAN_MOLECULE = r"(?m)\A(?>(?s:.*?)^[ \t]*+[-+]?\d+[ \t,]+\d.*\n)(?s:.*?)^[ \t]*+\n"
@@ -44,13 +57,19 @@ _PW_SPECIES = re.compile(r"(?m)^ +(\S+) +[\d.]+ +[\d.]+ +([A-Za-z]{1,2}) ?\( ?1\
 
 def has_checks(format: str) -> bool:
     """Whether `check_before` or `check_after` needs the file's text."""
-    return format in _ONCE or format in _ENDS or format in _COUNTS
+    return any(format in table for table in (_ONCE, _ENDS, _COUNTS, _DROPPED))
 
 
 def check_before(text: str, format: str) -> None:
     """Refuse a text that ASE must not parse."""
     if format in _ENDS and not re.search(_ENDS[format], text):
         raise InputError("the list of atoms does not end as it should, so the file may be cut short")
+    dropped = re.search(_DROPPED[format], text) if format in _DROPPED else None
+    if dropped:
+        raise InputError(
+            f"{dropped[0].strip()[-40:]!r} gives a cell, unit or constraint that cannot be read from "
+            f"{format}; convert the file, as to extxyz or POSCAR"
+        )
     if format == "castep-cell":
         _check_castep_cell(re.sub("[!#].*", "", text))
     if format == "sdf":
@@ -69,6 +88,10 @@ def check_after(text: str, format: str, atoms: int) -> None:
     announced = re.search(_COUNTS[format], text) if format in _COUNTS else None
     if announced and int(announced[1]) != atoms:
         raise InputError(f"the header announces {int(announced[1])} atoms and the file has {atoms}")
+
+
+def fixes_every_atom(text: str, format: str) -> bool:
+    return format == "castep-cell" and re.search(_CASTEP_FIXES_ALL, text) is not None
 
 
 def check_qbox_end(path: Path) -> None:

@@ -183,7 +183,10 @@ def _reason(error: Exception, format: str | None) -> str:
         return "not enough memory to read it"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    return f"not a valid {format or 'structure'} file: it is damaged, cut short or of another format"
+    return (
+        f"not a valid {format or 'structure'} file: it is damaged, cut short or of another format, "
+        "or uses a feature that cannot be read"
+    )
 
 
 def _labelled(item: Atoms | str, origin: _Origin, index: int | None) -> Atoms | Unreadable:

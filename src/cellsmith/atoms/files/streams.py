@@ -165,7 +165,7 @@ def _as_text(stream: IO[bytes]) -> IO[str]:
 @contextmanager
 def open_source(path: Path, types: tuple[int, ...] = ()) -> Iterator[OpenInput]:
     if path.is_symlink() and not path.exists():
-        raise InputError(f"it is a link to {path.readlink()}, which does not exist")
+        raise InputError(f"it is a link to {path.readlink()}, which leads to no file")
     if path == STANDARD_STREAM:
         yield OpenInput(path, cast(io.BufferedReader, sys.stdin.buffer), None, types)
         return

@@ -106,9 +106,8 @@ def parse_frame(text: str, types: tuple[int, ...] = ()) -> Atoms:
     numbers = _numbers(species, columns, positions, comment, types)
     cell, pbc = _cell(layout.get("lattice"), layout.get("pbc"), vectors)
     atoms = new_atoms(numbers, positions, cell, pbc, info)
-    if "move_mask" in columns:
-        moves = np.asarray(columns.pop("move_mask")).astype(bool).reshape(count, -1)
-        fix_atoms(atoms, np.broadcast_to(~moves, (count, 3)))
+    if columns:
+        _constrain(atoms, columns)
     results = _take_results(info, columns)
     atoms.arrays.update(columns)
     if EXTRA_KEY in info:
@@ -118,6 +117,23 @@ def parse_frame(text: str, types: tuple[int, ...] = ()) -> Atoms:
         if _AS_VERSION_1_WROTE_IT in comment[-_ENDING_LENGTH:]:
             vouch_for_version_1(atoms)
     return atoms
+
+
+def _constrain(atoms: Atoms, columns: dict[str, np.ndarray]) -> None:
+    """By ASE's column, or else by pymatgen's. In our own results, the latter is only carried along."""
+    if "move_mask" in columns:
+        fix_atoms(atoms, _fixed(columns.pop("move_mask"), "move_mask"))
+    elif "selective_dynamics" in columns and VERSION_KEY not in atoms.info:
+        fixed = _fixed(columns["selective_dynamics"], "selective_dynamics")
+        fix_atoms(atoms, fixed, along_cell=atoms.cell.rank == 3)
+
+
+def _fixed(moves: np.ndarray, name: str) -> np.ndarray:
+    """Flags [atoms, 3], from one or three columns that say what may move."""
+    count = len(moves)
+    if moves.dtype == object:
+        moves = np.array(_flags(moves.ravel().tolist(), name))
+    return np.broadcast_to(~moves.astype(bool).reshape(count, -1), (count, 3))
 
 
 def _split_vectors(body: str) -> tuple[str, list[list[str]]]:
