@@ -52,6 +52,7 @@ def test_moduli_and_conductivities():
         CSV.replace("-0.01", "(0.01)"),
         CSV.replace("-0.01", "(0.01)").replace(",", ";").replace(".", ","),
         CSV.replace(",", ",\t"),
+        '"row 1" "0,3" "0,05" "-0,01"\n"row 2" "0,05" "0,1" 0\n"row 3" "-0,01" 0 "0,04"\n',
         '"' + CSV.replace("\n", '"\n"').removesuffix('"'),
         "(" + CSV.replace("\n", ")\n(").removesuffix("("),
         "C = [" + CSV.replace("\n", ";\n") + "]",

@@ -18,9 +18,9 @@ MIB = 1 << 20
 MOST_TEXT_BYTES = MIB
 MOST_JSON_BYTES = 256 * MIB  # it may hold the results of a campaign
 ORDERS = [["x", "y"], ["x", "y", "z"], list(NAMES[2]), list(NAMES[3])]
-SPELLING = str.maketrans({"\N{MINUS SIGN}": "-", "\t": ";"})
-# Where a semicolon or a tab follows a number and precedes another cell, commas are decimal ones.
-SEMICOLONS = re.compile(r'\d[)" ]*;[; ]*[^; ]')
+SEMICOLONS = re.compile(r'\d[)" ]*[;\t][;\s]*[^;\s]')  # or tabs, between a number and another cell
+SPACES = re.compile(r'\d\)?(" +[^ ,;]| +")')  # beside a quoted number
+NUMBERED_LABEL = re.compile(r'^"([^"\d]+) (\d+)"')  # "row 1"
 ACCOUNTING = re.compile(r"\((\d[\d.,eE+-]*)\)")  # a whole cell in parentheses is negative
 WORD = re.compile(r"""[^\s;|"'\[\]()]+""")
 
@@ -44,13 +44,24 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def _cells(line: str) -> list[str]:
-    """Spaces, bars and brackets separate cells too. A comma that is left in one is a decimal comma."""
-    text = line.partition("#")[0].translate(SPELLING)
-    delimiter = ";" if SEMICOLONS.search(text) else ","
-    fields = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+def _fields(line: str) -> list[str]:
+    """A comma that is left in one is a decimal comma."""
+    if SEMICOLONS.search(line):
+        delimiter = ";"
+        line = line.replace("\t", ";")
+    else:
+        delimiter = " " if SPACES.search(line) else ","
+        line = line.replace("\t", " ")
+    fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     if len(fields) == 1:  # a spreadsheet may have held the whole row in one cell, and quoted it
-        fields = fields[0].split(delimiter)
+        return fields[0].split(delimiter)
+    return fields
+
+
+def _cells(line: str) -> list[str]:
+    """Within a field, spaces, bars and brackets separate cells too."""
+    line = line.partition("#")[0].replace("\N{MINUS SIGN}", "-").strip().rstrip(",")
+    fields = _fields(NUMBERED_LABEL.sub(r"\1_\2", line))
     return [word for field in fields for word in WORD.findall(ACCOUNTING.sub(r"-\1", field))]
 
 
