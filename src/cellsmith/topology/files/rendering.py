@@ -1,6 +1,6 @@
 """A shaded view of a block of voxels, from beyond its highest corner.
 
-Points on the faces toward the eye fill a depth buffer. The numbers that shade them were chosen by eye.
+Points on the faces toward the eye fill a depth buffer. The constants decide only how the picture looks.
 """
 
 import itertools
