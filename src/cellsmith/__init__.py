@@ -18,6 +18,9 @@ _HOMES = {
     "relax": "atoms.calls",
     "relax_stream": "atoms.calls",
     "elastic": "atoms.studies.elastic",
+    "relax_files": "atoms.jobs.calls",
+    "evaluate_files": "atoms.jobs.calls",
+    "elastic_files": "atoms.jobs.calls",
     "Calculator": "atoms.calculator",
     "homogenize": "voxels.homogenize",
     "Homogenized": "voxels.result",
@@ -42,18 +45,22 @@ __all__ = [
     "UntrustedGPU",
     "design",
     "elastic",
+    "elastic_files",
     "evaluate",
+    "evaluate_files",
     "export",
     "homogenize",
     "join",
     "load_model",
     "relax",
+    "relax_files",
     "relax_stream",
 ]
 
 if TYPE_CHECKING:  # editors and type checkers see each name, and no name besides
     from cellsmith.atoms.calculator import Calculator
     from cellsmith.atoms.calls import evaluate, relax, relax_stream
+    from cellsmith.atoms.jobs.calls import elastic_files, evaluate_files, relax_files
     from cellsmith.atoms.studies.elastic import elastic
     from cellsmith.core.errors import InputError, NotConverged
     from cellsmith.core.ranks import join

@@ -9,10 +9,11 @@ from ase import Atoms
 from ase.build import bulk, fcc111, graphene, molecule
 from ase.constraints import FixAtoms
 from support import ROOT
+from support.methods import ShortOfMemory, relax_in_batches, run
 from support.structures import assert_agree, assert_identical, attached, awkward, crystals, lennard_jones
 
 import cellsmith
-from cellsmith.atoms.driver import runner, stepper
+from cellsmith.atoms.relax.settings import Settings
 from cellsmith.core.device import Device
 from cellsmith.core.loop import DeviceLoop
 
@@ -20,17 +21,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
 
 
 @pytest.mark.parametrize("optimizer", ["precon", "fire", "lbfgs"])
-def test_batch_mates_order_and_threads_change_no_bit(model, monkeypatch, optimizer):
+def test_batch_mates_order_and_threads_change_no_bit(model, optimizer):
     structures = crystals(8) + [awkward()[name] for name in ("molecule", "slab")]
     structures[-1].set_constraint(FixAtoms([0, 1]))
     options = {"optimizer": optimizer, "steps": 12}
     together = cellsmith.relax(structures, model, **options)
     assert_identical(together, [cellsmith.relax(atoms, model, **options)[0] for atoms in structures])
-    monkeypatch.setattr(runner, "THREAD_EDGES", 300)
     threads = torch.get_num_threads()
     torch.set_num_threads(1 + (threads == 1))
     try:
-        assert_identical(together, cellsmith.relax(structures[::-1], model, **options)[::-1])
+        assert_identical(together, relax_in_batches(structures[::-1], model, 300, **options)[::-1])
     finally:
         torch.set_num_threads(threads)
 
@@ -41,8 +41,7 @@ def test_reports_that_come_a_step_late_change_nothing(model, monkeypatch):
     structures[-2].set_constraint(FixAtoms([0]))
     expected = cellsmith.relax(structures, model)
     monkeypatch.setitem(DeviceLoop.LAG, "cpu", 1)
-    monkeypatch.setattr(runner, "THREAD_EDGES", 400)
-    assert_identical(cellsmith.relax(structures, model), expected)
+    assert_identical(relax_in_batches(structures, model, 400), expected)
 
 
 def test_lists_follow_a_cell_that_shrinks_by_half():
@@ -74,15 +73,14 @@ def test_a_cell_under_too_much_tension_explodes(model):
     assert "exploded" in result.info["reason"]
 
 
-def test_nan_from_the_model_fails_one_structure_and_spoils_no_later_tenant(monkeypatch):
+def test_nan_from_the_model_fails_one_structure_and_spoils_no_later_tenant():
     class Holed(cellsmith.LennardJones):
         def pair(self, r):
             energy, slope = super().pair(r)
             return energy, torch.where(r < 1, torch.nan, slope)
 
-    monkeypatch.setattr(runner, "THREAD_EDGES", 300)
     holed, good = Holed(0.3, 2.3, device="cpu"), crystals(4)
-    failed, *rest = cellsmith.relax([molecule("H2O"), *good], holed)
+    failed, *rest = relax_in_batches([molecule("H2O"), *good], holed, 300)
     assert "not finite" in failed.info["reason"]
     assert_identical(rest, cellsmith.relax(good, holed))
 
@@ -135,18 +133,11 @@ def test_other_packages_objects_and_paths(model, tmp_path):
     assert (bad.info["status"], set(example.symbols)) == ("failed", {"Si"})
 
 
-def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
+def test_running_out_of_memory_shrinks_the_batch(model):
     structures = crystals(12)
     structures.insert(5, bulk("Si", cubic=True) * (2, 2, 1))
-    expected, step = cellsmith.relax(structures, model), stepper.Stepper.step
-
-    def cramped(self):
-        if self.batch.atoms > 24 and self.calls.max() > 1:
-            raise torch.OutOfMemoryError
-        step(self)
-
-    monkeypatch.setattr(stepper.Stepper, "step", cramped)
-    results = cellsmith.relax(structures, model)
+    expected = cellsmith.relax(structures, model)
+    results = run(ShortOfMemory(Settings(), rows=24), structures, model)
     assert "32 atoms, with their neighbours, do not fit" in results.pop(5).info["reason"]
     assert_identical(results, expected[:5] + expected[6:])
 

@@ -57,7 +57,7 @@ def test_the_precision_is_honoured(model, model64):
     [
         ({"dtype": "float64"}, "unknown option"),
         ({"label": "run"}, "unknown option"),
-        ({"precision": "double"}, "computes in float32"),
+        ({"precision": "double"}, "computes in single"),
         ({"precision": "half"}, "unknown precision"),
         ({"device": "cuda:99"}, "cuda:99"),
         ({"head": "PBE"}, "has no heads"),

@@ -31,7 +31,7 @@ from support import data
 from support.structures import attached, crystals, scattered
 
 import cellsmith
-from cellsmith.atoms.driver import entries
+from cellsmith.atoms.relax import method
 from cellsmith.atoms.space.contacts import connect, find_contacts
 from cellsmith.potentials.neighbours import search_lattice
 
@@ -113,7 +113,7 @@ def test_loose_random_crystals_are_free():
 def test_the_quick_test_never_contradicts_the_graph(monkeypatch):
     structures = [a for volume in (12, 25, 50) for a in scattered(60, volume, closest=1.0, seed=volume)]
     quick = decisions(structures)
-    monkeypatch.setattr(entries, "MOST_QUICK_ATOMS", 0)
+    monkeypatch.setattr(method, "MOST_QUICK_ATOMS", 0)
     assert quick == decisions(structures)
 
 

@@ -81,7 +81,7 @@ def test_nothing_is_overwritten_unasked(run, tmp_path):
         (["--optimizer", "bfgs"], {}, "choose from precon"),
         (["--fmax", "-1"], {}, "fmax must be a positive number"),
         (["--model", "sevenet"], {}, "neither a file nor one of"),
-        (["--precision", "half"], {}, "single or double"),
+        (["--precision", "half"], {}, "single, double"),
         (["--trajectory", "steps.txt"], {}, "must end in .traj"),
         ([], {"inputs": ["absent.cif"]}, "absent.cif"),
         ([], {"output": "nowhere/out.extxyz"}, "does not exist"),

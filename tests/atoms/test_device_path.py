@@ -1,7 +1,6 @@
 """The GPU path of a whole step: audited, interpreted and compiled anywhere, and run where there is a GPU."""
 
 import os
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,15 +11,16 @@ from support import needs_gpu
 from support.audit import HostWait, audit_steps
 from support.gpu_path import compile_all, interpret
 from support.make_sevennet import random_sevennet
+from support.methods import Verlet, run
 from support.structures import crystals
 
 import cellsmith
-from cellsmith.atoms.driver.stepper import Stepper
-from cellsmith.atoms.relax.problem import Problem
-from cellsmith.atoms.relax.settings import SINGLE_POINT
-from cellsmith.core.kernels.launch import kernel
+from cellsmith.atoms.driver.runner import Runner
+from cellsmith.atoms.driver.single_point import SinglePoint
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers
+from cellsmith.potentials.batch import Batch
+from cellsmith.potentials.evaluator import Evaluator
 
 pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
 
@@ -39,12 +39,16 @@ def test_no_step_waits_for_the_host(model, optimizer):
     assert len(steps) >= 8
 
 
-@pytest.mark.parametrize("plant", [lambda p: p.residual.max().item(), lambda p: p.residual[p.batch.active]])
-def test_the_audit_catches_a_planted_wait(model, monkeypatch, plant):
-    place = Problem.place
-    monkeypatch.setattr(Problem, "place", lambda problem: (place(problem), plant(problem)))
+@pytest.mark.parametrize("plant", [lambda b: b.energy.max().item(), lambda b: b.energy[b.active]])
+def test_the_audit_catches_a_planted_wait(model, plant):
+    class Waiting(SinglePoint):
+        def bind(self, context):
+            stepper = super().bind(context)
+            stepper.place = lambda: plant(context.batch)
+            return stepper
+
     with audit_steps(), pytest.raises(HostWait):
-        cellsmith.relax(crystals(1), model)
+        run(Waiting(), crystals(1), model)
 
 
 def two_steps():
@@ -56,6 +60,10 @@ def two_steps():
         crystal, tiny, steps=2, fmax=1e-6, cell="free", device="cpu", precision="double"
     )
     results += cellsmith.relax(crystal, cellsmith.Morse(r0=1.3, device="cpu"), optimizer="fire", steps=1)
+    morse = cellsmith.Morse(r0=1.3, device="cpu")
+    results += cellsmith.evaluate(crystal, morse)
+    ((_, group),) = Runner(morse, Verlet(0, 0.1)).stream_groups([(0, [crystal, crystal])])
+    results += group
     return np.concatenate(
         [np.ravel(x) for a in results for x in (a.positions, a.cell, *a.calc.results.values())]
     )
@@ -66,14 +74,13 @@ def test_triton_path(tmp_path, monkeypatch):
     monkeypatch.setenv("TINY_CHECKPOINT", str(path))
     np.testing.assert_allclose(interpret(two_steps, tmp_path), two_steps(), rtol=1e-8, atol=1e-8)
     expected = {"search", "convolve", "convolve_back", "linear", "forces", "deform", "solve", "sweep", "part"}
+    expected |= {"finish", "agree"}
     assert expected <= compile_all(tmp_path)
 
 
 def generate_sevennet_0():
-    with mock.patch.object(
-        kernel, "__call__", lambda k, _, *a, call=kernel.__call__, **kw: call(k, 0, *a, **kw)
-    ):
-        Stepper(cellsmith.load_model(device="cpu"), SINGLE_POINT, 12, 32, Timers())
+    model = cellsmith.load_model(device="cpu")
+    Evaluator(model, Batch(model.device, 12, 3), 32, Timers())
 
 
 def test_sevennet_0_compiles(tmp_path):

@@ -8,10 +8,10 @@ from ase.filters import FrechetCellFilter, UnitCellFilter
 from ase.optimize import FIRE, LBFGS
 from ase.units import GPa
 from support import data
+from support.methods import relax_in_batches
 from support.structures import attached, crystals, lennard_jones, residual
 
 import cellsmith
-from cellsmith.atoms.driver import runner
 
 pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
 
@@ -27,8 +27,8 @@ def steps_of_ase(atoms, calculator, optimizer, steps, cell_filter=None, **option
     return np.array(frames)
 
 
-def our_steps(structures, model, tmp_path, **options):
-    cellsmith.relax(structures, model, trajectory=tmp_path / "steps.traj", **options)
+def our_steps(structures, model, tmp_path, batch_edges=None, **options):
+    relax_in_batches(structures, model, batch_edges, tmp_path / "steps.traj", **options)
     frames = ase.io.read(tmp_path / "steps.traj", ":")
     for n in range(len(structures)):
         own = [frame for frame in frames if frame.info["structure"] == n]
@@ -38,12 +38,11 @@ def our_steps(structures, model, tmp_path, **options):
 
 @pytest.mark.parametrize("cell_filter", [None, "frechet", "unit"])
 @pytest.mark.parametrize("optimizer", ["fire", "lbfgs"])
-def test_every_step_is_ases(tmp_path, monkeypatch, model64, optimizer, cell_filter):
+def test_every_step_is_ases(tmp_path, model64, optimizer, cell_filter):
     """The batch has room for two or three of the structures, so the others join while some are under way."""
-    monkeypatch.setattr(runner, "THREAD_EDGES", 350)
     structures, calculator = crystals(6), cellsmith.Calculator(model64)
     cell = {"cell_filter": cell_filter, "pressure_gpa": 2.0} if cell_filter else {"cell": "fixed"}
-    ours = list(our_steps(structures, model64, tmp_path, optimizer=optimizer, steps=40, **cell))
+    ours = list(our_steps(structures, model64, tmp_path, 350, optimizer=optimizer, steps=40, **cell))
     assert len({len(frames) for frames in ours}) > 2
     for atoms, frames in zip(structures, ours, strict=True):
         theirs = steps_of_ase(atoms, calculator, optimizer, 40, cell_filter, scalar_pressure=2 * GPa)

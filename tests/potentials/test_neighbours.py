@@ -10,15 +10,14 @@ from support.structures import assert_agree, awkward, crystals, lennard_jones
 
 import cellsmith
 from cellsmith.atoms.driver.runner import Runner
-from cellsmith.atoms.relax.settings import SINGLE_POINT
+from cellsmith.atoms.driver.single_point import SinglePoint
 
 
 def listed(structures, cutoff):
     """Run the structures in one batch. Return each one's edges as rows of i, j and the vector."""
-    runner = Runner(cellsmith.LennardJones(cutoff=cutoff, device="cpu"), SINGLE_POINT)
-    runner.budget = 1e9
+    runner = Runner(cellsmith.LennardJones(cutoff=cutoff, device="cpu"), SinglePoint(), batch_edges=1e9)
     assert all(atoms.info["status"] == "evaluated" for _, atoms in runner.stream(enumerate(structures)))
-    lists, start = runner.stepper.neighbours, 0
+    lists, start = runner.batch.evaluator.neighbours, 0
     for atoms in structures:
         rows = [
             (i, lists.index[start + i, e] - start, *lists.vectors[start + i, :, e])

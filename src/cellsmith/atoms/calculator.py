@@ -1,17 +1,18 @@
 """A cellsmith model as an ASE calculator."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators import calculator
 
+from cellsmith.atoms import defaults
 from cellsmith.atoms.driver.runner import Runner
+from cellsmith.atoms.driver.single_point import SinglePoint
 from cellsmith.atoms.placement import placed
-from cellsmith.atoms.relax.settings import SINGLE_POINT
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.potentials.extras import same_extras
@@ -30,7 +31,7 @@ class Calculator(calculator.Calculator):
     @known_keywords
     def __init__(
         self,
-        model: Any = "sevennet-0",
+        model: object = defaults.MODEL,
         *,
         device: str | torch.device | None = None,
         precision: str | None = None,
@@ -39,30 +40,33 @@ class Calculator(calculator.Calculator):
     ) -> None:
         self._model = model.absolute() if isinstance(model, Path) else model
         super().__init__()
-        self._use({"device": device, "precision": precision, "head": head})
+        self._use(device=device, precision=precision, head=head)
         if atoms is not None:
             atoms.calc = self
 
-    def _use(self, options: dict[str, Any]) -> None:
-        device, precision, head = (options.get(name) for name in OPTIONS)
-        self.potential = placed(self._model, device, precision, head, SINGLE_POINT)
+    def _use(
+        self, device: str | torch.device | None = None, precision: str | None = None, head: str | None = None
+    ) -> None:
+        self.potential = placed(self._model, device, precision, head, settings=None)
+        options = {"device": device, "precision": precision, "head": head}
         given = {name: str(value) for name, value in options.items() if value is not None}
         self.parameters = calculator.Parameters(given)
-        self._runner: Runner | None = None  # kept, so that a call allocates nothing
+        self._runner: Runner[None] | None = None  # kept, so that a call allocates nothing
         if not self.potential.on_device:  # what an outside model gives is known only once it has run
             self.implemented_properties = list(calculator.all_properties)
         self.reset()
 
-    def set(self, **options: Any) -> dict[str, Any]:
+    def set(self, **options: str | None) -> dict[str, str | None]:
         """Load the model anew with another device, precision or head. Return the options that changed."""
-        if unknown := sorted(options.keys() - set(OPTIONS)):
+        unknown = sorted(options.keys() - set(OPTIONS))
+        if unknown:
             raise InputError(f"unknown option {', '.join(unknown)}; the options are {', '.join(OPTIONS)}")
         changed = {name: value for name, value in options.items() if value != self.parameters.get(name)}
         if changed:
-            self._use(dict(self.parameters) | changed)
+            self._use(**dict(self.parameters) | changed)
         return changed
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A runner's kernels are bound to its own buffers, so a copy must make another."""
         return vars(self) | {"_runner": None, "results": copy.deepcopy(self.results)}
 
@@ -77,11 +81,14 @@ class Calculator(calculator.Calculator):
         return ["info"]  # such as the charge, which an outside model may read and ASE does not compare
 
     def calculate(
-        self, atoms: Atoms | None = None, properties: Any = None, system_changes: Any = calculator.all_changes
+        self,
+        atoms: Atoms | None = None,
+        properties: Sequence[str] | None = None,
+        system_changes: Sequence[str] = calculator.all_changes,
     ) -> None:
         super().calculate(atoms, properties, system_changes)
         self.results = {}
-        runner = self._runner or Runner(self.potential, SINGLE_POINT)
+        runner = self._runner or Runner(self.potential, SinglePoint(atom_energies=self.potential.on_device))
         self._runner = None  # one that is interrupted still holds its structure, and is dropped
         ((_, done),) = runner.stream([(0, self.atoms)])
         self._runner = runner
@@ -90,5 +97,3 @@ class Calculator(calculator.Calculator):
         self.results = {"free_energy": done.calc.results["energy"]} | done.calc.results
         if np.isnan(self.results["stress"]).any():  # an outside model gave none
             del self.results["stress"]
-        if self.potential.on_device:  # a lone structure has the batch's first rows
-            self.results["energies"] = runner.stepper.batch.energies[: len(done)].cpu().numpy().copy()

@@ -4,20 +4,23 @@ import warnings
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from ase import Atoms
 
-from cellsmith.atoms import files
-from cellsmith.atoms.driver.results import failure, snapshot
+from cellsmith.atoms import defaults, files
+from cellsmith.atoms.driver.results import Provenance, failure, snapshot
 from cellsmith.atoms.driver.runner import Runner
+from cellsmith.atoms.driver.single_point import SinglePoint
 from cellsmith.atoms.driver.trajectory import check_trajectory, recording
 from cellsmith.atoms.files.fields import mark_results
 from cellsmith.atoms.jobs.outputs import Outputs
 from cellsmith.atoms.placement import expected_calls, placed, sized
-from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
+from cellsmith.atoms.relax.method import Relaxation
+from cellsmith.atoms.relax.settings import Settings
 from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.core.keywords import known_keywords
 from cellsmith.potentials.potential import Potential
@@ -28,22 +31,21 @@ CALLER = 4  # frames from a warning up to the user's call: ours, the public func
 
 
 class Streamer(Protocol):
-    provenance: dict[str, Any]
+    provenance: Provenance
 
     def stream(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]: ...
 
 
 def structures_of(
-    source: Any, format: str | None = None, types: Sequence[str] | None = None, output: Path | None = None
+    source: object, format: str | None = None, types: Sequence[str] | None = None, output: Path | None = None
 ) -> Iterator[Item]:
     """One structure or path, or an iterable of them, lazily. Each structure is a copy of its own.
 
     `output` is a file that the run will write, and so must not read.
     """
-    single = (
-        isinstance(source, str | Path | Atoms) or hasattr(source, "sites") or not isinstance(source, Iterable)
-    )
-    items = [source] if single else source
+    is_structure = isinstance(source, str | Path | Atoms) or hasattr(source, "sites")
+    items = source if isinstance(source, Iterable) and not is_structure else [source]
+    single = items is not source
     if format is None and types is None:
         return _converted(items, single, output)
     paths = []
@@ -64,7 +66,7 @@ def _read(
     return files.read_structures(paths, format, types)
 
 
-def _converted(items: Iterable[Any], single: bool, output: Path | None) -> Iterator[Item]:
+def _converted(items: Iterable[object], single: bool, output: Path | None) -> Iterator[Item]:
     for item in items:
         if isinstance(item, str | Path):
             yield from _read([Path(item)], None, None, output)
@@ -108,8 +110,9 @@ def _trouble(index: int, atoms: Atoms) -> str:
 
 def collect(results: Iterable[tuple[int, Atoms]]) -> list[Atoms]:
     """In input order, with one warning for all that failed or did not converge."""
-    ordered = sorted(results, key=lambda pair: pair[0])
-    if unfinished := [pair for pair in ordered if pair[1].info["status"] in UNFINISHED]:
+    ordered = sorted(results, key=itemgetter(0))
+    unfinished = [(index, atoms) for index, atoms in ordered if atoms.info["status"] in UNFINISHED]
+    if unfinished:
         counts = Counter(UNFINISHED[atoms.info["status"]] for _, atoms in unfinished)
         tally = " and ".join(f"{count} {words}" for words, count in counts.items())
         message = f"{_trouble(*unfinished[0])}. Of {len(ordered)} in all, {tally}; see info['status']"
@@ -143,21 +146,21 @@ def _checked_trajectory(trajectory: str | Path | None, overwrite: bool) -> Path 
 def _relaxed(
     items: Iterable[Item], potential: Potential, settings: Settings, path: Path | None, overwrite: bool
 ) -> Generator[tuple[int, Atoms], None, None]:
-    with recording(path, overwrite) as record:
-        yield from run(Runner(potential, settings, record=record), items)
+    with recording(path, overwrite) as recorder:
+        yield from run(Runner(potential, Relaxation(settings), recorder=recorder), items)
 
 
 @known_keywords
 def relax(
-    structures: Any,
-    model: Any = "sevennet-0",
+    structures: object,
+    model: object = defaults.MODEL,
     *,
-    optimizer: str = Settings.optimizer,
-    fmax: float = Settings.fmax,
-    steps: int = Settings.steps,
-    pressure_gpa: float = Settings.pressure_gpa,
-    cell: str = Settings.cell,
-    cell_filter: str = Settings.cell_filter,
+    optimizer: str = defaults.OPTIMIZER,
+    fmax: float = defaults.FMAX,
+    steps: int = defaults.STEPS,
+    pressure_gpa: float = defaults.PRESSURE_GPA,
+    cell: str = defaults.CELL,
+    cell_filter: str = defaults.CELL_FILTER,
     keep_symmetry: bool = False,
     strain_mask: Sequence[int] | None = None,
     hydrostatic_strain: bool = False,
@@ -197,15 +200,15 @@ def relax(
 
 @known_keywords
 def relax_stream(
-    structures: Any,
-    model: Any = "sevennet-0",
+    structures: object,
+    model: object = defaults.MODEL,
     *,
-    optimizer: str = Settings.optimizer,
-    fmax: float = Settings.fmax,
-    steps: int = Settings.steps,
-    pressure_gpa: float = Settings.pressure_gpa,
-    cell: str = Settings.cell,
-    cell_filter: str = Settings.cell_filter,
+    optimizer: str = defaults.OPTIMIZER,
+    fmax: float = defaults.FMAX,
+    steps: int = defaults.STEPS,
+    pressure_gpa: float = defaults.PRESSURE_GPA,
+    cell: str = defaults.CELL,
+    cell_filter: str = defaults.CELL_FILTER,
     keep_symmetry: bool = False,
     strain_mask: Sequence[int] | None = None,
     hydrostatic_strain: bool = False,
@@ -240,8 +243,8 @@ def relax_stream(
 
 @known_keywords
 def evaluate(
-    structures: Any,
-    model: Any = "sevennet-0",
+    structures: object,
+    model: object = defaults.MODEL,
     *,
     format: str | None = None,
     types: Sequence[str] | None = None,
@@ -252,5 +255,5 @@ def evaluate(
     """Copies of the structures, in input order, with their energy, forces and stress. Nothing moves."""
     items = structures_of(structures, format, types)
     seconds, items = sized(items, 1, model, device)
-    potential = placed(model, device, precision, head, SINGLE_POINT, seconds)
-    return collect(run(Runner(potential, SINGLE_POINT), items))
+    potential = placed(model, device, precision, head, None, seconds)
+    return collect(run(Runner(potential, SinglePoint()), items))

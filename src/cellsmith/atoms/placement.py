@@ -6,14 +6,18 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from ase import Atoms
+from ase.data import atomic_numbers
 
+from cellsmith.atoms.driver.entries import Preparation
 from cellsmith.atoms.driver.runner import Runner
-from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
+from cellsmith.atoms.driver.single_point import SinglePoint
+from cellsmith.atoms.relax.method import Relaxation
+from cellsmith.atoms.relax.settings import Settings
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.trust import Trial, place, too_small
 from cellsmith.potentials.choosing import as_potential
@@ -22,8 +26,11 @@ from cellsmith.potentials.pairs import Morse
 from cellsmith.potentials.potential import Potential
 
 CALL_SECONDS = 8e-5  # of one core for one atom, with the default model
-PRECON_CALLS, OTHER_CALLS = 6, 25  # of a typical relaxation
+PRECON_CALLS = 6  # of a typical relaxation
+OTHER_CALLS = 25  # and of one with another optimizer
 BOND = 2.5  # A, in the trials' crystals
+RATTLE = 0.05  # A
+NAME_LETTERS = 24  # of each part of a model's description, in a trial's name
 STEPS = 3  # one is launched plainly, and the others are replayed
 
 Item = TypeVar("Item")
@@ -36,11 +43,11 @@ def _crystals(numbers: list[int]) -> list[Atoms]:
     small = Atoms(np.resize(numbers, 4), scaled_positions=corners, cell=[BOND * 2**0.5] * 3, pbc=True)
     crystals = [small, small * (3, 2, 2)]
     for crystal in crystals:
-        crystal.rattle(0.05, rng=rng)
+        crystal.rattle(RATTLE, rng=rng)
     return crystals
 
 
-def _results(runner: Runner, crystals: list[Atoms]) -> list[np.ndarray]:
+def _results(runner: Runner[Preparation], crystals: list[Atoms]) -> list[np.ndarray]:
     finished = dict(runner.stream(enumerate(crystals)))
     properties = ("energy", "forces", "stress")
     return [np.array(finished[n].calc.results[name]) for n in range(len(crystals)) for name in properties]
@@ -48,7 +55,7 @@ def _results(runner: Runner, crystals: list[Atoms]) -> list[np.ndarray]:
 
 def _evaluate(model: Model, device: Device) -> list[np.ndarray]:
     """Twice, since the first step of a batch is no graph."""
-    runner = Runner(model.on_cpu() if device.where.type == "cpu" else model, SINGLE_POINT)
+    runner = Runner(model.on_cpu() if device.where.type == "cpu" else model, SinglePoint())
     crystals = _crystals(model.numbers[:: max(len(model.numbers) // 3, 1)])
     return _results(runner, crystals) + _results(runner, crystals)
 
@@ -56,15 +63,19 @@ def _evaluate(model: Model, device: Device) -> list[np.ndarray]:
 def _relax(optimizer: str, device: Device) -> list[np.ndarray]:
     morse = Morse(r0=BOND, rcut1=1.5, rcut2=1.8, device=device, precision=device.precision)
     settings = Settings(optimizer=optimizer, steps=STEPS, fmax=1e-9, cell="free")
-    return _results(Runner(morse, settings), _crystals([29]))
+    return _results(Runner(morse, Relaxation(settings)), _crystals([atomic_numbers["Cu"]]))
 
 
-def trials(potential: Potential, settings: Settings) -> list[Trial]:
-    """An optimizer is tried on a pair potential. On a model's surface, rounding could lead it astray."""
-    found = [Trial(f"relaxing with {settings.optimizer}", partial(_relax, settings.optimizer))]
+def trials(potential: Potential, settings: Settings | None) -> list[Trial]:
+    """An optimizer is tried on a pair potential. On a model's surface, rounding could lead it astray.
+
+    Where nothing is relaxed, `settings` is None, and the default optimizer tries the lists and pair kernels.
+    """
+    optimizer = (settings or Settings()).optimizer
+    found = [Trial(f"relaxing with {optimizer}", partial(_relax, optimizer))]
     for term in potential.terms:
         if isinstance(term, Model):
-            name = " ".join(str(value)[:24] for value in term.describe().values())
+            name = " ".join(str(value)[:NAME_LETTERS] for value in term.describe().values())
             found.append(Trial(f"the model {name}", partial(_evaluate, term)))
     return found
 
@@ -95,11 +106,11 @@ def sized(
 
 
 def placed(
-    model: Any,
+    model: object,
     device: str | torch.device | Device | None,
     precision: str | None,
     head: str | None,
-    settings: Settings,
+    settings: Settings | None,
     core_seconds: float = math.inf,
 ) -> Potential:
     """Whatever `relax` takes as a model, on a device that suits the job and is trusted with it."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from cellsmith.atoms import defaults
 from cellsmith.cli import common, structures
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def _lines(found: "Diagnosis") -> Iterator[str]:
 
 
 def doctor(
-    model: structures.ModelOption = "sevennet-0",
+    model: structures.ModelOption = defaults.MODEL,
     head: structures.HeadOption = None,
     device: common.DeviceOption = "auto",
     precision: common.PrecisionOption = "single",

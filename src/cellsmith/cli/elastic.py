@@ -4,12 +4,15 @@ from typing import Annotated, Any
 
 import typer
 
+from cellsmith.atoms import defaults
 from cellsmith.cli import common, structures
 
-SHOWN = 20  # results printed, from a file small enough to hold no more than a few hundred
+SHOWN = 20  # results printed
+LARGEST_SHOWN = 2**20  # bytes. A larger file, of over a few hundred results, is not read again to print some
 
 
 def _moduli(result: dict[str, Any]) -> str:
+    """Of a result as `json` has read it."""
     if not result["stable"]:
         return f"mechanically unstable, as {result['instability']}"
     bulk, shear, young = (result[f"{name}_modulus_gpa"]["hill"] for name in ("bulk", "shear", "youngs"))
@@ -20,28 +23,31 @@ def _moduli(result: dict[str, Any]) -> str:
 
 
 def _table(path: Path) -> list[str]:
-    if path.stat().st_size > 2**20:
+    if path.stat().st_size > LARGEST_SHOWN:
         return []
     stored = json.loads(path.read_text())
     results = [result for result in stored["results"] if result["status"] == "converged"][:SHOWN]
-    lines = []
-    for result in results:
-        lines.append(f"{result['id']} ({result['formula']}): {_moduli(result)}")
+    lines = [f"{result['id']} ({result['formula']}): {_moduli(result)}" for result in results]
     if len(results) == 1:
         lines.append(f"Stiffness ({stored['convention']})")
-        lines += ["".join(f"{value:z9.1f}" for value in row) for row in results[0]["stiffness_gpa"]]
+        for row in results[0]["stiffness_gpa"]:
+            lines.append("".join(f"{value:z9.1f}" for value in row))
     return lines
 
 
 def elastic(
     inputs: structures.Inputs,
-    output: structures.Output = Path("elastic.json"),
-    model: structures.ModelOption = "sevennet-0",
+    output: structures.Output = Path(defaults.ELASTIC_FILE),
+    model: structures.ModelOption = defaults.MODEL,
     head: structures.HeadOption = None,
-    strain: Annotated[float, typer.Option(help="The strain of the central differences.")] = 0.005,
-    fmax: structures.FmaxOption = 0.001,
-    steps: structures.StepsOption = 500,
-    cell: Annotated[str, typer.Option(help="auto takes bulk crystals only; free takes any cell.")] = "auto",
+    strain: Annotated[
+        float, typer.Option(help="The strain of the central differences.")
+    ] = defaults.ELASTIC_STRAIN,
+    fmax: structures.FmaxOption = defaults.ELASTIC_FMAX,
+    steps: structures.StepsOption = defaults.STEPS,
+    cell: Annotated[
+        str, typer.Option(help="auto takes bulk crystals only; free takes any cell.")
+    ] = defaults.CELL,
     keep_symmetry: structures.SymmetryOption = False,
     format: structures.FormatOption = None,
     types: structures.TypesOption = None,
@@ -56,10 +62,8 @@ def elastic(
     from cellsmith.atoms.jobs.outputs import Outputs
     from cellsmith.atoms.jobs.tasks import Straining
     from cellsmith.atoms.relax.settings import Settings
-    from cellsmith.atoms.studies.elastic import check_options
 
     settings = Settings(fmax=fmax, steps=steps, cell=cell, keep_symmetry=keep_symmetry)
-    check_options(settings, strain)
     request = Request(
         inputs=inputs,
         outputs=Outputs(output),
@@ -67,7 +71,9 @@ def elastic(
         types=structures.symbols(types),
         model=model,
         head=head,
+        device=device,
+        precision=precision,
         resume=resume,
         overwrite=overwrite,
     )
-    structures.run(Straining(settings, strain), request, device, precision, as_json, _table)
+    structures.run(Straining(settings, strain), request, as_json, _table)

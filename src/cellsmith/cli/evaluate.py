@@ -1,12 +1,13 @@
 from pathlib import Path
 
+from cellsmith.atoms import defaults
 from cellsmith.cli import common, structures
 
 
 def evaluate(
     inputs: structures.Inputs,
-    output: structures.Output = Path("energies.extxyz"),
-    model: structures.ModelOption = "sevennet-0",
+    output: structures.Output = Path(defaults.EVALUATED_FILE),
+    model: structures.ModelOption = defaults.MODEL,
     head: structures.HeadOption = None,
     format: structures.FormatOption = None,
     types: structures.TypesOption = None,
@@ -31,7 +32,9 @@ def evaluate(
         output_format=output_format,
         model=model,
         head=head,
+        device=device,
+        precision=precision,
         resume=resume,
         overwrite=overwrite,
     )
-    structures.run(Evaluating(), request, device, precision, as_json)
+    structures.run(Evaluating(), request, as_json)

@@ -49,8 +49,15 @@ def check(
 
     with redirect_stdout(sys.stderr):  # the packages print as they load
         result = check_model(model, device, precision, head)
-    lines = [f"{result['model']} against {result['package']}, on {result['structures']} structures"]
-    lines += [f"  {name:<7} relative error {error:.1e}" for name, error in result["errors"].items()]
-    verdict = "They agree" if result["agrees"] else "They DO NOT agree"
-    lines.append(f"{verdict} within {result['tolerance']:.0e}.")
-    common.finish(result, "\n".join(lines), {}, as_json, ok=result["agrees"])
+    lines = [f"{result.description['model']} against {result.package}, on {result.structures} structures"]
+    lines += [f"  {name:<7} relative error {error:.1e}" for name, error in result.errors.items()]
+    verdict = "They agree" if result.agrees else "They DO NOT agree"
+    lines.append(f"{verdict} within {result.tolerance:.0e}.")
+    summary = result.description | {
+        "package": result.package,
+        "structures": result.structures,
+        "errors": result.errors,
+        "tolerance": result.tolerance,
+        "agrees": result.agrees,
+    }
+    common.finish(summary, "\n".join(lines), {}, as_json, ok=result.agrees)

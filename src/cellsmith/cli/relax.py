@@ -3,20 +3,23 @@ from typing import Annotated
 
 import typer
 
+from cellsmith.atoms import defaults
 from cellsmith.cli import common, structures
 
 
 def relax(
     inputs: structures.Inputs,
-    output: structures.Output = Path("relaxed.extxyz"),
-    model: structures.ModelOption = "sevennet-0",
+    output: structures.Output = Path(defaults.RELAXED_FILE),
+    model: structures.ModelOption = defaults.MODEL,
     head: structures.HeadOption = None,
-    optimizer: Annotated[str, typer.Option(help="precon, lbfgs, fire or fire-vv.")] = "precon",
-    fmax: structures.FmaxOption = 0.05,
-    steps: structures.StepsOption = 500,
-    pressure_gpa: Annotated[float, typer.Option(help="Outside pressure on cells that move.")] = 0.0,
-    cell: structures.CellOption = "auto",
-    cell_filter: Annotated[str, typer.Option(help="frechet or unit.")] = "frechet",
+    optimizer: Annotated[str, typer.Option(help="precon, lbfgs, fire or fire-vv.")] = defaults.OPTIMIZER,
+    fmax: structures.FmaxOption = defaults.FMAX,
+    steps: structures.StepsOption = defaults.STEPS,
+    pressure_gpa: Annotated[
+        float, typer.Option(help="Outside pressure on cells that move.")
+    ] = defaults.PRESSURE_GPA,
+    cell: structures.CellOption = defaults.CELL,
+    cell_filter: Annotated[str, typer.Option(help="frechet or unit.")] = defaults.CELL_FILTER,
     keep_symmetry: structures.SymmetryOption = False,
     strain_mask: Annotated[
         tuple[int, int, int, int, int, int] | None,
@@ -65,7 +68,9 @@ def relax(
         output_format=output_format,
         model=model,
         head=head,
+        device=device,
+        precision=precision,
         resume=resume,
         overwrite=overwrite,
     )
-    structures.run(Relaxing(settings), request, device, precision, as_json)
+    structures.run(Relaxing(settings), request, as_json)

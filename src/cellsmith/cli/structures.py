@@ -16,7 +16,7 @@ from cellsmith.core.output import STANDARD_STREAM, identity
 
 if TYPE_CHECKING:
     from cellsmith.atoms.jobs.job import Job, Outcome, Request
-    from cellsmith.atoms.jobs.tally import Group, Note, Tally
+    from cellsmith.atoms.jobs.tally import Examples, Note, Tally
     from cellsmith.atoms.jobs.tasks import Task
 
 Inputs = Annotated[
@@ -45,10 +45,15 @@ FmaxOption = Annotated[float, typer.Option(help="Converged below this force, in 
 StepsOption = Annotated[int, typer.Option(help="The most steps for one structure.")]
 CellOption = Annotated[str, typer.Option(help="free, fixed, or auto: free for bulk crystals only.")]
 SymmetryOption = Annotated[
-    bool, typer.Option("--keep-symmetry", help="Keep the space group found within 0.01 A.")
+    bool, typer.Option("--keep-symmetry", help="Keep the space examples found within 0.01 A.")
 ]
 SHOWN = 10  # structures that the closing text names, of each kind
 SYMBOLS = re.compile(r"[A-Za-z]{0,2}(,[A-Za-z]{0,2})*")
+
+
+def _ends_in_types(words: list[str]) -> bool:
+    """Whether the last word is the value of --types."""
+    return words[-2:-1] == ["--types"] or any(word.startswith("--types=") for word in words[-1:])
 
 
 class Elements(TyperCommand):
@@ -57,8 +62,7 @@ class Elements(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         joined: list[str] = []
         for word in args:
-            listing = joined[-2:-1] == ["--types"] or (joined and joined[-1].startswith("--types="))
-            if listing and SYMBOLS.fullmatch(word) and not Path(word).exists():
+            if _ends_in_types(joined) and SYMBOLS.fullmatch(word) and not Path(word).exists():
                 joined[-1] += f" {word}"
             else:
                 joined.append(word)
@@ -72,25 +76,22 @@ def symbols(types: str | None) -> list[str] | None:
 def run(
     task: "Task",
     request: "Request",
-    device: str,
-    precision: str,
     as_json: bool,
     details: Callable[[Path], list[str]] = lambda _: [],
 ) -> None:
     """Run the job, print its summary and exit. `details` gives more lines, from the file of results."""
     from cellsmith.atoms.jobs.job import Job
-    from cellsmith.core.ranks import join
 
     @contextmanager
     def bar(total: int | None) -> Iterator[Callable[[int], None]]:
         with progress(task.name, total) as show:
             yield lambda done: show(min(done, total or done), "")
 
-    with Job(task, request, *join(device, precision)) as job:
+    with Job(task, request) as job:
         try:
             outcome = job.run(bar)
         except (SystemExit, OSError, InputError):
-            if job.resumable and job.journal.has_results():
+            if job.is_resumable:
                 kept = f"Finished structures are kept in {job.journal.folder}"
                 note(f"Stopped. {kept}; add --resume to the command to go on.")
             raise
@@ -133,12 +134,12 @@ def _name(structure: "Note") -> str:
     return f"{name} ({structure['volume_change']:+.0%})" if "volume_change" in structure else name
 
 
-def _names(group: "Group") -> str:
-    names = ", ".join(map(_name, group.first[:SHOWN]))
-    return f"{names} and {group.count - SHOWN} more" if group.count > SHOWN else names
+def _names(examples: "Examples") -> str:
+    names = ", ".join(map(_name, examples.first[:SHOWN]))
+    return f"{names} and {examples.count - SHOWN} more" if examples.count > SHOWN else names
 
 
-def _fewer_cells(tally: "Tally") -> tuple[str, "Group"] | None:
+def _fewer_cells(tally: "Tally") -> tuple[str, "Examples"] | None:
     """In a job with both free and fixed cells, the kind that it has fewer of."""
     if not (tally.free_cells.count and tally.fixed_cells.count):
         return None
@@ -160,8 +161,10 @@ def _lines(job: "Job", outcome: "Outcome") -> list[str]:
     lines = [", ".join(f"{count} {status.replace('_', ' ')}" for status, count in counts.items() if count)]
     if job.task.name == "relax":
         lines.append(f"cell free in {tally.free_cells.count} and fixed in {tally.fixed_cells.count}")
-        if fewer := _fewer_cells(tally):
-            lines.append(f"{fewer[0]}: {_names(fewer[1])}")
+        fewer = _fewer_cells(tally)
+        if fewer:
+            kind, examples = fewer
+            lines.append(f"{kind}: {_names(examples)}")
         lines.append(f"{tally.force_calls / tally.written:.1f} force calls a structure")
     if tally.changed_cells.count:
         lines.append(
@@ -170,9 +173,10 @@ def _lines(job: "Job", outcome: "Outcome") -> list[str]:
     return [title, *(f"  {line}" for line in lines)]
 
 
-def _summary(job: "Job", outcome: "Outcome") -> dict[str, Any]:
+def _summary(job: "Job", outcome: "Outcome") -> dict[str, object]:
     tally = outcome.tally
-    summary = outcome.provenance | {
+    summary: dict[str, object] = {
+        **outcome.provenance,
         "device": str(job.device),
         "ranks": job.ranks.size,
         "output": str(job.request.outputs.results),
@@ -186,9 +190,10 @@ def _summary(job: "Job", outcome: "Outcome") -> dict[str, Any]:
         "skipped_files": {str(folder): count for folder, count in outcome.skipped.items()},
         "remarks": outcome.remarks,
     }
-    if fewer := _fewer_cells(tally):
-        kind, group = fewer
-        summary["fewer_cells"] = {"cell": kind, "count": group.count, "structures": group.first}
+    fewer = _fewer_cells(tally)
+    if fewer:
+        kind, examples = fewer
+        summary["fewer_cells"] = {"cell": kind, "count": examples.count, "structures": examples.first}
     if outcome.first_result is not None:
         summary["first_result_seconds"] = outcome.first_result - STARTED
     return summary

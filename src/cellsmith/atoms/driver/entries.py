@@ -1,22 +1,19 @@
-"""Structures on their way in: checked and prepared on the host, a block at a time.
+"""Structures on their way in: checked and measured on the host, a block at a time.
 
 NumPy's cost is nearly all in its calls, so what every structure needs is done for the whole block at once.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from ase import Atoms
-from ase.data import chemical_symbols, covalent_radii
+from ase.data import chemical_symbols
 
 from cellsmith.atoms.driver.results import volumes
-from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
-from cellsmith.atoms.space.constraints import Constraints, read_constraints, symmetrized
-from cellsmith.atoms.space.freedom import Freedom, cell_freedom
-from cellsmith.atoms.space.vacuum import surely_bulk
+from cellsmith.atoms.driver.state import Values
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.neighbours import (
     DENSEST,
@@ -30,109 +27,110 @@ from cellsmith.potentials.neighbours import (
 from cellsmith.potentials.potential import Potential
 
 MOST_ATOMS = 5_000_000  # a sort key has 24 bits for the row
-MOST_QUICK_ATOMS = 200  # the quick test for bulk crystals passes few larger cells
 MANY = 100  # structures, which between them need most of the tables for their elements
-SPHERES = sphere(1.0) * covalent_radii**3
+OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
+
+Preparation = TypeVar("Preparation")  # what a method works out for a structure on the host
 
 
-@dataclass(slots=True)
-class Entry:
-    key: Any  # the caller's
+@dataclass(slots=True, eq=False)
+class Entry(Generic[Preparation]):
     atoms: Atoms  # as it came in
-    start: Atoms  # the same, or snapped to its symmetry
+    start: Atoms  # the same, unless the method starts from another geometry
     size: int
     lattice: np.ndarray
     edges: float  # for each atom, from the mean density
-    filled: float  # the volume of its covalent spheres; zero unless it is periodic in three directions
-    constraints: Constraints | None
-    freedom: Freedom
+    preparation: Preparation
+
+
+@dataclass(slots=True, eq=False)
+class Group(Generic[Preparation]):
+    """Structures that are admitted and handed back together."""
+
+    key: int  # the caller's
+    entries: list[Entry[Preparation]]
+    size: int  # in atoms
+    saved: Values | None = None  # the state that it goes on from
     width: int = 0  # the edges that one of its atoms is known to need, where memory was short for them
     alone: bool = False  # memory was short, so it gets a batch to itself
-    frames: list[tuple] = field(default_factory=list)
 
 
 class Refusal(NamedTuple):
-    key: Any
-    atoms: Atoms
     reason: str
 
 
-def _refusal(key: Any, atoms: Atoms, error: Exception) -> Refusal:
-    reason = str(error) if isinstance(error, InputError) else "there is not enough memory to prepare it"
-    return Refusal(key, atoms, reason)
+class Intake:
+    """Measures a block of structures. Raises InputError if any cannot run, with the reason if it is alone."""
+
+    def __init__(self, structures: Sequence[Atoms], potential: Potential) -> None:
+        self.structures = structures
+        self.potential = potential
+        each_numbers = [atoms.arrays["numbers"] for atoms in structures]
+        self.sizes = np.array([len(numbers) for numbers in each_numbers])
+        if not 0 < self.sizes.min() <= self.sizes.max() <= MOST_ATOMS:
+            raise InputError(f"it has {self.sizes.max():,} atoms, and from 1 to {MOST_ATOMS:,} can be run")
+        self.numbers = np.concatenate(each_numbers)
+        self.positions = np.concatenate([atoms.arrays["positions"] for atoms in structures])
+        self.lattices = np.array([atoms.cell.array for atoms in structures])
+        self._check_ranges()
+        for numbers in [self.numbers] if len(structures) >= MANY else each_numbers:
+            potential.admit(numbers)
+        self.periodic = np.array([atoms.pbc for atoms in structures]).all(axis=1)  # in three directions
+        self.volumes = volumes(self.lattices)
+        self._straighten_lattices()
+        self._edges = self._count_edges().tolist()
+
+    def _check_ranges(self) -> None:
+        if not (np.abs(self.positions).max() < FARTHEST and np.abs(self.lattices).max() < FARTHEST):
+            raise InputError(f"its positions or cell are not finite, or pass {FARTHEST:,.0f} A")
+        if not 0 <= self.numbers.min() <= self.numbers.max() < len(chemical_symbols):
+            raise InputError("it has an atomic number that belongs to no element")
+
+    def _straighten_lattices(self) -> None:
+        """A cell that is skewed or has an open direction is not searched for neighbours as it is."""
+        square = self.volumes**2 > SKEWED * (self.lattices * self.lattices).sum(axis=2).prod(axis=1)
+        for n in np.flatnonzero(~(self.periodic & square)).tolist():
+            self.lattices[n] = search_lattice(self.lattices[n], self.structures[n].pbc)
+            self.volumes[n] = volumes(self.lattices[n])
+
+    def _count_edges(self) -> np.ndarray:
+        cutoff = self.potential.cutoffs[-1]
+        densities = self.sizes / self.volumes
+        edges = sphere(cutoff) * densities
+        if ((edges > MOST_NEIGHBOURS) & (densities < DENSEST)).any():
+            raise InputError(too_many_neighbours(cutoff))
+        return edges
+
+    def entry(self, n: int, preparation: Preparation) -> Entry[Preparation]:
+        atoms = self.structures[n]
+        return Entry(atoms, atoms, len(atoms), self.lattices[n], self._edges[n], preparation)
 
 
-class _Measures(NamedTuple):
-    lattice: np.ndarray
-    volume: float  # of the lattice
-    filled: float
-    surely_bulk: bool
+EntryMaker = Callable[[int], Entry[Preparation]]  # from a structure's place in its block
 
 
-def _measure(structures: Sequence[Atoms], potential: Potential, settings: Settings) -> list[_Measures]:
-    """Raise InputError if any of the structures cannot run. For a single one, it gives the reason."""
-    each_numbers = [atoms.arrays["numbers"] for atoms in structures]
-    sizes = np.array([len(numbers) for numbers in each_numbers])
-    if not 0 < sizes.min() <= sizes.max() <= MOST_ATOMS:
-        raise InputError(f"it has {sizes.max():,} atoms, and from 1 to {MOST_ATOMS:,} can be run")
-    numbers = np.concatenate(each_numbers)
-    positions = np.concatenate([atoms.arrays["positions"] for atoms in structures])
-    lattices = np.array([atoms.cell.array for atoms in structures])
-    if not (np.abs(positions).max() < FARTHEST and np.abs(lattices).max() < FARTHEST):
-        raise InputError(f"its positions or cell are not finite, or pass {FARTHEST:,.0f} A")
-    if not 0 <= numbers.min() <= numbers.max() < len(chemical_symbols):
-        raise InputError("it has an atomic number that belongs to no element")
-    for some in [numbers] if len(structures) >= MANY else each_numbers:
-        potential.admit(some)
-
-    periodic = np.array([atoms.pbc for atoms in structures]).all(axis=1)
-    volume = volumes(lattices)
-    square = volume**2 > SKEWED * (lattices * lattices).sum(axis=2).prod(axis=1)
-    for n in np.flatnonzero(~(periodic & square)).tolist():
-        lattices[n] = search_lattice(lattices[n], structures[n].pbc)
-        volume[n] = volumes(lattices[n])
-    filled = np.where(periodic, np.add.reduceat(SPHERES[numbers], sizes.cumsum() - sizes), 0.0)
-    bulk = np.zeros(len(structures), bool)
-    small = periodic & (sizes <= MOST_QUICK_ATOMS)
-    if settings.cell == "auto" and small.any():
-        rows = np.repeat(small, sizes)
-        packings = (filled / volume)[small]
-        bulk[small] = surely_bulk(positions[rows], numbers[rows], sizes[small], lattices[small], packings)
-    return list(map(_Measures, lattices, volume.tolist(), filled.tolist(), bulk.tolist()))
-
-
-def _entry(key: Any, atoms: Atoms, measures: _Measures, potential: Potential, settings: Settings) -> Entry:
-    start = atoms
-    if settings.keep_symmetry:
-        start = symmetrized(atoms)
-        (measures,) = _measure([start], potential, settings)
-    size = len(atoms)
-    density = size / measures.volume
-    edges = sphere(potential.cutoffs[-1]) * density
-    if edges > MOST_NEIGHBOURS and density < DENSEST:
-        raise InputError(too_many_neighbours(potential.cutoffs[-1]))
-    constraints = None
-    if start.constraints and settings is not SINGLE_POINT:
-        constraints = read_constraints(start, settings)
-    freedom = cell_freedom(start, measures.lattice, constraints, measures.surely_bulk, settings)
-    return Entry(key, atoms, start, size, measures.lattice, edges, measures.filled, constraints, freedom)
+def _refusal(error: Exception) -> Refusal:
+    return Refusal(
+        str(error) if isinstance(error, InputError) else "there is not enough memory to prepare it"
+    )
 
 
 def prepare(
-    block: Sequence[tuple[Any, Atoms]], potential: Potential, settings: Settings
-) -> list[Entry | Refusal]:
+    structures: Sequence[Atoms], potential: Potential, maker_for: Callable[[Intake], EntryMaker[Preparation]]
+) -> list[Entry[Preparation] | Refusal]:
     """In order. A block that holds a structure that cannot run is halved until that one is alone."""
     try:
-        measured = _measure([atoms for _, atoms in block], potential, settings)
-    except (InputError, MemoryError, torch.OutOfMemoryError) as error:
-        if len(block) == 1:
-            return [_refusal(*block[0], error)]
-        half = len(block) // 2
-        return prepare(block[:half], potential, settings) + prepare(block[half:], potential, settings)
-    prepared: list[Entry | Refusal] = []
-    for (key, atoms), measures in zip(block, measured, strict=True):
+        make_entry = maker_for(Intake(structures, potential))
+    except (InputError, *OUT_OF_MEMORY) as error:
+        if len(structures) == 1:
+            return [_refusal(error)]
+        half = len(structures) // 2
+        first_half = prepare(structures[:half], potential, maker_for)
+        return first_half + prepare(structures[half:], potential, maker_for)
+    prepared: list[Entry[Preparation] | Refusal] = []
+    for n in range(len(structures)):
         try:
-            prepared.append(_entry(key, atoms, measures, potential, settings))
-        except (InputError, MemoryError, torch.OutOfMemoryError) as error:
-            prepared.append(_refusal(key, atoms, error))
+            prepared.append(make_entry(n))
+        except (InputError, *OUT_OF_MEMORY) as error:
+            prepared.append(_refusal(error))
     return prepared

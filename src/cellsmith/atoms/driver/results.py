@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 from ase import Atoms
@@ -15,6 +15,7 @@ from cellsmith.atoms.files.fields import (
     keep_input_results,
     new_atoms,
 )
+from cellsmith.core import voigt
 from cellsmith.potentials.potential import Potential
 
 IDENTITY_KEYS = ("model", "model_sha256", "head")
@@ -22,16 +23,25 @@ _REPLACED_KEYS = RUN_KEYS - {UNSAVED_KEY}
 _IMMUTABLE = (str, int, float, np.number, np.bool_)
 
 
-def provenance(potential: Potential, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What made a result: `model`, its `model_sha256` and `head` if it has them, and `settings`."""
+class Provenance(TypedDict):
+    """What made a result, under the keys that its `info` has."""
+
+    model: str
+    model_sha256: NotRequired[str]
+    head: NotRequired[str]
+    settings: dict[str, object]
+    cellsmith_job: NotRequired[str]
+
+
+def provenance(potential: Potential, settings: Mapping[str, object]) -> Provenance:
     described = potential.describe()
     identity = {key: described.pop(key) for key in IDENTITY_KEYS if key in described}
     if potential.precision is not None:
         described["precision"] = potential.precision
-    return identity | {"settings": {**settings, **described}}
+    return cast(Provenance, identity | {"settings": {**settings, **described}})
 
 
-def _moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any]) -> Atoms:
+def _moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray, info: dict[str, object]) -> Atoms:
     """As `Atoms.copy`, which takes ten times as long. Only `info` is not copied."""
     new = new_atoms(atoms.numbers.copy(), positions.copy(), cell.copy(), atoms.pbc.copy(), info)
     if len(atoms.arrays) > len(new.arrays):
@@ -46,7 +56,8 @@ def snapshot(atoms: Atoms) -> Atoms:
     """A copy that later changes to a caller's `atoms` do not reach. Its labels are kept as input_*."""
     info = {key: v if isinstance(v, _IMMUTABLE) else copy.deepcopy(v) for key, v in atoms.info.items()}
     new = _moved(atoms, atoms.positions, atoms.cell.array, info)
-    if labels := getattr(atoms.calc, "results", None):
+    labels = getattr(atoms.calc, "results", None)
+    if labels:
         computed_for = getattr(atoms.calc, "atoms", None)
         if computed_for is None or _same_geometry(computed_for, atoms):  # structures may share a calculator
             attach_results(new, copy.deepcopy(dict(labels)))
@@ -59,11 +70,11 @@ def _same_geometry(a: Atoms, b: Atoms) -> bool:
     return all(np.array_equal(*pair) for pair in pairs)
 
 
-def _info(atoms: Atoms, outcome: Mapping[str, Any]) -> dict[str, Any]:
+def _info(atoms: Atoms, labels: Mapping[str, object]) -> dict[str, object]:
     info = atoms.info.copy()
     for key in _REPLACED_KEYS.intersection(info):
         del info[key]
-    info.update(outcome)
+    info.update(labels)
     if "settings" in info:
         info["settings"] = dict(info["settings"])
     return info
@@ -83,30 +94,20 @@ def extents(cells: np.ndarray) -> np.ndarray:
 def stresses(cells: np.ndarray, virials: np.ndarray) -> np.ndarray:
     """In Voigt order, from [..., 3, 3]. Without a volume, stress is zero."""
     volume = volumes(cells)[..., None]
-    return virials[..., [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]] / np.where(volume > 0, volume, np.inf)
+    return voigt.components(virials) / np.where(volume > 0, volume, np.inf)
 
 
 def result(
-    atoms: Atoms, outcome: Mapping[str, Any], positions: np.ndarray, cell: np.ndarray, numbers: dict[str, Any]
-) -> Atoms:
-    """A copy of `atoms` at a new geometry, with `outcome` in its info. Its calculator owns `numbers`."""
-    new = _moved(atoms, positions, cell, _info(atoms, outcome))
-    attach_results(new, numbers)
-    return new
-
-
-def recorded_step(
     atoms: Atoms,
-    labels: Mapping[str, Any],
+    labels: Mapping[str, object],
     positions: np.ndarray,
     cell: np.ndarray,
-    energy: float,
-    forces: np.ndarray,
-    virial: np.ndarray,
+    numbers: dict[str, object],
 ) -> Atoms:
-    """A frame of a trajectory."""
-    numbers = {"energy": float(energy), "forces": forces, "stress": stresses(cell, virial)}
-    return result(atoms, labels, positions, cell, numbers)
+    """A copy of `atoms` at a new geometry, with `labels` in its info. Its calculator owns `numbers`."""
+    new = _moved(atoms, positions, cell, _info(atoms, labels))
+    attach_results(new, numbers)
+    return new
 
 
 class _Failed(SinglePointCalculator):
@@ -115,9 +116,10 @@ class _Failed(SinglePointCalculator):
         return []
 
 
-def failure(atoms: Atoms, reason: str, origin: Mapping[str, Any], calls: int = 0) -> Atoms:
-    """The structure as it came in, with NaN for every result. `origin` is the run's provenance."""
-    outcome = {"status": "failed", "reason": reason, "force_calls": calls, "cell_relaxed": False, **origin}
-    new = _moved(atoms, atoms.positions, atoms.cell.array, _info(atoms, outcome))
-    new.calc = _Failed(new, energy=np.nan, forces=np.full((len(atoms), 3), np.nan), stress=np.full(6, np.nan))
+def failure(atoms: Atoms, reason: str, origin: Provenance, calls: int = 0) -> Atoms:
+    """The structure as it came in, with NaN for every result."""
+    labels = {"status": "failed", "reason": reason, "force_calls": calls, "cell_relaxed": False, **origin}
+    new = _moved(atoms, atoms.positions, atoms.cell.array, _info(atoms, labels))
+    forces = np.full((len(atoms), 3), np.nan)
+    new.calc = _Failed(new, energy=np.nan, forces=forces, stress=np.full(6, np.nan))
     return new

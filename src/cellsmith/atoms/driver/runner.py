@@ -2,306 +2,318 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Generic
 
 import numpy as np
 import torch
 from ase import Atoms
-from ase.units import GPa
 
-from cellsmith.atoms.driver.entries import Entry, prepare
-from cellsmith.atoms.driver.results import extents, failure, provenance, result, stresses, volumes
-from cellsmith.atoms.driver.rows import Rows
-from cellsmith.atoms.driver.stepper import Ending, Report, Stepper, bytes_per_atom
-from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
-from cellsmith.atoms.space.freedom import remember_kind
+from cellsmith.atoms.driver.entries import OUT_OF_MEMORY, Entry, Group, Preparation, Refusal, prepare
+from cellsmith.atoms.driver.method import Ended, Method
+from cellsmith.atoms.driver.recorder import Recorder
+from cellsmith.atoms.driver.results import Provenance, failure, provenance
+from cellsmith.atoms.driver.running_batch import ROWS_A_SLOT, Capacity, Departure, RunningBatch
+from cellsmith.atoms.driver.state import Values
 from cellsmith.core.errors import InputError
-from cellsmith.core.loop import DeviceLoop
 from cellsmith.core.timers import Timers
-from cellsmith.potentials.batch import Status
+from cellsmith.potentials.evaluator import bytes_per_atom
 from cellsmith.potentials.potential import Potential
 
-# Edges in a batch. On the CPU a step's fixed cost is then 3% of it; a GPU needs many more to fill it.
-THREAD_EDGES, GPU_EDGES = 20_000, 2_000_000
+THREAD_EDGES = 20_000  # in a batch, for each thread of the CPU; a step's fixed cost is then 3% of it
+GPU_EDGES = 2_000_000  # in a batch; a GPU needs so many to fill it
 FEWEST_EDGES = 30  # charged to any atom, for its own share of the work
-FEWEST_ROWS = 4  # charged to any structure, as a batch has a slot for each four rows
 BACKLOG = 1_000  # structures refused on their way in, at which they are handed back before more are read
-BLOCK = 512  # structures prepared at once, at most; NumPy's calls then cost under 1 us for each
+BLOCK = 512  # groups prepared at once, at most; NumPy's calls then cost under 1 us for each
 BLOCK_SHARE = 1 / 100  # of the edges of a batch: the most atoms in a block, about half of that batch's
-ENDINGS = {Ending.CONVERGED.value: "converged", Ending.STEP_LIMIT.value: "step_limit"}
-Finished = tuple[Any, Atoms]
+
+LIST_BYTES = 40  # an edge, at most, in the neighbour list
+SMALL_BYTES = 2**27  # so much is taken without asking what is free
+PLANNED_SHARE = 0.5  # of the free memory, for a new batch, which leaves room for its lists to grow
+LARGEST_SHARE = 0.9  # of the free memory, for any batch
+# A new batch's lists are as wide as its densest structure suggests. They grow if that was too little.
+WIDTH_MARGIN = 1.2
+NARROWEST = 32
+WIDEST_GUESS = 256
 
 
-class Running(NamedTuple):
-    entry: Entry
-    rows: slice
-    since: int  # steps queued before it came; their reports tell of the slot's last tenant
+def _work(group: Group[Preparation]) -> float:
+    return sum([entry.size * max(entry.edges, FEWEST_EDGES) for entry in group.entries])
 
 
-def _work(entry: Entry) -> float:
-    return entry.size * max(entry.edges, FEWEST_EDGES)
+def _width(group: Group[Preparation]) -> int:
+    densest = max([entry.edges for entry in group.entries])
+    return max(min(int(WIDTH_MARGIN * densest), WIDEST_GUESS), group.width)
 
 
-class Runner:
-    """The structures that it is given must not change until they are handed back.
+class Runner(Generic[Preparation]):
+    """Runs a method on structures, which must not change until they are handed back.
 
-    `record`, if given, gets each structure's steps when it finishes. With `needs_stress`, an outside model is
-    asked for the stress of a fixed cell too.
+    `batch_edges` is the size of a batch, by default one that suits the device. Results carry `origin`, by
+    default the potential's and the method's provenance.
     """
 
     def __init__(
         self,
         potential: Potential,
-        settings: Settings,
+        method: Method[Preparation],
+        *,
         timers: Timers | None = None,
-        record: Callable[[Entry], None] | None = None,
-        needs_stress: bool = False,
+        recorder: Recorder | None = None,
+        batch_edges: float | None = None,
+        origin: Provenance | None = None,
     ) -> None:
         self.potential = potential
-        self.settings = settings
-        self.record = record
-        self.needs_stress = needs_stress or settings is SINGLE_POINT
-        self.provenance = provenance(potential, settings.stored())
-        self.timers = timers or Timers()
-        gpu = potential.device.where.type == "cuda"
-        # The host sees no stages inside a step on a GPU, only its own wait for the whole.
-        self._step_timers = Timers() if gpu else self.timers
-        self._step_stage = "waiting for the GPU" if gpu else "batching"
-        self.budget = float(GPU_EDGES if gpu else THREAD_EDGES * torch.get_num_threads())
-        self.stepper: Any = None
-        self._loop: DeviceLoop | None = None
-        self._quota = 0.0  # structures that the batch may still admit
-        self.waiting: deque[Entry] = deque()
-        self.running: dict[int, Running] = {}
-        self.finished: deque[Finished] = deque()
+        self.method = method
+        self.provenance = origin or provenance(potential, method.stored())
+        self.batch: RunningBatch[Preparation] | None = None
+        self.finished: deque[tuple[int, list[Atoms]]] = deque()
+        self._timers = timers or Timers()
+        self._recorder = recorder
+        on_gpu = potential.device.where.type == "cuda"
+        self._batch_edges = batch_edges or (GPU_EDGES if on_gpu else THREAD_EDGES * torch.get_num_threads())
+        self._quota = 0.0  # groups that the batch may still admit
+        self._waiting: deque[Group[Preparation]] = deque()
+        self.feed([])
 
-    def stream(self, structures: Iterable[tuple[Any, Atoms]]) -> Iterator[Finished]:
+    def stream(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
         """Yield each key with its result, as soon as it is known. Input is read only a little ahead."""
-        self._source = iter(structures)
-        while self._turn():
+        for key, (atoms,) in self.stream_groups((key, (atoms,)) for key, atoms in structures):
+            yield key, atoms
+
+    def stream_groups(
+        self, groups: Iterable[tuple[int, Sequence[Atoms]]], saved: Mapping[int, Values] | None = None
+    ) -> Iterator[tuple[int, list[Atoms]]]:
+        """The same for groups. One whose key is in `saved`, from `checkpoint`, goes on from there."""
+        self.feed(groups, saved)
+        while self.turn():
             while self.finished:
                 yield self.finished.popleft()
 
-    def _turn(self) -> bool:
-        """Fill the batch and take a step. False once there is nothing left to do."""
+    def feed(
+        self, groups: Iterable[tuple[int, Sequence[Atoms]]], saved: Mapping[int, Values] | None = None
+    ) -> None:
+        """Set the input, for a caller that takes each `turn` itself."""
+        self._source = iter(groups)
+        self._saved = saved or {}
+
+    def turn(self) -> bool:
+        """Fill the batch and take a step, which may add to `finished`. False once nothing is left to do."""
         with torch.inference_mode(False):  # tensors that are made under it cannot be changed outside it
-            if not (self.running or self.waiting or self._pull()):
+            if not (self._is_busy() or self._waiting or self._pull()):
                 return False
             try:
-                with self.timers("batching"):
+                with self._timers("batching"):
                     self._refill()
-                    if self.running:
-                        self._advance()
-            except (MemoryError, torch.OutOfMemoryError):
+                    self._advance()
+            except OUT_OF_MEMORY:
                 self._shrink()
         return True
 
-    def _pull(self) -> bool:
-        """Take a block of structures from the input, if it has any left."""
+    def checkpoint(self) -> dict[int, Values]:
+        """The state of each group that has started and is not in `finished`. The run is not disturbed."""
+        running = []
+        if self.batch is not None:
+            self.batch.save()
+            self._hand_back(self.batch)
+            running = self.batch.groups()
+        return {group.key: group.saved for group in (*running, *self._waiting) if group.saved is not None}
+
+    def _is_busy(self) -> bool:
+        return self.batch is not None and bool(self.batch.running)
+
+    def _read_block(self) -> list[tuple[int, Sequence[Atoms]]]:
         block = []
-        room = BLOCK_SHARE * self.budget
+        room = BLOCK_SHARE * self._batch_edges
         try:
-            for item in self._source:
-                block.append(item)
-                room -= len(item[1])
+            for key, members in self._source:
+                block.append((key, members))
+                room -= sum(map(len, members))
                 if room <= 0 or len(block) == BLOCK:
                     break
-        except (MemoryError, torch.OutOfMemoryError) as error:  # a smaller batch cannot bring the input back
+        except OUT_OF_MEMORY as error:  # a smaller batch cannot bring the input back
             raise InputError("memory ran out while the input was read") from error
-        for prepared in prepare(block, self.potential, self.settings) if block else ():
-            if isinstance(prepared, Entry):
-                self.waiting.append(prepared)
+        return block
+
+    def _pull(self) -> bool:
+        """Take a block of groups from the input, if it has any left."""
+        block = self._read_block()
+        if not block:
+            return False
+        structures = [atoms for _, members in block for atoms in members]
+        prepared = iter(prepare(structures, self.potential, self.method.entry_maker))
+        for key, members in block:
+            entries: list[Entry[Preparation]] = []
+            reasons = {}
+            size = 0
+            for member, item in enumerate(islice(prepared, len(members))):
+                if isinstance(item, Refusal):
+                    reasons[member] = item.reason
+                else:
+                    entries.append(item)
+                    size += item.size
+            if reasons:
+                self.finished.append((key, self._failures(members, _first_reason(reasons, len(members)))))
             else:
-                self._fail(prepared.key, prepared.atoms, prepared.reason)
-        return bool(block)
+                self._waiting.append(Group(key, entries, size, self._saved.get(key)))
+        return True
 
     def _has_waiting(self, count: int = 1) -> bool:
-        while len(self.waiting) < count:
+        while len(self._waiting) < count:
             if len(self.finished) >= BACKLOG or not self._pull():
                 return False
         return True
 
-    def _fail(self, key: Any, atoms: Atoms, reason: str, calls: int = 0) -> None:
-        self.finished.append((key, failure(atoms, reason, self.provenance, calls)))
+    def _failures(self, members: Iterable[Atoms], reason: str, calls: int = 0) -> list[Atoms]:
+        return [failure(atoms, reason, self.provenance, calls) for atoms in members]
+
+    def _bytes(self, atoms: int, width: int) -> int:
+        own = self.method.bytes_per_atom + width * (self.method.bytes_per_edge + LIST_BYTES)
+        return atoms * (bytes_per_atom(self.potential, width) + own)
 
     def _fits(self, atoms: int, width: int) -> bool:
-        needed = atoms * bytes_per_atom(self.potential, width) if self.potential.on_device else 0
-        return needed <= 2**27 or needed <= 0.9 * self.potential.device.free_bytes()
+        """An outside model's needs are only a guess, so it gets its try."""
+        needed = self._bytes(atoms, width) if self.potential.on_device else 0
+        return needed <= SMALL_BYTES or needed <= LARGEST_SHARE * self.potential.device.free_bytes()
 
-    def _allocate(self) -> None:
-        """Size a batch for the structures that come next, from their edges and the memory."""
-        self.stepper = self._loop = None
-        room = 0.5 * self.potential.device.free_bytes()
-        atoms = count = 0
+    def _plan_batch(self) -> tuple[Capacity, float]:
+        """The size and quota of a batch for the groups that come next, from their edges and the memory."""
+        room = PLANNED_SHARE * self.potential.device.free_bytes()
+        capacity = Capacity(atoms=0, width=NARROWEST)
+        count = 0
         edges = 0.0
-        width = 32
         cramped = False
-        while edges < self.budget and self._has_waiting(count + 1):
-            entry = self.waiting[count]
-            rows = atoms + max(entry.size, FEWEST_ROWS)
-            wider = max(width, min(int(1.2 * entry.edges), 256), entry.width)
-            if count and (entry.alone or rows * bytes_per_atom(self.potential, wider) > room):
+        while edges < self._batch_edges and self._has_waiting(count + 1):
+            group = self._waiting[count]
+            rows = max(group.size, ROWS_A_SLOT * len(group.entries))
+            larger = Capacity(capacity.atoms + rows, max(capacity.width, _width(group)))
+            if count and (group.alone or self._bytes(*larger) > room):
                 break
-            atoms, width = rows, wider
+            capacity = larger
             count += 1
-            edges += _work(entry)
-            cramped |= entry.alone or entry.width > 0
-            if entry.alone:
+            edges += _work(group)
+            cramped |= group.alone or group.width > 0
+            if group.alone:
                 break
-        if not self._fits(atoms, width):
-            raise MemoryError
-        self.stepper = Stepper(self.potential, self.settings, atoms, width, self._step_timers)
-        self.stepper.batch.reports_stress = self.needs_stress
-        self._rows = Rows(self.stepper.batch.atoms, self.stepper.batch.slots)
-        self._quota = count if cramped else math.inf  # those that come later get a batch of the usual shape
-        self._queued = self._reported = self._last_admission = 0
+        return capacity, count if cramped else math.inf  # later groups get a batch of the usual shape
 
-    def _may_join(self, entry: Entry) -> bool:
-        return self._quota > 0 and not entry.alone and entry.width <= self.stepper.evaluator.width
+    def _allocate(self) -> RunningBatch[Preparation]:
+        self.batch = None  # its memory is free for the new one
+        capacity, self._quota = self._plan_batch()
+        if not self._fits(*capacity):
+            raise MemoryError
+        self.batch = RunningBatch(self.potential, self.method, capacity, self._timers, self._recorder)
+        return self.batch
+
+    def _may_join(self, group: Group[Preparation]) -> bool:
+        batch = self.batch
+        if batch is None or self._quota <= 0 or group.alone:
+            return False
+        return group.width <= batch.evaluator.width and batch.has_room(group)
 
     def _refill(self) -> None:
-        if not self.running:
-            if not self.waiting:
-                return
-            first = self.waiting[0]
-            if self.stepper is None or first.size > self.stepper.batch.atoms or not self._may_join(first):
-                self._allocate()
-        slots = []
-        while self._rows.free_slots and (self.waiting or self._has_waiting()):
-            entry = self.waiting[0]
-            if self.running and not self._may_join(entry):
-                break
-            if (place := self._rows.take(entry.size)) is None:
-                break
-            slot, start = place
-            self.running[slot] = Running(
-                self.waiting.popleft(), slice(start, start + entry.size), self._queued
-            )
-            self._quota -= 1
-            slots.append(slot)
-        if slots:
-            self._admit(slots)
+        tenants = []
+        if self._waiting and not self._is_busy() and not self._may_join(self._waiting[0]):
+            tenants.append(self._allocate().reserve(self._next()))
+        batch = self.batch
+        if batch is None:
+            return
+        while (self._waiting or self._has_waiting()) and self._may_join(self._waiting[0]):
+            tenants.append(batch.reserve(self._next()))
+        if tenants:
+            batch.admit(tenants)
 
-    def _admit(self, new: list[int]) -> None:
-        entries = [self.running[slot].entry for slot in new]
-        slots = np.array(new)
-        starts = np.array([self.running[slot].rows.start for slot in new])
-        sizes = np.array([entry.size for entry in entries])
-        self._rows.assign(slots, starts, sizes)
-        self._last_admission = self._queued
-        constrained = self.stepper.problem.constrained
-        self.stepper.admit(entries, slots, starts, sizes, self._rows.owner)
-        if self.stepper.problem.constrained != constrained:
-            self._retire_loop()
-
-    def _retire_loop(self) -> None:
-        """The step is about to change, so its graph must be captured anew."""
-        for report in self._loop.drain() if self._loop else ():
-            self._harvest(Report(*report))
-        self._loop = None
+    def _next(self) -> Group[Preparation]:
+        self._quota -= 1
+        return self._waiting.popleft()
 
     def _advance(self) -> None:
-        self._loop = self._loop or self.stepper.loop()
-        self._queued += 1
-        with self.timers(self._step_stage):
-            late = self._loop.advance()
-            reports = [] if late is None else [Report(*late)]
-            if self._queued - self._last_admission > self.settings.steps:  # another step would find no work
-                reports += [Report(*arrays) for arrays in self._loop.drain()]
-        for report in reports:
-            self._harvest(report)
-        if reports and self.stepper.evaluator.overflows(reports[-1].needed):
-            self._retire_loop()
-            self._widen(reports[-1].needed)
-
-    def _widen(self, needed: np.ndarray) -> None:
-        """Where the wider lists do not fit, start again with batches that allow for the dense structures."""
-        widths = self.stepper.evaluator.wanted(needed).tolist()
-        if self._fits(self.stepper.batch.atoms, max(widths)):
-            self.stepper.widen(needed)
+        batch = self.batch
+        if batch is None or not batch.running:
             return
-        for slot, running in self.running.items():
-            if widths[slot]:
-                running.entry.width = widths[slot]
-        self._start_again()
+        needed = batch.advance()
+        if needed is not None and batch.evaluator.overflows(needed):
+            self._widen(batch, needed)
+        if self.batch is not None:
+            self._hand_back(batch)
 
-    def _harvest(self, report: Report) -> None:
-        self._reported += 1
-        if self.record:
-            self._keep_frames(report)
-        ended = np.flatnonzero(report.status > Status.RUNNING).tolist()
-        slots = [slot for slot in ended if slot in self.running and self.running[slot].since < self._reported]
-        if not slots:
+    def _widen(self, batch: RunningBatch[Preparation], needed: np.ndarray) -> None:
+        """Where the wider lists do not fit, go on in batches that allow for the dense structures."""
+        widths = batch.evaluator.wanted(needed)
+        if self._fits(batch.rows, int(widths.max())):
+            batch.widen(needed)
             return
-        done = [self.running.pop(slot) for slot in slots]
-        self._rows.release(slots)
-        with np.errstate(all="ignore"):  # a structure that failed may hold anything
-            self._hand_back(report, slots, done)
-        if self.record:
-            for running in done:
-                self.record(running.entry)
+        for tenant in batch.running.values():
+            tenant.group.width = int(widths[tenant.slots].max()) or tenant.group.width
+        self._vacate()
 
-    def _keep_frames(self, report: Report) -> None:
-        for slot, (entry, rows, since) in self.running.items():
-            if since < self._reported and report.calls[slot] > len(entry.frames):
-                entry.frames.append(tuple(item.copy() for item in report.of(slot, rows)))
+    def _hand_back(self, batch: RunningBatch[Preparation]) -> None:
+        while batch.has_arrived():
+            departure = batch.leaving[0]
+            with np.errstate(all="ignore"):  # an outside model's stress may be NaN
+                self.finished += self._results(departure)
+            batch.leaving.popleft()
+            if self._recorder:
+                for tenant in departure.tenants:
+                    self._recorder.finish(tenant.group)
 
-    def _hand_back(self, report: Report, slots: list[int], done: list[Running]) -> None:
-        statuses = report.status[slots].tolist()
-        calls = report.calls[slots].tolist()
-        energies = report.energy[slots].tolist()
-        cells = report.cell[slots]
-        stress = stresses(cells, report.virial[slots])
-        relaxing = self.settings is not SINGLE_POINT
-        if relaxing:
-            volume = volumes(cells).tolist()
-            first_cells = np.array([running.entry.atoms.cell.array for running in done])
-            changes = (extents(cells) / extents(first_cells) - 1).tolist()
-        for n, (entry, rows, _) in enumerate(done):
-            extras = self.stepper.evaluator.extras(slots[n])
-            if statuses[n] not in ENDINGS:
-                self._fail(entry.key, entry.atoms, self.stepper.reason(slots[n], statuses[n]), calls[n])
+    def _results(self, departure: Departure[Preparation]) -> list[tuple[int, list[Atoms]]]:
+        """A fault of one member fails its group. The method makes the results of the others."""
+        values = departure.values()
+        ended: Ended[Preparation] = Ended(values, self.provenance)
+        results = []
+        done = []
+        for tenant in departure.tenants:
+            group = tenant.group
+            reasons = departure.reasons(tenant) if departure.faults else None
+            if reasons:
+                reason = _first_reason(reasons, len(group.entries))
+                calls = int(values["calls"][tenant.slots.start])
+                results.append((group.key, self._failures(_inputs(group), reason, calls)))
                 continue
-            moved = entry.freedom.strains is not None
-            outcome = {
-                "status": "evaluated",
-                "force_calls": calls[n],
-                "cell_relaxed": moved,
-                **self.provenance,
-            }
-            if relaxing:
-                outcome["status"] = ENDINGS[statuses[n]]
-                outcome["enthalpy"] = energies[n] + self.settings.pressure_gpa * GPa * volume[n]
-                outcome["volume_change"] = changes[n] if moved else 0.0
-            numbers = {
-                "energy": energies[n],
-                "forces": report.forces[rows].copy(),
-                "stress": stress[n].copy(),
-            }
-            atoms = result(entry.atoms, outcome, report.positions[rows], cells[n], numbers | extras)
-            if entry.freedom.kind:
-                remember_kind(atoms, entry.freedom.kind, volume[n])
-            self.finished.append((entry.key, atoms))
+            done.append(group)
+            for entry, slot, rows in tenant.members():
+                ended.add(entry, slot, rows, departure.extras[slot])
+        made = iter(self.method.results(ended) if done else ())
+        return results + [(group.key, list(islice(made, len(group.entries)))) for group in done]
 
-    def _start_again(self) -> None:
-        for running in reversed(self.running.values()):
-            running.entry.frames.clear()
-            self.waiting.appendleft(running.entry)
-        self.running = {}
-        self.stepper = self._loop = None
+    def _vacate(self) -> None:
+        """Give up the batch. Its groups wait again, with their state if that can still be read."""
+        batch = self.batch
+        if batch is None:
+            return
+        with suppress(*OUT_OF_MEMORY):
+            batch.save()
+            self._hand_back(batch)
+        self._waiting.extendleft(reversed(batch.groups()))
+        self.batch = None
 
     def _shrink(self) -> None:
-        """Out of memory: start again in a smaller batch. A structure fails only when it has one to itself."""
-        shared = len(self.running) > 1
-        self._start_again()
-        if not self.waiting:
+        """Out of memory: go on in a smaller batch. A group fails only when it has one to itself."""
+        shared = self.batch is not None and len(self.batch.running) > 1
+        self._vacate()
+        if not self._waiting:
             return
-        first = self.waiting[0]
+        first = self._waiting[0]
         if first.alone:
+            self._waiting.popleft()
             reason = f"its {first.size:,} atoms, with their neighbours, do not fit in the device's memory"
-            self._fail(self.waiting.popleft().key, first.atoms, reason)
-        elif self.budget > _work(first) and (shared or not first.width):
-            self.budget /= 2
+            self.finished.append((first.key, self._failures(_inputs(first), reason)))
+            if self._recorder:
+                self._recorder.discard(first)
+        elif self._batch_edges > _work(first) and (shared or not first.width):
+            self._batch_edges /= 2
         else:
             first.alone = True
+
+
+def _inputs(group: Group[Preparation]) -> list[Atoms]:
+    return [entry.atoms for entry in group.entries]
+
+
+def _first_reason(reasons: Mapping[int, str], members: int) -> str:
+    """Why a group failed, from the reasons of its members, by their place in it."""
+    member = min(reasons)
+    return reasons[member] if members == 1 else f"in its structure {member}, {reasons[member]}"

@@ -8,12 +8,16 @@ import os
 import secrets
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from tempfile import SpooledTemporaryFile
 
 from ase import Atoms
 
 from cellsmith.atoms import files
-from cellsmith.atoms.jobs.journal import Appender, Journal
+from cellsmith.atoms.driver.recorder import Steps
+from cellsmith.atoms.driver.trajectory import pack_steps
+from cellsmith.atoms.jobs.journal import PIECE, Appender, Journal
 from cellsmith.atoms.jobs.tally import Note, note_of, note_of_unreadable
 from cellsmith.core.inputs import Input
 from cellsmith.core.ranks import Ranks
@@ -24,7 +28,9 @@ SMALL_FILE = 2**20  # bytes. Where such files are many, each goes whole to one r
 FILES_A_RANK = 4  # from which they count as many
 # A claim takes a round trip, and a chunk is the least that ranks can differ by at the end. So chunks grow
 # with the frames before them, up to a thirtieth of a rank's share of those.
-SMALLEST_CHUNK, LARGEST_CHUNK, CHUNKS_A_RANK = 8, 256, 30
+SMALLEST_CHUNK = 8
+LARGEST_CHUNK = 256
+CHUNKS_A_RANK = 30
 BLOCK_ATOMS = 500  # read at once, so that timing the reading costs little
 
 Item = Atoms | files.Unreadable
@@ -51,8 +57,10 @@ class Turns:
         self._claim = claim
         self._name = name
         self._chunk_size = chunk_size
-        self._item = self._chunk_end = 0
-        self._chunk = self._claimed = -1
+        self._item = 0
+        self._chunk = -1
+        self._chunk_end = 0
+        self._claimed = -1
 
     def is_mine(self) -> bool:
         if self._item == self._chunk_end:
@@ -82,10 +90,10 @@ class Sources:
 
 
 class Campaign:
-    """`steps`, in a job with a trajectory, holds a structure's packed steps by the time its result comes."""
+    """`steps`, in a job with a trajectory, holds a structure's steps by the time its result comes."""
 
     def __init__(
-        self, sources: Sources, journal: Journal, ranks: Ranks, timers: Timers, steps: dict[int, bytes] | None
+        self, sources: Sources, journal: Journal, ranks: Ranks, timers: Timers, steps: dict[int, Steps] | None
     ) -> None:
         self.sources = sources
         self.journal = journal
@@ -114,11 +122,14 @@ class Campaign:
         return len(self.done) + sum(self.ranks.gather(appender.count))
 
     def _record(self, appender: Appender, key: int, note: Note, body: bytes) -> None:
-        if self.steps is not None:
-            steps = self.steps.pop(key, b"")
-            note["steps"] = len(steps)
-            body += steps
-        appender.append(key, note, body)
+        if self.steps is None:
+            appender.append(key, note, body)
+            return
+        with SpooledTemporaryFile(PIECE, dir=str(self.journal.folder)) as packed:
+            if key in self.steps:
+                with closing(self.steps.pop(key)) as steps:
+                    pack_steps(steps, packed)
+            appender.append_with_steps(key, note, body, packed)
 
     def _structures(self, appender: Appender) -> Iterator[tuple[int, Atoms]]:
         share = self._share()

@@ -1,11 +1,8 @@
 """A job from files to files: it holds its outputs, journals its results, and resumes or reports itself.
 
-Rank 0 makes every decision about files, and writes the outputs. A job's id is a hash of its command, model,
-settings and input. Every output carries it, which is how `resume` knows a finished job with no other record.
+Rank 0 makes every decision about files, and writes the outputs.
 """
 
-import hashlib
-import json
 import math
 import os
 import shutil
@@ -13,114 +10,140 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from types import TracebackType
 
+import torch
 from ase import Atoms
 
 from cellsmith.atoms import files
+from cellsmith.atoms.calls import Streamer
 from cellsmith.atoms.driver import trajectory
-from cellsmith.atoms.driver.entries import Entry
-from cellsmith.atoms.files.fields import to_json
+from cellsmith.atoms.driver.recorder import Recorder, Steps
+from cellsmith.atoms.driver.results import Provenance
 from cellsmith.atoms.jobs.campaign import Campaign, Sources
-from cellsmith.atoms.jobs.journal import Journal, Record, difference
-from cellsmith.atoms.jobs.outputs import JOB_KEY, Outputs, is_made_by, is_occupied
-from cellsmith.atoms.jobs.tally import Tally, note_of, note_of_unreadable
-from cellsmith.atoms.jobs.tasks import Streamer, Task
+from cellsmith.atoms.jobs.identity import EarlierRun, Identity, identify
+from cellsmith.atoms.jobs.journal import Journal, JournalRecord
+from cellsmith.atoms.jobs.outputs import JOB_KEY, Outputs, is_occupied
+from cellsmith.atoms.jobs.tally import Tally
+from cellsmith.atoms.jobs.tasks import Task
 from cellsmith.atoms.placement import placed, sized
 from cellsmith.core.claim import on_first_rank
-from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
 from cellsmith.core.inputs import taking
 from cellsmith.core.output import STANDARD_STREAM, is_stream, locking
-from cellsmith.core.ranks import Ranks
+from cellsmith.core.ranks import join
 from cellsmith.core.timers import Timers
+from cellsmith.potentials.potential import Potential
 
 Progress = Callable[[int | None], AbstractContextManager[Callable[[int], None]]]  # from the total, if known
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """A job's files and model, as the user gave them."""
+    """A job's files, model and device, as the user gave them."""
 
     inputs: Sequence[Path]
     outputs: Outputs
-    format: str | None = None
-    types: Sequence[str] | None = None
+    format: str | None
+    types: Sequence[str] | None
     output_format: str | None = None
-    model: str
-    head: str | None = None
-    resume: bool = False
-    overwrite: bool = False
+    model: object  # whatever `relax` takes
+    head: str | None
+    device: str | torch.device | None
+    precision: str | None
+    resume: bool
+    overwrite: bool
 
 
 @dataclass
 class Outcome:
-    tally: Tally
-    provenance: dict[str, Any]
+    provenance: Provenance
     skipped: dict[Path, int]  # files that hold no structure, in each input folder
-    stages: dict[str, float]  # seconds
+    tally: Tally = field(default_factory=Tally)
+    stages: dict[str, float] = field(default_factory=dict)  # seconds
     remarks: list[str] = field(default_factory=list)  # on what the output could not hold
     finished_before: bool = False
     first_result: float | None = None  # by `time.perf_counter`
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Of the structures, by their status."""
+        return dict(self.tally.statuses)
+
+
+def _silence(total: int | None) -> AbstractContextManager[Callable[[int], None]]:
+    return nullcontext(lambda done: None)
 
 
 class Job:
     """A context that holds the job's files. Inside it, call `run` once."""
 
-    def __init__(self, task: Task, request: Request, device: Device, ranks: Ranks) -> None:
+    def __init__(self, task: Task, request: Request) -> None:
         self.task = task
         self.request = request
-        self.device = device
-        self.ranks = ranks
-        self.outputs = request.outputs
-        self.timers = Timers()
-        self.resumable = False  # whether a stop now would leave results in the journal
+        self.device, self.ranks = join(request.device, request.precision or "single")
+        self._timers = Timers()
         self._held = ExitStack()
+        self._piped = is_stream(request.outputs.results)
+        self._working = False
+        self._steps: dict[int, Steps] = {}  # of finished structures, until their results are journalled
 
     def __enter__(self) -> "Job":
+        with ExitStack() as held:
+            self.outputs = self.request.outputs
+            if self._piped:
+                self.outputs = replace(self.outputs, results=self._stand_in(held))
+            self.journal = Journal(self.outputs.results, steps=self.outputs.trajectory is not None)
+            self._held = held.pop_all()
         return self
 
-    def __exit__(self, *error: Any) -> bool | None:
-        return self._held.__exit__(*error)
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._held.__exit__(kind, error, trace)
 
-    def run(self, progress: Progress) -> Outcome | None:
+    @property
+    def is_resumable(self) -> bool:
+        """Whether `run` was cut short, and left results in the journal."""
+        return self._working and not self._piped and self.journal.has_results()
+
+    def run(self, progress: Progress = _silence) -> Outcome | None:
         """Only rank 0 has an outcome."""
-        request = self.request
-        piped = is_stream(request.outputs.results)
-        if piped:
-            self.outputs = replace(request.outputs, results=self._stand_in())
-        self.journal = Journal(self.outputs.results, steps=self.outputs.trajectory is not None)
         listing = on_first_rank(self.ranks, self._hold_outputs)
-        with self.timers("loading the model"):
-            options = (self.device, self.device.precision, request.head)
-            model = placed(request.model, *options, self.task.settings, self._core_seconds(listing.files))
-        self.device = model.device
-        steps: dict[int, bytes] = {}
-
-        def keep_steps(entry: Entry) -> None:
-            steps[entry.key] = trajectory.pack_steps(entry)
-
-        streamer = self.task.streamer(model, self.timers, keep_steps if self.outputs.trajectory else None)
-        self.provenance = dict(streamer.provenance)
-        self.sources = on_first_rank(self.ranks, lambda: self._take_inputs(listing.files))
-        self.description = self._describe()
-        digest = hashlib.sha256(json.dumps(self.description, sort_keys=True).encode()).hexdigest()
-        self.id = f"j{digest[:16]}"  # the letter keeps it text in every format
-        self.provenance[JOB_KEY] = self.id
-        if finished := on_first_rank(self.ranks, self._begin):
-            outcome = Outcome(finished, self.provenance, listing.skipped, {}, finished_before=True)
+        with self._timers("loading the model"):
+            potential = self._load_model(listing.files)
+        self.device = potential.device
+        recorder = None
+        if self.outputs.trajectory is not None:
+            recorder = Recorder(self.journal.new_steps_folder(), self._steps.__setitem__)
+        streamer = self.task.streamer(potential, self._timers, recorder)
+        sources = on_first_rank(self.ranks, lambda: self._take_inputs(listing.files))
+        identity = identify(self.task, streamer.provenance, sources)
+        outcome = Outcome(identity.provenance, listing.skipped)
+        finished = on_first_rank(self.ranks, lambda: self._begin(identity, sources))
+        if finished is None:
+            self._working = True
+            self._work(streamer, sources, identity, outcome, progress)
+            self._working = False
         else:
-            self.resumable = not piped
-            outcome = self._work(streamer, steps, listing.skipped, progress)
-            self.resumable = False
+            outcome.tally = finished
+            outcome.finished_before = True
         if self.ranks.rank > 0:
             return None
-        if piped:
-            _send(self.outputs.results, request.outputs.results)
-        return replace(outcome, stages=self.timers.seconds())
+        if self._piped:
+            _send(self.outputs.results, self.request.outputs.results)
+        outcome.stages = self._timers.seconds()
+        return outcome
+
+    def _load_model(self, paths: list[Path]) -> Potential:
+        """A model that is given by its name or file goes to this rank's device. Another stays where it is."""
+        request = self.request
+        device = self.device if isinstance(request.model, str | Path) else request.device
+        seconds = self._core_seconds(paths)
+        return placed(request.model, device, request.precision, request.head, self.task.settings, seconds)
 
     def _core_seconds(self, paths: list[Path]) -> float:
         """A job on several ranks counts as large, and so does a pipe, which cannot be read twice."""
@@ -130,16 +153,16 @@ class Job:
         items = files.read_structures(paths, request.format, request.types)
         return sized(items, self.task.expected_calls, request.model, self.device)[0]
 
-    def _stand_in(self) -> Path:
+    def _stand_in(self, held: ExitStack) -> Path:
         """A temporary file, for results that go to a pipe."""
         pipe = self.request.outputs.results
         if self.request.resume or self.ranks.size > 1:
             raise InputError(f"{pipe} is a pipe, and --resume and torchrun need an output that is a file")
-        folder = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="cellsmith-")))
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="cellsmith-")))
         format = self.request.output_format
         suffix = self.task.suffix if format is None else f".{format.strip().replace('/', '')}"
         path = folder / (pipe.name if pipe.suffix else f"output{suffix}")
-        if getattr(self.task.writer(Outputs(path), format, False, {}), "is_folder", False):
+        if self.task.writer(Outputs(path), format, False, {}).is_folder:
             raise InputError(f"{pipe} is a pipe, and {format} is written as a folder")
         return path
 
@@ -149,7 +172,10 @@ class Job:
         listing = self.outputs.list_inputs(request.inputs, request.format, self.journal.folder)
         if request.types is not None:
             files.read_structures(listing.files, request.format, request.types)  # refuses at the call
-        self._held.enter_context(locking(self.outputs.paths, [Path(os.path.expanduser(request.model))]))
+        model_files = (
+            [Path(os.path.expanduser(request.model))] if isinstance(request.model, str | Path) else []
+        )
+        self._held.enter_context(locking(self.outputs.paths, model_files))
         may_exist = request.overwrite or request.resume
         self.task.writer(self.outputs, request.output_format, may_exist, {})
         if self.outputs.trajectory is not None:
@@ -161,119 +187,63 @@ class Job:
         return listing
 
     def _take_inputs(self, paths: list[Path]) -> Sources:
-        with self.timers("reading"):
+        with self._timers("reading"):
             inputs = self._held.enter_context(taking(paths, self.outputs.results))
             for item in inputs:
                 item.fingerprint()
         return Sources(inputs, self.request.format, self.request.types)
 
-    def _describe(self) -> dict[str, Any]:
-        """All that the results depend on, as JSON holds it. The inputs' order counts."""
-        description = self.provenance | {"command": self.task.name, "format": self.request.format}
-        if self.request.types is not None:
-            description["types"] = self.request.types
-        for number, item in enumerate(self.sources.inputs, 1):
-            description[f"input {number}"] = item.fingerprint()
-        return json.loads(json.dumps(description))
-
-    def _begin(self) -> Tally | None:
+    def _begin(self, identity: Identity, sources: Sources) -> Tally | None:
         """Open the journal, or return the tally of this job's finished output."""
         request = self.request
         unfinished = request.resume and self.journal.has_results()
         if unfinished:
-            self.journal.check_same(self.description)
+            self.journal.check_same(identity.description)
         if request.resume:
+            earlier = EarlierRun(self.task, identity, self.outputs, request.output_format)
             try:
-                self._check_outputs_are_own()
+                earlier.check_is_own()
                 if not unfinished and is_occupied(self.outputs.results):
-                    tally = self._finished_tally()
+                    with self._timers("reading"):
+                        tally = earlier.tally(sources)
                     self.journal.remove()
                     return tally
             except InputError:
                 if not request.overwrite:
                     raise
-        self.journal.begin(self.description, keep=unfinished)
+        self.journal.begin(identity.description, keep=unfinished)
         return None
 
-    def _check_outputs_are_own(self) -> None:
-        for path in self.outputs.paths:
-            if is_occupied(path) and not is_made_by(path, self.id):
-                change = self._change_since() if path == self.outputs.results else None
-                cause = "this job did not make it" + (f" ({change})" if change else "")
-                raise InputError(f"{path} exists, and {cause}; give --overwrite to replace it")
-
-    def _change_since(self) -> str | None:
-        """How the job that made the output differs from this one."""
-        try:
-            info = next(self.task.stored_results(self.outputs.results, self.request.output_format), {})
-        except InputError:
-            return None
-        if JOB_KEY not in info:
-            return None
-        names = [name for name in self.provenance if name != JOB_KEY]
-        then = json.loads(to_json({name: info[name] for name in names if name in info}))
-        now = {name: self.description[name] for name in names}
-        return difference(then, now) or "its input was another"
-
-    def _finished_tally(self) -> Tally:
-        """From the output, and from the input for what could not be read and so is not in the output."""
-        results = self.outputs.results
-        for path in self.outputs.paths:
-            if not is_occupied(path):
-                raise InputError(
-                    f"{results} is finished, but {path} is missing; give --overwrite to run again"
-                )
-        tally = Tally()
-        readable = 0
-        with self.timers("reading"):
-            for number in range(len(self.sources.inputs)):
-                for _, item in self.sources.frames(number, lambda _: True):
-                    if isinstance(item, files.Unreadable):
-                        tally.add(note_of_unreadable(item))
-                    else:
-                        readable += 1
-            for info in self.task.stored_results(results, self.request.output_format):
-                if info.get(JOB_KEY) == self.id:
-                    tally.add(note_of(info))
-        if tally.written != readable:
-            raise InputError(
-                f"{results} holds {tally.written} of this job's {readable} results;"
-                " give --overwrite to run again"
-            )
-        return tally
-
     def _work(
-        self, streamer: Streamer, steps: dict[int, bytes], skipped: dict[Path, int], progress: Progress
-    ) -> Outcome:
+        self, streamer: Streamer, sources: Sources, identity: Identity, outcome: Outcome, progress: Progress
+    ) -> None:
         def stream(structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
             for key, atoms in streamer.stream(structures):
                 if outcome.first_result is None:
                     outcome.first_result = time.perf_counter()
-                atoms.info[JOB_KEY] = self.id
+                atoms.info[JOB_KEY] = identity.id
                 yield key, atoms
 
-        outcome = Outcome(Tally(), self.provenance, skipped, {})
-        writer = self.task.writer(self.outputs, self.request.output_format, True, self.provenance)
-        kept_steps = steps if self.outputs.trajectory else None
-        campaign = Campaign(self.sources, self.journal, self.ranks, self.timers, kept_steps)
+        writer = self.task.writer(self.outputs, self.request.output_format, True, identity.provenance)
+        steps = self._steps if self.outputs.trajectory else None
+        campaign = Campaign(sources, self.journal, self.ranks, self._timers, steps)
         if self.ranks.rank > 0:
-            campaign.run(stream, writer.encode, lambda _: None)
-            return outcome
-        total = files.count_structures([item.path for item in self.sources.inputs], self.request.format)
+            campaign.run(stream, writer.encode, lambda done: None)
+            return
+        total = files.count_structures([item.path for item in sources.inputs], self.request.format)
         with progress(total) as show:
             count = campaign.run(stream, writer.encode, show)
-        with self.timers("writing"):
-            writer.write(self._results(self.journal.records(self.description, count), outcome.tally))
+        with self._timers("writing"):
+            sources.check_unchanged()
+            records = self.journal.records(identity.description, count)
+            writer.write(self._results(records, identity.id, outcome.tally))
             self.journal.remove()
-        outcome.remarks = getattr(writer, "remarks", [])
-        return outcome
+        outcome.remarks = writer.remarks
 
-    def _results(self, records: Iterable[Record], tally: Tally) -> Iterator[bytes]:
+    def _results(self, records: Iterable[JournalRecord], job: str, tally: Tally) -> Iterator[bytes]:
         """Pass the results on to their writer, count them, and write the trajectory."""
-        self.sources.check_unchanged()
-        with ExitStack() as stack:
-            path = self.outputs.trajectory
-            steps = stack.enter_context(trajectory.writing(path, self.id)) if path else None
+        path = self.outputs.trajectory
+        with trajectory.writing(path, job) if path else nullcontext() as steps:
             for record in records:
                 if steps is not None:
                     steps.add_packed(record.steps, place=tally.written)

@@ -16,40 +16,53 @@ import time
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 import numpy as np
 
+from cellsmith.atoms.driver.trajectory import PackedSteps
 from cellsmith.atoms.jobs.tally import Note
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import replacing, scratch_path
+from cellsmith.core.stored import JOURNAL, LaterFormat, check_resumable
 
-FORMAT_VERSION = 2
 HEADER = struct.Struct("<QIQI")
 WRITE_SECONDS = 0.1  # a killed process loses at most the results of so long
 SYNC_SECONDS = 5.0  # and a machine that loses power, of so long
 MOST_WAITING = 8 << 20  # bytes of records in memory, at which the job waits for the disk
+PIECE = 1 << 18  # bytes of a long record that are in memory at once
+NOT_COMPARED = ("format_version", "output format", "summary")  # version 1 had the last two
 
 _encode_note = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _decode_note = json.JSONDecoder().raw_decode
 
 
-class Record(NamedTuple):
+class JournalRecord(NamedTuple):
     note: Note
     result: bytes  # empty for what could not be read
-    steps: bytes
+    steps: PackedSteps
 
 
-def _checksum(key: int, content: bytes) -> int:
-    return zlib.crc32(content, zlib.crc32(key.to_bytes(8, "little")))
+def _checksum(key: int, pieces: Iterable[bytes]) -> int:
+    checksum = zlib.crc32(key.to_bytes(8, "little"))
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+def _pieces(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """So many bytes from the file's position. A structure's steps may be more than memory holds."""
+    for start in range(0, size, PIECE):
+        yield file.read(min(PIECE, size - start))
 
 
 def _scan(path: Path) -> Iterator[tuple[int, int, bytes]]:
     """The key, offset and note of each whole record."""
-    with path.open("rb", buffering=1 << 20) as file:
+    with path.open("rb", buffering=PIECE) as file:
         size = os.fstat(file.fileno()).st_size
         offset = 0
         while offset + HEADER.size <= size:
@@ -57,19 +70,14 @@ def _scan(path: Path) -> Iterator[tuple[int, int, bytes]]:
             end = offset + HEADER.size + note_size + body_size
             if not note_size or end > size:
                 return
-            content = file.read(note_size + body_size)
+            note = file.read(note_size)
+            content = (
+                (note, file.read(body_size)) if body_size < PIECE else chain([note], _pieces(file, body_size))
+            )
             if _checksum(key, content) != checksum:
                 return
-            yield key, offset, content[:note_size]
+            yield key, offset, note
             offset = end
-
-
-def difference(old: Any, new: Any, name: str = "") -> str | None:
-    """The first setting that differs between two JSON values, in words."""
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return None if old == new else f"{name} was {old}, and now is {new}"
-    changes = (difference(old.get(key, "absent"), new.get(key, "absent"), key) for key in old | new)
-    return next(filter(None, changes), None)
 
 
 class Appender:
@@ -89,29 +97,50 @@ class Appender:
 
     def append(self, key: int, note: Note, body: bytes) -> None:
         text = _encode_note(note).encode()
-        content = text + body
-        self._waiting.append((key, HEADER.pack(key, len(text), len(body), _checksum(key, content)) + content))
-        self._waiting_bytes += len(content)
+        header = HEADER.pack(key, len(text), len(body), _checksum(key, (text, body)))
+        self._waiting.append((key, header + text + body))
+        self._waiting_bytes += len(body) + len(text)
         self.count += 1
         if self._waiting_bytes > MOST_WAITING or self._failure:
             self.flush()
 
-    def flush(self, sync: bool = False) -> None:
-        """After a failure nothing more is written, as it would lie behind a torn record."""
+    def append_with_steps(self, key: int, note: Note, result: bytes, steps: IO[bytes]) -> None:
+        """`steps` holds what `pack_steps` wrote. Long ones go straight to the disk, a piece at a time."""
+        size = steps.seek(0, os.SEEK_END)
+        note["steps"] = size
+        steps.seek(0)
+        if size <= PIECE:
+            self.append(key, note, result + steps.read())
+            return
+        text = _encode_note(note).encode()
+        checksum = _checksum(key, chain([text, result], _pieces(steps, size)))
+        header = HEADER.pack(key, len(text), len(result) + size, checksum)
+        steps.seek(0)
+        self.flush()  # or a signal that tears this record would lose those that wait
         with self._writing:
-            if self._failure:
-                raise self._failure
+            self._write([key], chain([header, text, result], _pieces(steps, size)), sync=False)
+        self.count += 1
+
+    def flush(self, sync: bool = False) -> None:
+        with self._writing:
             self._waiting_bytes = 0
             block = [self._waiting.popleft() for _ in range(len(self._waiting))]
-            try:
-                self._approve([key for key, _ in block])
-                self._file.write(b"".join([record for _, record in block]))
-                self._file.flush()
-                if sync:
-                    os.fsync(self._file.fileno())
-            except Exception as failure:
-                self._failure = failure
-                raise
+            records = b"".join([record for _, record in block])
+            self._write([key for key, _ in block], [records], sync)
+
+    def _write(self, keys: list[int], pieces: Iterable[bytes], sync: bool) -> None:
+        """After a failure nothing more is written, as it would lie behind a torn record."""
+        if self._failure:
+            raise self._failure
+        try:
+            self._approve(keys)
+            self._file.writelines(pieces)
+            self._file.flush()
+            if sync:
+                os.fsync(self._file.fileno())
+        except Exception as failure:
+            self._failure = failure
+            raise
 
     def keep_flushing(self, closed: threading.Event) -> None:
         synced = time.monotonic()
@@ -138,35 +167,39 @@ class Journal:
     def has_results(self) -> bool:
         return self._job.exists() and any(path.stat().st_size for path in self.folder.glob("*.records"))
 
-    def _stored_job(self) -> dict[str, Any]:
+    def _stored_job(self) -> dict[str, object]:
         try:
             job = json.loads(self._job.read_bytes())
-            later = job.pop("format_version") > FORMAT_VERSION
-        except (ValueError, LookupError, TypeError, AttributeError):
+            JOURNAL.check(job)
+        except LaterFormat as error:
+            raise InputError(f"cannot resume from {self.folder}: {error}") from None
+        except (ValueError, InputError):
             raise InputError(f"{self._job} is damaged; start anew with --overwrite and no --resume") from None
-        if later:
-            raise InputError(f"cannot resume from {self.folder}: a later release of cellsmith made it")
-        for name in ("output format", "summary"):  # of version 1; the records do not depend on them
-            job.pop(name, None)
-        return job
+        return {name: value for name, value in job.items() if name not in NOT_COMPARED}
 
-    def check_same(self, job: dict[str, Any]) -> None:
-        if change := difference(self._stored_job(), job):
-            raise InputError(f"cannot resume from {self.folder}: {change}")
+    def check_same(self, job: Mapping[str, object]) -> None:
+        check_resumable(self.folder, self._stored_job(), job)
 
-    def begin(self, job: dict[str, Any], keep: bool) -> None:
+    def begin(self, job: Mapping[str, object], keep: bool) -> None:
         """Keep the stored results, which `check_same` has passed, or else discard them."""
-        if not keep:
+        if keep:
+            for stale in self.folder.glob("*.steps"):
+                shutil.rmtree(stale)
+        else:
             self.remove()
-        if not keep and os.path.lexists(self.folder) and not self._is_blank():
-            raise InputError(f"{self.folder} is in the way: results are kept there while the job runs")
+            if os.path.lexists(self.folder) and not self._is_blank():
+                raise InputError(f"{self.folder} is in the way: results are kept there while the job runs")
         self.folder.mkdir(exist_ok=True)
         with replacing(self._job) as partial:
-            partial.write_text(json.dumps(job | {"format_version": FORMAT_VERSION}, indent=1))
+            partial.write_text(json.dumps({**job, **JOURNAL.written()}, indent=1))
 
     def _is_blank(self) -> bool:
         """As a job leaves it that is killed before it has written job.json."""
         return self.folder.is_dir() and all(path.name.endswith(".job.json") for path in self.folder.iterdir())
+
+    def new_steps_folder(self) -> Path:
+        """A name for this process's recorder. What a kill leaves there is of no use."""
+        return self.folder / f"{secrets.token_hex(6)}.steps"
 
     @contextmanager
     def appending(self, approve: Callable[[list[int]], None]) -> Iterator[Appender]:
@@ -197,7 +230,7 @@ class Journal:
         """In rising order."""
         return array("q", self._index()[1][:, 0].tobytes())
 
-    def records(self, job: dict[str, Any], count: int) -> Iterator[Record]:
+    def records(self, job: Mapping[str, object], count: int) -> Iterator[JournalRecord]:
         """In key order. Where files cannot be locked, `job` and `count` show another process's meddling."""
         paths, table = self._index()
         if not self._job.exists() or self._stored_job() != job or len(table) != count:
@@ -210,7 +243,9 @@ class Journal:
                 _, note_size, body_size, _ = HEADER.unpack(file.read(HEADER.size))
                 note = _decode_note(file.read(note_size).decode())[0]
                 steps_size = note.get("steps", 0)
-                yield Record(note, file.read(body_size - steps_size), file.read(steps_size))
+                result = file.read(body_size - steps_size)
+                start = offset + HEADER.size + note_size + len(result)
+                yield JournalRecord(note, result, PackedSteps(file, start, steps_size))
 
     def remove(self) -> None:
         """A folder of the same name that is no journal stays."""

@@ -11,6 +11,7 @@ from cellsmith.atoms.driver import trajectory
 from cellsmith.atoms.files.streams import open_bytes
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_apart, identity
+from cellsmith.core.stored import ELASTIC
 
 JOB_KEY = "cellsmith_job"
 SEARCHED_BYTES = 16 << 20  # at a file's start, for a mark
@@ -43,7 +44,7 @@ def is_made_by(path: Path, job: str) -> bool:
 
 
 def _is_earlier_output(path: Path) -> bool:
-    return files.is_result(path) or _mentions(path, trajectory.MARK, JOB_KEY, '"cellsmith-elastic"')
+    return files.is_result(path) or _mentions(path, trajectory.MARK, JOB_KEY, f'"{ELASTIC.name}"')
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,8 @@ class Outputs:
         folder_identity = cache(identity)
 
         def folder_of(path: Path) -> tuple[int, int] | str:
-            return folder_identity(
-                Path(os.path.realpath(path)).parent if os.path.islink(path) else path.parent
-            )
+            target = Path(os.path.realpath(path)) if os.path.islink(path) else path
+            return folder_identity(target.parent)
 
         def is_ours(path: Path) -> bool:
             folder = folder_of(path)

@@ -24,6 +24,7 @@ class Note(TypedDict, total=False):
 
 
 def note_of(info: Mapping[str, Any]) -> Note:
+    """From a result's `info`, which ASE leaves untyped."""
     note: Note = {
         "id": str(info["id"]),
         "source": str(info["source"]),
@@ -32,7 +33,8 @@ def note_of(info: Mapping[str, Any]) -> Note:
     }
     if info.get("cell_relaxed"):
         note["cell_relaxed"] = True
-    if abs(change := info.get("volume_change") or 0.0) > LARGE_VOLUME_CHANGE:
+    change = info.get("volume_change") or 0.0
+    if abs(change) > LARGE_VOLUME_CHANGE:
         note["volume_change"] = float(change)
     if "reason" in info:
         note["reason"] = str(info["reason"])
@@ -44,7 +46,7 @@ def note_of_unreadable(item: Unreadable) -> Note:
 
 
 @dataclass
-class Group:
+class Examples:
     """How many structures are of one kind, and the first of them."""
 
     shown: tuple[str, ...] = ("id", "source")
@@ -54,17 +56,18 @@ class Group:
     def add(self, note: Note) -> None:
         self.count += 1
         if self.count <= MOST_NAMED:
-            self.first.append(cast(Note, {key: value for key, value in note.items() if key in self.shown}))
+            kept = {key: value for key, value in note.items() if key in self.shown}
+            self.first.append(cast(Note, kept))
 
 
 @dataclass
 class Tally:
     statuses: Counter[str] = field(default_factory=Counter)
     force_calls: int = 0
-    problems: Group = field(default_factory=lambda: Group(("id", "source", "status", "reason")))
-    free_cells: Group = field(default_factory=Group)
-    fixed_cells: Group = field(default_factory=Group)
-    changed_cells: Group = field(default_factory=lambda: Group(("id", "source", "volume_change")))
+    problems: Examples = field(default_factory=lambda: Examples(("id", "source", "status", "reason")))
+    free_cells: Examples = field(default_factory=Examples)
+    fixed_cells: Examples = field(default_factory=Examples)
+    changed_cells: Examples = field(default_factory=lambda: Examples(("id", "source", "volume_change")))
 
     @property
     def written(self) -> int:

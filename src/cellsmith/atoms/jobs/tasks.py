@@ -2,29 +2,33 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 from ase import Atoms
 
 from cellsmith.atoms import files
 from cellsmith.atoms.calls import Streamer
-from cellsmith.atoms.driver.entries import Entry
+from cellsmith.atoms.driver.recorder import Recorder
 from cellsmith.atoms.driver.runner import Runner
+from cellsmith.atoms.driver.single_point import SinglePoint
 from cellsmith.atoms.jobs.outputs import Outputs
 from cellsmith.atoms.placement import expected_calls
-from cellsmith.atoms.relax.settings import SINGLE_POINT, Settings
-from cellsmith.atoms.studies.elastic import EXPECTED_CALLS, Elastic, JsonWriter
+from cellsmith.atoms.relax.method import Relaxation
+from cellsmith.atoms.relax.settings import Settings
+from cellsmith.atoms.studies.elastic import EXPECTED_CALLS, Elastic, check_options
+from cellsmith.atoms.studies.elastic_file import ElasticWriter
 from cellsmith.core.errors import InputError
 from cellsmith.core.timers import Timers
 from cellsmith.potentials.potential import Potential
 
-Recorder = Callable[[Entry], None]
 
+class ResultWriter(Protocol):
+    is_folder: bool
+    remarks: list[str]  # on what the output could not hold, once it is written
 
-class Writer(Protocol):
     def encode(self, atoms: Atoms) -> bytes: ...
 
     def write(self, records: Iterable[bytes]) -> None: ...
@@ -34,23 +38,23 @@ class Task(ABC):
     name: ClassVar[str]
     success: ClassVar[str] = "converged"
     suffix: ClassVar[str] = ".extxyz"  # of an output that has no name to tell its format
-    settings: Settings
+    settings: Settings | None  # of its relaxations, if it has any
 
     @property
+    @abstractmethod
     def expected_calls(self) -> int:
         """Of a typical structure."""
-        return expected_calls(self.settings)
 
     @abstractmethod
-    def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer: ...
+    def streamer(self, potential: Potential, timers: Timers, recorder: Recorder | None) -> Streamer: ...
 
     def writer(
-        self, outputs: Outputs, format: str | None, overwrite: bool, provenance: dict[str, Any]
-    ) -> Writer:
+        self, outputs: Outputs, format: str | None, overwrite: bool, origin: Mapping[str, object]
+    ) -> ResultWriter:
         """Making one checks the outputs."""
         return files.Writer(outputs.results, format, overwrite, outputs.summary)
 
-    def stored_results(self, path: Path, format: str | None) -> Iterator[Mapping[str, Any]]:
+    def stored_results(self, path: Path, format: str | None) -> Iterator[Mapping[str, object]]:
         """The `info` of each result in an output. Anything else in it is passed over."""
         items = files.read_structures([path], files.Writer(path, format, overwrite=True).format)
         return (item.info for item in items if isinstance(item, Atoms))
@@ -61,17 +65,25 @@ class Relaxing(Task):
     name = "relax"
     settings: Settings
 
-    def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
-        return Runner(potential, self.settings, timers, record)
+    @property
+    def expected_calls(self) -> int:
+        return expected_calls(self.settings)
+
+    def streamer(self, potential: Potential, timers: Timers, recorder: Recorder | None) -> Streamer:
+        return Runner(potential, Relaxation(self.settings), timers=timers, recorder=recorder)
 
 
 class Evaluating(Task):
     name = "evaluate"
     success = "evaluated"
-    settings = SINGLE_POINT
+    settings = None
 
-    def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
-        return Runner(potential, SINGLE_POINT, timers, record)
+    @property
+    def expected_calls(self) -> int:
+        return 1
+
+    def streamer(self, potential: Potential, timers: Timers, recorder: Recorder | None) -> Streamer:
+        return Runner(potential, SinglePoint(), timers=timers, recorder=recorder)
 
 
 @dataclass(frozen=True)
@@ -81,21 +93,24 @@ class Straining(Task):
     settings: Settings
     strain: float
 
+    def __post_init__(self) -> None:
+        check_options(self.settings, self.strain)
+
     @property
     def expected_calls(self) -> int:
         return EXPECTED_CALLS
 
-    def streamer(self, potential: Potential, timers: Timers, record: Recorder | None) -> Streamer:
+    def streamer(self, potential: Potential, timers: Timers, recorder: Recorder | None) -> Streamer:
         return Elastic(potential, self.settings, self.strain, timers)
 
     def writer(
-        self, outputs: Outputs, format: str | None, overwrite: bool, provenance: dict[str, Any]
-    ) -> Writer:
+        self, outputs: Outputs, format: str | None, overwrite: bool, origin: Mapping[str, object]
+    ) -> ResultWriter:
         if outputs.results.suffix.lower() not in ("", self.suffix):
             raise InputError(f"elastic tensors are written as JSON, so {outputs.results} must end in .json")
-        return JsonWriter(outputs.results, overwrite, provenance)
+        return ElasticWriter(outputs.results, overwrite, origin)
 
-    def stored_results(self, path: Path, format: str | None) -> Iterator[Mapping[str, Any]]:
+    def stored_results(self, path: Path, format: str | None) -> Iterator[Mapping[str, object]]:
         try:
             head = json.loads(path.read_bytes())
             return iter([head | result for result in head.pop("results")])

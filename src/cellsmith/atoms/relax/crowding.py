@@ -1,8 +1,8 @@
 """Opens up a crowded start before the optimizer follows its forces.
 
-Far inside any distance that it was trained on, a learned potential has holes, and its forces lead into them.
-So there geometry alone gives the first moves: a cell that is far too dense swells, and atoms that are far too
-close part. Lengths are in units of the sum of two atoms' covalent radii.
+Far inside any distance that it was trained on, a learned potential has spurious minima, and its forces lead
+into them. So there geometry alone gives the first moves: a cell that is far too dense expands, and atoms that
+are far too close part. Lengths are in units of the sum of two atoms' covalent radii.
 """
 
 import math
@@ -17,51 +17,21 @@ from cellsmith.atoms.space.vectors import Rows, items, longest
 from cellsmith.core.kernels.launch import Array, blocks, kernel
 from cellsmith.core.kernels.matrices import IDENTITY, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.core.kernels.walks import span
 from cellsmith.potentials.batch import CLOSEST
-from cellsmith.potentials.neighbours import Neighbours
+from cellsmith.potentials.neighbours import EdgeLists, Neighbours
 
-# In 500 WBM crystals the shortest bond is 0.66 long, and the covalent spheres fill at most 1.56 volumes.
-TOO_CLOSE, APART = 0.55, 0.85
-STILL_CLOSE = 0.7  # once a start has proved crowded, shorter bonds are parted too: holes reach to 0.62
-TOO_DENSE, ROOMY = 1.7, 0.8
-TOO_STEEP, SQUEEZED = 10.0, 0.6  # above this residual in eV/A, that packing is too dense; silicon has 0.29
+TOO_CLOSE = 0.55  # in 500 WBM crystals, the shortest bond is 0.66 long
+STILL_CLOSE = 0.7  # once a start has proved crowded, shorter bonds are parted too: spurious minima reach 0.62
+APART = 0.85  # the length that such a bond is given
 LEAST_APART = 1.1 * CLOSEST  # A
-LEAST_SWELLING = 0.15  # of a length, in one move
+# A packing is the share of the volume in covalent spheres. Silicon has 0.29, and those crystals up to 1.56.
+TOO_DENSE = 1.7
+SQUEEZED = 0.6  # too dense, if the residual is TOO_STEEP as well
+TOO_STEEP = 10.0  # eV/A
+ROOMY = 0.8  # the packing that a cell is expanded to
+LEAST_EXPANSION = 0.15  # of a length, in one move
 MOST_MOVES = 10
 LEAST_MOVE = 1e-6  # A. A shorter one is rounding
-
-
-@kernel
-def _part(
-    k: Trace,
-    moves: Pointer,
-    counts: Pointer,
-    index: Pointer,
-    vectors: Pointer,
-    radii: Pointer,
-    slot: Pointer,
-    parting: Pointer,
-    dense: Pointer,
-    calls: Pointer,
-    width: Value,
-) -> None:
-    """In a cell that is too dense, only atoms that overlap are parted."""
-    atom = k.program
-    with k.when(parting[slot[atom]]):
-        limit = k.where(calls[slot[atom]] == 1, k.constant(TOO_CLOSE, moves.dtype), STILL_CLOSE)
-        move = [k.variable(0, moves.dtype, wide=True) for _ in range(3)]
-        for edge, exists in span(k, atom * width, counts[atom]):
-            bond = [vectors.load(edge + (2 * atom + a) * width, exists) for a in range(3)]
-            length = k.sqrt(bond[0] ** 2 + bond[1] ** 2 + bond[2] ** 2)
-            unit = radii[atom] + radii[index.load(edge, exists)]
-            close = (length < CLOSEST) | (~dense[slot[atom]] & (length < limit * unit))
-            apart = k.maximum(APART * unit, LEAST_APART)
-            share = k.where(exists & close, 0.5 * (1 - apart / length), 0.0)
-            for a in range(3):
-                move[a] += share * bond[a]
-        for a in range(3):
-            moves[3 * atom + a] = k.sum(move[a])
 
 
 class Symptoms(NamedTuple, Generic[Array]):
@@ -75,29 +45,66 @@ class Symptoms(NamedTuple, Generic[Array]):
     residual: Array
 
 
+class Condition(NamedTuple, Generic[Array]):
+    """Of each slot."""
+
+    parting: Array
+    too_dense: Array
+
+
 @kernel
-def _swell(
+def _expand(
     k: Trace,
     moves: Pointer,
-    parting: Pointer,
-    too_dense: Pointer,
+    condition: Condition[Pointer],
     symptoms: Symptoms[Pointer],
     cells: Cells[Pointer, Value],
     pressure: Value,
 ) -> None:
-    """Set the cells' moves. Under pressure, density may be meant. A lane is a slot."""
+    """Set the condition and the cells' moves. Under pressure, density may be meant. A lane is a slot."""
     slot, exists = own_slots(k, cells)
-    moving, crowded, calls, strained, filled, residual = (field.load(slot, exists) for field in symptoms)
-    starting = moving & crowded & (calls <= MOST_MOVES)
-    packing = filled / cells.volume.load(slot, exists)
-    swells = strained & (pressure <= 0)
-    squeezed = swells & (packing > SQUEEZED) & (residual > TOO_STEEP)
+    calls = symptoms.calls.load(slot, exists)
+    starting = (
+        symptoms.moving.load(slot, exists) & symptoms.crowded.load(slot, exists) & (calls <= MOST_MOVES)
+    )
+    packing = symptoms.filled.load(slot, exists) / cells.volume.load(slot, exists)
+    may_expand = symptoms.strained.load(slot, exists) & (pressure <= 0)
+    squeezed = may_expand & (packing > SQUEEZED) & (symptoms.residual.load(slot, exists) > TOO_STEEP)
     dense = ((packing > TOO_DENSE) | squeezed) & (packing < math.inf)
-    parting.store(slot, starting, exists)
-    too_dense.store(slot, dense, exists)
-    strain = k.maximum(k.log(packing / ROOMY) / 3, LEAST_SWELLING)
-    move = k.where(starting & dense & swells, strain * cells.sizes.load(slot, exists), 0.0)
+    condition.parting.store(slot, starting, exists)
+    condition.too_dense.store(slot, dense, exists)
+    strain = k.maximum(k.log(packing / ROOMY) / 3, LEAST_EXPANSION)
+    move = k.where(starting & dense & may_expand, strain * cells.sizes.load(slot, exists), 0.0)
     store_allowed(k, cells, moves, scaled(IDENTITY, move))
+
+
+@kernel
+def _part(
+    k: Trace,
+    moves: Pointer,
+    edges: EdgeLists[Pointer, Value],
+    radii: Pointer,
+    slots: Pointer,
+    condition: Condition[Pointer],
+    calls: Pointer,
+) -> None:
+    """In a cell that is too dense, only atoms that overlap are parted. A program is an atom."""
+    atom = k.program
+    slot = slots[atom]
+    with k.when(condition.parting[slot]):
+        limit = k.where(calls[slot] == 1, k.constant(TOO_CLOSE, moves.dtype), STILL_CLOSE)
+        move = [k.variable(0, moves.dtype, wide=True) for _ in range(3)]
+        for edge, exists in edges.of(k, atom):
+            bond = edges.vector(atom, edge, exists)
+            length = k.sqrt(bond[0] ** 2 + bond[1] ** 2 + bond[2] ** 2)
+            unit = radii[atom] + radii[edges.partners.load(edge, exists)]
+            close = (length < CLOSEST) | (~condition.too_dense[slot] & (length < limit * unit))
+            apart = k.maximum(APART * unit, LEAST_APART)
+            share = k.where(exists & close, 0.5 * (1 - apart / length), 0.0)
+            for axis in range(3):
+                move[axis] += share * bond[axis]
+        for axis in range(3):
+            moves[3 * atom + axis] = k.sum(move[axis])
 
 
 @kernel
@@ -105,15 +112,14 @@ def _overrule(
     k: Trace,
     move: Pointer,
     relief: Pointer,
-    crowded: Pointer,
-    parting: Pointer,
-    moving: Pointer,
+    symptoms: Symptoms[Pointer],
+    condition: Condition[Pointer],
     rows: Rows[Pointer, Value],
 ) -> None:
     slot = k.program
-    with k.when(moving[slot]):
-        still = parting[slot] & (longest(k, relief, rows) > LEAST_MOVE)
-        crowded[slot] = still
+    with k.when(symptoms.moving[slot]):
+        still = condition.parting[slot] & (longest(k, relief, rows) > LEAST_MOVE)
+        symptoms.crowded[slot] = still
         with k.when(still):
             for item, exists in items(k, rows):
                 move.store(item, relief.load(item, exists), exists)
@@ -122,21 +128,30 @@ def _overrule(
 class Crowding:
     """A structure is `crowded` when it is admitted, and until `overrule` finds no move for it."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, calls: Tensor) -> None:
+        self._problem = problem
+        self._calls = calls
         self.crowded = problem.batch.opening
-        self._relief = problem.vectors.zeros()
-        self._parting = problem.vectors.numbers(dtype=torch.bool)
-        self._dense = problem.vectors.numbers(dtype=torch.bool)
+        vectors = problem.vectors
+        self._relief = vectors.zeros()
+        self._condition = Condition(vectors.scalars(dtype=torch.bool), vectors.scalars(dtype=torch.bool))
 
-    def overrule(self, move: Tensor, neighbours: Neighbours, calls: Tensor, moving: Tensor) -> None:
+    def overrule(self, move: Tensor, neighbours: Neighbours, moving: Tensor) -> None:
         """Set `crowded`, and replace the moves of those slots. A slot that once is not crowded stays so."""
-        problem, b, vectors, n = self.problem, self.problem.batch, self.problem.vectors, neighbours
-        symptoms = Symptoms(moving, self.crowded, calls, b.strained, problem.filled, problem.residual)
-        verdicts = (self._parting, self._dense)
-        pressure = float(problem.settings.pressure_gpa)
-        programs = blocks(b.slots, b.device.lanes)
-        _swell(programs, vectors.cells(self._relief), *verdicts, symptoms, problem.cells, pressure)
-        lists = (n.counts, n.index, n.vectors)
-        _part(b.atoms, self._relief, *lists, problem.radii, b.slot, *verdicts, calls, n.width)
-        vectors.launch(_overrule, move, self._relief, self.crowded, self._parting, moving)
+        problem = self._problem
+        batch = problem.batch
+        condition = self._condition
+        symptoms = Symptoms(
+            moving, self.crowded, self._calls, batch.strained, problem.filled, problem.residual
+        )
+        programs = blocks(batch.slots, batch.device.lanes)
+        _expand(
+            programs,
+            problem.vectors.cells(self._relief),
+            condition,
+            symptoms,
+            problem.cells,
+            problem.pressure,
+        )
+        _part(batch.atoms, self._relief, neighbours.edges, problem.radii, batch.slot, condition, self._calls)
+        problem.vectors.launch(_overrule, move, self._relief, symptoms, condition)

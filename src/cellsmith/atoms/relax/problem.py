@@ -4,119 +4,109 @@ A point's atom rows are positions u in the first cell, r = u F^T, and its cell r
 Constraints project gradients and moves, so an optimizer sees a free problem.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from ase.data import covalent_radii
-from ase.units import GPa
 from torch import Tensor
 
 from cellsmith.atoms.driver.entries import Entry
 from cellsmith.atoms.driver.results import volumes
-from cellsmith.atoms.driver.rows import row_numbers
-from cellsmith.atoms.relax.settings import Settings
+from cellsmith.atoms.driver.state import Values
 from cellsmith.atoms.space import cell
-from cellsmith.atoms.space.constraints import unconstrained
+from cellsmith.atoms.space.constraints import Constraints
+from cellsmith.atoms.space.freedom import Freedom
+from cellsmith.atoms.space.projector import Projector
 from cellsmith.atoms.space.vectors import Vectors
-from cellsmith.core.kernels.launch import blocks, kernel
-from cellsmith.potentials.batch import Batch, Status
+from cellsmith.core.kernels.launch import blocks
 
 NO_STRAIN = np.zeros((9, 9))
 
 
-def _product(matrices: Tensor, vectors: Tensor) -> Tensor:
-    """Not bmm, whose rounding depends on the size of the batch."""
-    return (matrices * vectors[:, None, :]).sum(-1)
+class Posed(NamedTuple):
+    """One structure's problem, as the host prepares it."""
+
+    constraints: Constraints | None
+    freedom: Freedom
+    filled: float  # the volume of its covalent spheres; zero unless it is periodic in three directions
 
 
 class Problem:
-    def __init__(self, batch: Batch, settings: Settings) -> None:
-        self.batch, self.settings, self.vectors = batch, settings, Vectors(batch)
-        numbers, f64 = self.vectors.numbers, torch.float64
-        self.point, self.gradient = self.vectors.zeros(), self.vectors.zeros()
-        self.first_cell, self.first_lattice, self.deformation = (numbers(3, 3) for _ in range(3))
-        self.first_volume, self.volume, self.growth, self.value, self.residual = (numbers() for _ in range(5))
-        self.strains = numbers(9, 9)
-        self.radii = batch.device.zeros(batch.atoms, dtype=f64)  # covalent
-        self.filled = numbers()  # the volume of the covalent spheres
-        self.constrained = False  # until a structure has constraints, a step skips their arithmetic
-        self.free = torch.diag_embed(batch.device.zeros(batch.atoms, 3, dtype=f64) + 1)
-        self.basis = self.free.clone()
-        self.orbit = torch.arange(batch.atoms, device=batch.device.where)
-        self.shifts, self.shares = torch.zeros_like(self.free), torch.zeros_like(self.free)
-        self.in_cell = batch.device.zeros(batch.atoms, 1, dtype=torch.bool)
-        self._imbalance = (
-            self.vectors.zeros()
-        )  # minus the forces that are left, and the virial over the atoms
+    """`pressure` is in eV/A^3. The cell's coordinates are ASE's `frechet` ones, or else its unit ones."""
+
+    def __init__(
+        self, vectors: Vectors, *, pressure: float, frechet: bool, tests_filter_forces: bool
+    ) -> None:
+        self.vectors = vectors
+        self.batch = vectors.batch
+        self.pressure = pressure
+        self._frechet = frechet
+        self._tests_filter_forces = tests_filter_forces
+
+        state = vectors.state
+        self.point = vectors.declare("point")
+        self._first = cell.Frame(state.by_slot("first_cell", 3, 3), state.by_slot("first_lattice", 3, 3))
+        self._first_volume = state.by_slot("first_volume")
+        self.radii = state.by_atom("covalent_radius")
+        self.filled = state.by_slot("filled")
+        self.projector = Projector(self.batch, state)
+
         self.cells = cell.Cells(
-            coordinates=self.vectors.cells(self.point),
-            sizes=batch.size,
-            strains=self.strains,
-            deformation=self.deformation,
-            growth=self.growth,
-            volume=self.volume,
-            slots=batch.slots,
+            coordinates=vectors.cells(self.point),
+            sizes=self.batch.size,
+            strains=state.by_slot("strains", 9, 9),
+            deformation=vectors.scalars(3, 3),
+            growth=vectors.scalars(),
+            volume=vectors.scalars(),
+            slots=self.batch.slots,
         )
+        self.value = vectors.scalars()
+        self.gradient = vectors.zeros()
+        self.residual = vectors.scalars()
+        self._imbalance = vectors.zeros()  # minus the forces that are left, and the virial over the atoms
 
-    def admit(self, entries: list[Entry], slots: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> None:
-        """Start structures in free slots and rows."""
-        b, upload = self.batch, self.batch.device.tensor
-        structures = [entry.start for entry in entries]
-        cells = np.array([atoms.cell.array for atoms in structures])
-        numbers = np.concatenate([atoms.arrays["numbers"] for atoms in structures])
-        strains = [entry.freedom.strains for entry in entries]
-        by_slot = [
-            (self.filled, [entry.filled for entry in entries]),
-            (b.start, starts),
-            (b.size, sizes),
-            (b.status, np.full(len(slots), Status.RUNNING.value)),
-            (b.strained, [strain is not None for strain in strains]),
-            (self.first_cell, cells),
-            (self.first_volume, volumes(cells)),
-            (self.first_lattice, [entry.lattice for entry in entries]),
-            (self.strains, [NO_STRAIN if strain is None else strain for strain in strains]),
-            (self.vectors.cells(self.point), np.zeros_like(cells)),
-        ]
-        by_row = [
-            (b.numbers, numbers),
-            (self.radii, covalent_radii[numbers]),
-            (self.point, np.concatenate([atoms.arrays["positions"] for atoms in structures])),
-        ]
-        self.constrained |= any(entry.constraints for entry in entries)
-        if self.constrained:
-            held = [entry.constraints or unconstrained(entry.size) for entry in entries]
-            for name in ("free", "basis", "shifts", "shares", "in_cell"):
-                by_row.append((getattr(self, name), np.concatenate([getattr(c, name) for c in held])))
-            by_row.append((self.orbit, np.concatenate([c.orbit for c in held]) + np.repeat(starts, sizes)))
-        for places, columns in ((slots, by_slot), (row_numbers(starts, sizes), by_row)):
-            index = upload(places, torch.int64)
-            for target, values in columns:
-                target.index_copy_(0, index, upload(np.asarray(values), target.dtype))
-        b.sources.update(zip(slots.tolist(), structures, strict=True))
-
-    def _launch(self, each_cell: kernel, *args: object) -> None:
-        b = self.batch
-        each_cell(blocks(b.slots, b.device.lanes), *args, frechet=self.settings.cell_filter == "frechet")
+    def start(self, entries: Sequence[Entry[Posed]], geometry: Values) -> Values:
+        posed = [entry.preparation for entry in entries]
+        strains = [each.freedom.strains for each in posed]
+        return {
+            "point": geometry["positions"],
+            "point.cell": np.zeros_like(geometry["cell"]),
+            "first_cell": geometry["cell"],
+            "first_lattice": geometry["lattice"],
+            "first_volume": volumes(geometry["cell"]),
+            "covalent_radius": covalent_radii[geometry["numbers"]],
+            "filled": np.array([each.filled for each in posed]),
+            "strained": np.array([allowed is not None for allowed in strains]),
+            "strains": np.array([NO_STRAIN if allowed is None else allowed for allowed in strains]),
+            **self.projector.start([each.constraints for each in posed], [entry.size for entry in entries]),
+        }
 
     def _carry(self, out: Tensor, v: Tensor, back: bool) -> Tensor:
-        b = self.batch
-        cell.carry(blocks(b.atoms, b.device.lanes), out, v, self.deformation, b.slot, b.atoms, back=back)
+        batch = self.batch
+        programs = blocks(batch.atoms, batch.device.lanes)
+        cell.carry(programs, out, v, self.cells.deformation, batch.slot, batch.atoms, back=back)
         return out
 
     def place(self) -> None:
         """Set the batch's geometry from the point."""
-        b = self.batch
-        first = cell.Shape(self.first_cell, self.first_lattice)
-        self._launch(cell.deform, self.cells, cell.Shape(b.cell, b.lattice), first, self.first_volume)
-        self._carry(b.positions, self.point, back=False)
+        batch = self.batch
+        programs = blocks(batch.slots, batch.device.lanes)
+        now = cell.Frame(batch.cell, batch.lattice)
+        cell.deform(programs, self.cells, now, self._first, self._first_volume, frechet=self._frechet)
+        self._carry(batch.positions, self.point, back=False)
 
     def differentiate(self) -> None:
         """From the batch's results, set the value, the gradient, and the residual that fmax is tested on."""
-        b, vectors = self.batch, self.vectors
+        batch = self.batch
+        vectors = self.vectors
+        programs = blocks(batch.slots, batch.device.lanes)
         enthalpy = cell.Enthalpy(self.value, vectors.cells(self.gradient), vectors.cells(self._imbalance))
-        response = cell.Response(b.energy, b.virial, b.strained)
-        self._launch(cell.pull_back, enthalpy, response, self.cells, float(self.settings.pressure_gpa * GPa))
+        response = cell.Response(batch.energy, batch.virial, batch.strained)
+        cell.pull_back(programs, enthalpy, response, self.cells, self.pressure, frechet=self._frechet)
         self._differentiate_atoms()
-        self.residual.copy_(vectors.longest(self.gradient if self.settings.follows_ase else self._imbalance))
+        self.residual.copy_(vectors.longest(self.gradient if self._tests_filter_forces else self._imbalance))
 
     def _differentiate_atoms(self) -> None:
         """Set the atoms' rows of the gradient and of the imbalance.
@@ -124,31 +114,18 @@ class Problem:
         A constraint in Cartesian axes acts on the forces as they are. One along the cell's vectors acts only
         in the first cell, where those vectors stand still.
         """
+        projector = self.projector
         gradient = self.vectors.atoms(self.gradient)
         uphill = torch.neg(self.batch.forces, out=self.vectors.atoms(self._imbalance))
-        if not self.constrained:
+        if not projector.is_needed:
             self._carry(gradient, uphill, back=True)
             return
-        projected = torch.where(self.in_cell, uphill, self._project_forces(uphill))
-        gradient.copy_(self._project_forces(self._carry(gradient, projected, back=True)))
-        torch.where(self.in_cell, gradient, projected, out=uphill)
+        projected = torch.where(projector.in_cell, uphill, projector.of_forces(uphill))
+        gradient.copy_(projector.of_forces(self._carry(gradient, projected, back=True)))
+        torch.where(projector.in_cell, gradient, projected, out=uphill)
 
     def move(self, step: Tensor, moving: Tensor) -> None:
         vectors = self.vectors
-        if self.constrained:
-            atoms = self._project(vectors.atoms(step))
-            drift = self._total(_product(self.shares, atoms))
-            step = vectors.join(atoms - _product(self.shifts, drift), vectors.cells(step))
+        if self.projector.is_needed:
+            step = vectors.join(self.projector.of_moves(vectors.atoms(step)), vectors.cells(step))
         vectors.add(self.point, step, moving)
-
-    def _project(self, v: Tensor) -> Tensor:
-        terms = torch.where((self.batch.slot > 0)[:, None], _product(self.basis.mT, v), 0.0)
-        return _product(self.basis, torch.zeros_like(v).index_add_(0, self.orbit, terms)[self.orbit])
-
-    def _total(self, v: Tensor) -> Tensor:
-        """Each atom gets its structure's sum."""
-        return self.vectors.numbers(3).index_add_(0, self.batch.slot, v)[self.batch.slot]
-
-    def _project_forces(self, v: Tensor) -> Tensor:
-        """The transpose of `move`, which holds the centre of mass by shifting the free atoms."""
-        return self._project(v - _product(self.shares.mT, self._total(_product(self.shifts, v))))

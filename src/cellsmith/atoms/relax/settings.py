@@ -1,63 +1,81 @@
 """The options of a relaxation, checked once."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
-from numbers import Integral, Real
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from cellsmith.atoms import defaults
+from cellsmith.atoms.space.strains import EVERY_STRAIN, CellRules
 from cellsmith.core.errors import InputError
+from cellsmith.core.options import as_choice, as_flag, as_number, as_positive, as_whole_number
 
+MOST_STEPS = 10**9
+
+
+class Conventions(NamedTuple):
+    """Where the problem that ASE poses differs from ours. To follow ASE step by step, one needs ASE's."""
+
+    cell_may_rotate: bool  # or else the strain is symmetric
+    projects_centre: bool  # FixCom projects a move; or else it translates it, which stretches no spring
+    tests_filter_forces: bool  # for convergence; or else the true forces and stress
+
+
+ASE_CONVENTIONS = Conventions(cell_may_rotate=True, projects_centre=True, tests_filter_forces=True)
+OWN_CONVENTIONS = Conventions(cell_may_rotate=False, projects_centre=False, tests_filter_forces=False)
+CONVENTIONS = {
+    "precon": OWN_CONVENTIONS,
+    "lbfgs": ASE_CONVENTIONS,
+    "fire": ASE_CONVENTIONS,
+    "fire-vv": OWN_CONVENTIONS,
+}
 CHOICES = {
-    "optimizer": ("precon", "lbfgs", "fire", "fire-vv"),
+    "optimizer": tuple(CONVENTIONS),
     "cell": ("auto", "free", "fixed"),
     "cell_filter": ("frechet", "unit"),
 }
-MOST_STEPS = 10**9
-EVERY_STRAIN = (1, 1, 1, 1, 1, 1)
 
 
-@dataclass(frozen=True)
+def _checked_mask(given: Sequence[int]) -> tuple[int, ...]:
+    mask = np.array(given, object)
+    if mask.shape != (6,) or not all(np.isscalar(flag) and flag in (0, 1) for flag in mask):
+        raise InputError("the strain mask must be six times 0 or 1, for xx yy zz yz xz xy")
+    return tuple(map(int, mask))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    optimizer: str = "precon"
-    fmax: float = 0.05  # eV/A
-    steps: int = 500
-    pressure_gpa: float = 0.0
-    cell: str = "auto"
-    cell_filter: str = "frechet"
+    optimizer: str = defaults.OPTIMIZER
+    fmax: float = defaults.FMAX
+    steps: int = defaults.STEPS
+    pressure_gpa: float = defaults.PRESSURE_GPA
+    cell: str = defaults.CELL
+    cell_filter: str = defaults.CELL_FILTER
     keep_symmetry: bool = False
     strain_mask: Sequence[int] | None = None  # xx yy zz yz xz xy
     hydrostatic_strain: bool = False
     constant_volume: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            object.__setattr__(self, name, choice := str(getattr(self, name)).strip().lower())
-            if choice not in choices:
-                raise InputError(f"unknown {name} {choice!r}; choose from {', '.join(choices)}")
-        if not (isinstance(self.fmax, Real) and 0 < self.fmax < math.inf):
-            raise InputError(f"fmax must be a positive number, not {self.fmax!r}")
-        if not (isinstance(self.steps, Integral) and 0 <= self.steps <= MOST_STEPS):
-            raise InputError(f"steps must be a whole number from 0 to {MOST_STEPS:,}, not {self.steps!r}")
-        if not (isinstance(self.pressure_gpa, Real) and math.isfinite(self.pressure_gpa)):
-            raise InputError(f"the pressure must be a number, not {self.pressure_gpa!r}")
+        plain: dict[str, object] = {
+            name: as_choice(name, getattr(self, name), choices) for name, choices in CHOICES.items()
+        }
+        as_positive("fmax", self.fmax)
+        plain["steps"] = as_whole_number("steps", self.steps, 0, MOST_STEPS)
+        as_number("pressure_gpa", self.pressure_gpa)
         for name in ("keep_symmetry", "hydrostatic_strain", "constant_volume"):
-            if not isinstance(flag := getattr(self, name), Integral | np.bool_) or flag not in (0, 1):
-                raise InputError(f"{name} must be True or False, not {flag!r}")
+            plain[name] = as_flag(name, getattr(self, name))
         if self.strain_mask is not None:
-            mask = np.array(self.strain_mask, object)
-            if mask.shape != (6,) or not all(np.isscalar(flag) and flag in (0, 1) for flag in mask):
-                raise InputError("the strain mask must be six times 0 or 1, for xx yy zz yz xz xy")
-            object.__setattr__(self, "strain_mask", tuple(map(int, mask)))
+            plain["strain_mask"] = _checked_mask(self.strain_mask)
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
         self._check_cell_options()
 
     def _check_cell_options(self) -> None:
         if self.cell == "fixed" and self.cell_option:
             raise InputError(f"{self.cell_option} has no effect on a fixed cell")
-        if self.cell == "fixed" and self.cell_filter != "frechet":
+        if self.cell == "fixed" and self.cell_filter != defaults.CELL_FILTER:
             raise InputError("a cell filter has no effect on a fixed cell")
         if not any(self.mask):
             raise InputError("the strain mask leaves the cell no freedom; fix the cell")
@@ -71,10 +89,10 @@ class Settings:
             raise InputError("a pressure has no effect at constant volume")
 
     @property
-    def mask(self) -> Sequence[int]:
-        return self.strain_mask or EVERY_STRAIN
+    def mask(self) -> tuple[int, ...]:
+        return tuple(self.strain_mask or EVERY_STRAIN)
 
-    @cached_property
+    @property
     def cell_option(self) -> str | None:
         """In words, an option that was given and means that the cell moves."""
         given = {
@@ -86,16 +104,22 @@ class Settings:
         return next((words for words, value in given.items() if value), None)
 
     @property
-    def follows_ase(self) -> bool:
-        """Then the cell may rotate, and convergence is tested on the cell filter's forces."""
-        return self.optimizer in ("fire", "lbfgs")
+    def conventions(self) -> Conventions:
+        return CONVENTIONS[self.optimizer]
 
-    def stored(self) -> dict[str, Any]:
+    @property
+    def cell_rules(self) -> CellRules:
+        return CellRules(
+            choice=self.cell,
+            option=self.cell_option,
+            mask=self.mask,
+            hydrostatic=self.hydrostatic_strain,
+            constant_volume=self.constant_volume,
+            under_pressure=self.pressure_gpa != 0,
+            may_rotate=self.conventions.cell_may_rotate,
+        )
+
+    def stored(self) -> dict[str, object]:
         """As results and journals record them."""
-        if self is SINGLE_POINT:
-            return {}
         stored = asdict(self) | {"strain_mask": self.mask}
         return stored | {"cell_moves": True} if self.cell_option else stored
-
-
-SINGLE_POINT = Settings(steps=0, cell="fixed")

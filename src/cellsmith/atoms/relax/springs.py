@@ -23,68 +23,73 @@ from cellsmith.core.kernels.launch import Array, blocks, kernel
 from cellsmith.core.kernels.matrices import IDENTITY, array, load_matrix, load_vector, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
-from cellsmith.potentials.neighbours import Neighbours
+from cellsmith.potentials.batch import Membership
+from cellsmith.potentials.neighbours import EdgeLists, Neighbours
 
 # Tuned for the fewest force calls; docs/performance-relax.md says on what.
-STIFFNESS, SIDEWAYS, ANCHOR = 2.3, 0.16, 0.1  # eV/A^2
+STIFFNESS = 2.3  # eV/A^2, along a bond
+SIDEWAYS = 0.16  # eV/A^2, in any direction
+ANCHOR = 0.1  # eV/A^2, to the rest frame
+USUAL_LENGTH = 2.5  # A, the r0 at which those hold
+DECAY = 3  # of the sideways stiffness with d / r0; along the bond it is twice that
 COVALENT_SHARE = 0.35  # of r0
 REACH = 1.8  # r0; longer bonds get no spring
-BULK, VOLUME_SHARE = 0.005, 0.35  # eV/A^3 against any strain; of the springs' own resistance, against tr(e)
+BULK = 0.005  # eV/A^3, against any strain
+VOLUME_SHARE = 0.35  # of the springs' own resistance, against tr(e)
 BOND = 3.0  # A: a strain counts as the move that it gives the end of such a bond
+
+LEAST_BULK = 1e-3  # eV, which keeps the Hessian definite for a cell without volume
+TINY = 1e-30  # keeps a lane without an atom from dividing by zero
 MOST_ITERATIONS = 200
+SPRING_ITEMS = 5  # D, k / d^2 and s
+
+
+class SpringNetwork(NamedTuple, Generic[Array]):
+    bonds: Array  # [atoms]: how many each has
+    partners: Array  # [bond, atoms]
+    springs: Array  # [bond, SPRING_ITEMS, atoms]
+    diagonal: Array  # [2, atoms]: of the Hessian, for the atom, and its share of that for the cell
 
 
 @kernel
 def _connect(
     k: Trace,
-    bonds: Pointer,
-    partners: Pointer,
-    springs: Pointer,
-    diagonal: Pointer,
-    counts: Pointer,
-    index: Pointer,
-    vectors: Pointer,
+    network: SpringNetwork[Pointer],
+    edges: EdgeLists[Pointer, Value],
     radii: Pointer,
-    slot: Pointer,
-    active: Pointer,
+    members: Membership[Pointer],
     atoms: Value,
-    width: Value,
 ) -> None:
-    """Bond b of an atom has partners[b, atom], and springs[b, :, atom] = D, k / d^2 and s."""
     atom = k.program * k.lanes + k.lane
     inside = atom < atoms
-    count = k.where(active[slot.load(atom, inside)], counts.load(atom, inside), 0)
+    count = k.where(members.active[members.slot.load(atom, inside)], edges.counts.load(atom, inside), 0)
     made = k.variable(0, torch.int32, wide=True)
-    on_atom, on_cell = (k.variable(0, springs.dtype, wide=True) for _ in range(2))
-    for e in k.range(0, k.max(count)):
-        exists = e < count
-        other = index.load(atom * width + e, exists)
-        bond = array(vectors.load((3 * atom + a) * width + e, exists) for a in range(3))
-        d, r0 = k.sqrt(bond @ bond), radii.load(atom, inside) + radii[other]
-        size, decay = (2.5 / r0) ** 4, k.exp(-3 * (d / r0 - 1))
-        along, side = STIFFNESS * size * decay**2, SIDEWAYS * size * decay
+    on_atom = k.variable(0, network.springs.dtype, wide=True)
+    on_cell = k.variable(0, network.springs.dtype, wide=True)
+    for n in k.range(0, k.max(count)):
+        exists = n < count
+        edge = atom * edges.width + n
+        other = edges.partners.load(edge, exists)
+        bond = array(edges.vector(atom, edge, exists))
+        d = k.sqrt(bond @ bond)
+        r0 = radii.load(atom, inside) + radii[other]
+        size = (USUAL_LENGTH / r0) ** 4
+        decay = k.exp(-DECAY * (d / r0 - 1))
+        along = STIFFNESS * size * decay**2
+        side = SIDEWAYS * size * decay
         keep = exists & (d < REACH * r0)
-        partners.store(made * atoms + atom, other, keep)
-        for n, item in enumerate([*bond, along / (d * d), side]):
-            springs.store((5 * made + n) * atoms + atom, item, keep)
+        network.partners.store(made * atoms + atom, other, keep)
+        for place, item in enumerate([*bond, along / (d * d), side]):
+            network.springs.store((SPRING_ITEMS * made + place) * atoms + atom, item, keep)
         made += keep
         on_atom += k.where(keep, along / 3 + side, 0.0)
         on_cell += k.where(keep, (along / 12 + side / 6) * d * d, 0.0)
-    bonds.store(atom, made, inside)
-    diagonal.store(atom, on_atom + ANCHOR, inside)
-    diagonal.store(atom + atoms, on_cell, inside)
+    network.bonds.store(atom, made, inside)
+    network.diagonal.store(atom, on_atom + ANCHOR, inside)
+    network.diagonal.store(atom + atoms, on_cell, inside)
 
 
-class Network(NamedTuple, Generic[Array]):
-    """As `_connect` leaves it."""
-
-    bonds: Array
-    partners: Array
-    springs: Array
-    diagonal: Array
-
-
-class Freedom(NamedTuple, Generic[Array]):
+class Allowed(NamedTuple, Generic[Array]):
     free: Array  # [atoms, 3, 3]: the projector on the directions in which each may move
     strains: Array  # [slots, 9, 9]: the projector on those allowed
     volumes: Array
@@ -103,30 +108,39 @@ class _Hessian:
     """One slot's springs, in a kernel. Its vectors hold the strain itself in the cell's rows."""
 
     def __init__(
-        self, k: Trace, network: Network[Pointer], freedom: Freedom[Pointer], rows: Rows[Pointer, Value]
+        self, k: Trace, network: SpringNetwork[Pointer], allowed: Allowed[Pointer], rows: Rows[Pointer, Value]
     ) -> None:
-        self.k, self.network, self.freedom = k, network, freedom
-        self.start, self.size = rows.starts[k.program], rows.sizes[k.program]
+        self.k = k
+        self.network = network
+        self.allowed = allowed
+        self.start = rows.starts[k.program]
+        self.size = rows.sizes[k.program]
         self.atoms = rows.atoms
         self.dtype = network.springs.dtype
         self.cell = rows.atoms // 3 + k.program  # in matrices
-        self.bulk = (BULK * freedom.volumes[k.program]).to(self.dtype) + 1e-3
+        self.bulk = (BULK * allowed.volumes[k.program]).to(self.dtype) + LEAST_BULK
         total = k.variable(0, self.dtype, wide=True)
         for atom, exists in span(k, self.start, self.size):
             total += network.diagonal.load(atom + self.atoms, exists)
         self.cell_diagonal = k.sum(total) + self.bulk
 
+    def _spring(self, atom: Value, number: Value, real: Value) -> tuple[np.ndarray, Value, Value]:
+        places = [atom + (SPRING_ITEMS * number + n) * self.atoms for n in range(SPRING_ITEMS)]
+        *bond, along, side = [self.network.springs.load(place, real) for place in places]
+        return array(bond), along, side
+
     def multiply(self, out: Pointer, v: Pointer) -> None:
-        k, network = self.k, self.network
+        k = self.k
+        network = self.network
         strain = load_matrix(v, self.cell)
         virial = array(k.variable(0, self.dtype, wide=True) for _ in range(9))
         for atom, exists in span(k, self.start, self.size):
-            own, count = load_vector(v, atom, exists), network.bonds.load(atom, exists)
+            own = load_vector(v, atom, exists)
+            count = network.bonds.load(atom, exists)
             total = [k.variable(ANCHOR * u, self.dtype, wide=True) for u in own]
             for b in k.range(0, k.max(count)):
                 real = b.to(torch.int32) < count
-                spring = array(network.springs.load(atom + (5 * b + n) * self.atoms, real) for n in range(5))
-                bond, along, side = spring[:3], spring[3], spring[4]
+                bond, along, side = self._spring(atom, b, real)
                 partner = network.partners.load(atom + b * self.atoms, real)
                 stretch = load_vector(v, partner, real) - own + strain @ bond
                 pull = scaled(bond, along * (bond @ stretch)) + scaled(stretch, side)
@@ -134,7 +148,7 @@ class _Hessian:
                     total[a] += -pull[a]
                     for c in range(3):
                         virial[3 * a + c] += pull[a] * bond[c]
-            free = array(item.to(self.dtype) for item in load_matrix(self.freedom.free, atom, exists).flat)
+            free = array(item.to(self.dtype) for item in load_matrix(self.allowed.free, atom, exists).flat)
             matrices.store(out, atom, free.reshape(3, 3) @ array(total), exists)
         gas = scaled(IDENTITY, VOLUME_SHARE * self.cell_diagonal * np.trace(strain))
         stress = array(0.5 * k.sum(item) for item in virial) + (scaled(strain, self.bulk) + gas).ravel()
@@ -144,11 +158,11 @@ class _Hessian:
     def store_allowed(self, out: Pointer, strain: np.ndarray) -> None:
         """Put the allowed part of these nine numbers in the cell's rows."""
         for item, exists in span(self.k, 0, 9):
-            row = load_vector(self.freedom.strains, 9 * self.k.program + item, exists, length=9)
+            row = load_vector(self.allowed.strains, 9 * self.k.program + item, exists, length=9)
             out.store(9 * self.cell + item, array(p.to(out.dtype) for p in row) @ strain, exists)
 
     def jacobi(self, item: Value, exists: Value, of_cell: bool) -> Value:
-        return self.cell_diagonal if of_cell else self.network.diagonal.load(item // 3, exists) + 1e-30
+        return self.cell_diagonal if of_cell else self.network.diagonal.load(item // 3, exists) + TINY
 
 
 def _iterate(
@@ -187,15 +201,15 @@ def _solve(
     out: Pointer,
     v: Pointer,
     iterates: Iterates[Pointer],
-    network: Network[Pointer],
-    freedom: Freedom[Pointer],
+    network: SpringNetwork[Pointer],
+    allowed: Allowed[Pointer],
     active: Pointer,
     tolerance: Value,
     rows: Rows[Pointer, Value],
 ) -> None:
     """out = P^-1 v. In both, a cell's rows are its strain times its atoms."""
     with k.when(active[k.program]):
-        hessian = _Hessian(k, network, freedom, rows)
+        hessian = _Hessian(k, network, allowed, rows)
         factors: tuple[float | Value, ...] = (1, hessian.size)
         for (item, exists), factor in zip(items(k, rows), factors, strict=True):
             iterates.r.store(item, v.load(item, exists) * factor, exists)
@@ -218,35 +232,42 @@ def _length(k: Trace, out: Pointer, move: Pointer, rows: Rows[Pointer, Value]) -
 class Springs:
     """What `solve` and `length` return is overwritten by their next call."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, vectors = problem, problem.vectors
-        self._solution = vectors.zeros()
-        self._lengths = vectors.numbers()
-        self._iterates = Iterates(*problem.batch.device.zeros(4, *self._solution.shape))
+    def __init__(self, problem: Problem, neighbours: Neighbours) -> None:
+        self._problem = problem
+        self._batch = problem.batch
+        self._vectors = problem.vectors
+        self._solution = problem.vectors.zeros()
+        self._lengths = problem.vectors.scalars()
+        self._iterates = Iterates(*problem.batch.device.zeros(len(Iterates._fields), *self._solution.shape))
+        self._allowed = Allowed(problem.projector.free, problem.cells.strains, problem.cells.volume)
+        self.bind(neighbours)
 
     def bind(self, neighbours: Neighbours) -> None:
-        self.neighbours = neighbours
-        zeros, atoms = self.problem.batch.device.zeros, self.problem.batch.atoms
-        self.network = Network(
+        self._neighbours = neighbours
+        zeros = self._batch.device.zeros
+        atoms = self._batch.atoms
+        self._network = SpringNetwork(
             bonds=zeros(atoms, dtype=torch.int32),
             partners=zeros(neighbours.width, atoms, dtype=torch.int32),
-            springs=zeros(neighbours.width, 5, atoms),
+            springs=zeros(neighbours.width, SPRING_ITEMS, atoms),
             diagonal=zeros(2, atoms),
         )
 
     def update(self) -> None:
-        problem, b, n = self.problem, self.problem.batch, self.neighbours
-        radii = (1 - COVALENT_SHARE) / 2 * n.nearest + COVALENT_SHARE * problem.radii
-        lists = (n.counts, n.index, n.vectors, radii.to(b.device.dtype))
-        _connect(blocks(b.atoms, b.device.lanes), *self.network, *lists, b.slot, b.active, b.atoms, n.width)
-        self._freedom = Freedom(problem.free, problem.strains, problem.volume)
+        batch = self._batch
+        radii = (1 - COVALENT_SHARE) / 2 * self._neighbours.nearest + COVALENT_SHARE * self._problem.radii
+        programs = blocks(batch.atoms, batch.device.lanes)
+        edges = self._neighbours.edges
+        _connect(programs, self._network, edges, radii.to(batch.device.dtype), batch.members, batch.atoms)
 
     def solve(self, v: Tensor, tolerance: float) -> Tensor:
-        system = (self._iterates, self.network, self._freedom)
-        self.problem.vectors.launch(_solve, self._solution, v, *system, self.problem.batch.active, tolerance)
+        active = self._batch.active
+        self._vectors.launch(
+            _solve, self._solution, v, self._iterates, self._network, self._allowed, active, tolerance
+        )
         return self._solution
 
     def length(self, move: Tensor) -> Tensor:
         """The longest move of an atom, or of the end of a bond under the strain."""
-        self.problem.vectors.launch(_length, self._lengths, move)
+        self._vectors.launch(_length, self._lengths, move)
         return self._lengths

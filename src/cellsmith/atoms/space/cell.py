@@ -5,7 +5,7 @@
 The exponential and its derivative are series with scaling and squaring. A lane is a slot.
 """
 
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -15,29 +15,33 @@ from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.matrices import IDENTITY, array, load_matrix, load_vector, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 
-HALVINGS, TERMS = 4, 12  # exact to rounding for |A| up to 5; a cell has failed long before
+# The series is exact to rounding for |A| up to 5. A cell has failed long before.
+HALVINGS = 4
+TERMS = 12
+
+
+def _variables(k: Trace, matrix: np.ndarray) -> np.ndarray:
+    return array(k.variable(item, torch.float64, wide=True) for item in matrix.flat).reshape(3, 3)
+
+
+def _assign(variables: np.ndarray, matrix: np.ndarray) -> None:
+    for variable, item in zip(variables.flat, matrix.flat, strict=True):
+        variable.set(item)
 
 
 def _exponential(k: Trace, a: np.ndarray, direction: np.ndarray | None = None) -> np.ndarray:
-    """exp(a), or its derivative along `direction`."""
-    value, slope = (
-        array(k.variable(x, torch.float64, wide=True) for x in m.flat).reshape(3, 3)
-        for m in (IDENTITY, 0 * IDENTITY)
-    )
-
-    def update(new_value: np.ndarray, new_slope: Any) -> None:
-        news = [(value, new_value)] if direction is None else [(value, new_value), (slope, new_slope())]
-        for variables, new in news:
-            for variable, item in zip(variables.flat, new.flat, strict=True):
-                variable.set(item)
-
+    """exp(a), or its derivative along `direction`. The slope is updated first, from the old value."""
+    value = _variables(k, IDENTITY)
+    slope = _variables(k, 0 * IDENTITY)
     for n in k.range(0, TERMS):
         factor = 0.5**HALVINGS / (TERMS - n).to(torch.float64)
-        update(
-            IDENTITY + scaled(a @ value, factor), lambda f=factor: scaled(direction @ value + a @ slope, f)
-        )
+        if direction is not None:
+            _assign(slope, scaled(direction @ value + a @ slope, factor))
+        _assign(value, IDENTITY + scaled(a @ value, factor))
     for _ in k.range(0, HALVINGS):
-        update(value @ value, lambda: value @ slope + slope @ value)
+        if direction is not None:
+            _assign(slope, value @ slope + slope @ value)
+        _assign(value, value @ value)
     return value if direction is None else slope
 
 
@@ -53,7 +57,7 @@ class Cells(NamedTuple, Generic[Array, Count]):
     slots: Count
 
 
-class Shape(NamedTuple, Generic[Array]):
+class Frame(NamedTuple, Generic[Array]):
     cell: Array
     lattice: Array
 
@@ -96,8 +100,8 @@ def store_allowed(k: Trace, cells: Cells[Pointer, Value], out: Pointer, strain: 
 def deform(
     k: Trace,
     cells: Cells[Pointer, Value],
-    now: Shape[Pointer],
-    first: Shape[Pointer],
+    now: Frame[Pointer],
+    first: Frame[Pointer],
     first_volumes: Pointer,
     *,
     frechet: bool,

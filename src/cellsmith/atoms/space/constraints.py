@@ -1,30 +1,34 @@
 """Constraints as projectors, made on the host.
 
-Atoms: a displacement v becomes B_i mean_j(B_j^T v_j), over the atoms j in the orbit of i. Without symmetry an
+A displacement v becomes B_i mean_j(B_j^T v_j), over the atoms j in the orbit of i. Without symmetry an
 atom is its own orbit and B projects on its free directions. With it, B_i is the rotation from the orbit's
 first atom to i, times the projector on the directions in which that atom may move.
-Cell: a 9 x 9 projector on the strain, in the filter's coordinates.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from ase import Atoms
 
-from cellsmith.atoms.relax.settings import Settings
 from cellsmith.core.errors import InputError
 
-VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])
-TRANSPOSE = np.eye(9)[np.arange(9).reshape(3, 3).T.ravel()]
+if TYPE_CHECKING:
+    from ase.constraints import FixSymmetry
+
+NULL_EIGENVALUE = 1e-6  # of a sum of projectors, below which it is rounding
+PROJECTOR_DIGITS = 14  # so that what is forbidden is exactly zero
+LARGEST_DISTORTION = 1e-6  # of a symmetry's rotation, from an orthogonal one
+LARGEST_MISMATCH = 1e-4  # A, between an atom's image under a symmetry and the atom that it maps to
+SINGULAR_SHARE = 1e-10  # of the largest mass that may move: less means that none moves in that direction
 
 
 @dataclass
 class Constraints:
     free: np.ndarray  # [atoms, 3, 3]: the projector on the directions in which an atom may move
     basis: np.ndarray  # [atoms, 3, 3]: B over the root of the orbit's size
-    orbit: np.ndarray  # [atoms]: its first atom
+    to_orbit: np.ndarray  # [atoms]: its orbit's first atom, counted from itself
     shifts: np.ndarray  # [atoms, 3, 3]: FixCom takes shifts sum(shares v) from a displacement v
     shares: np.ndarray  # [atoms, 3, 3]: zero without FixCom
     in_cell: np.ndarray  # [atoms, 1]: the free directions are cell vectors, and so turn with a moving cell
@@ -35,14 +39,24 @@ class Constraints:
 @lru_cache(maxsize=256)
 def unconstrained(count: int) -> Constraints:
     free = np.broadcast_to(np.eye(3), (count, 3, 3))
-    none = np.broadcast_to(0.0, free.shape)
-    return Constraints(free, free, np.arange(count), none, none, np.zeros((count, 1), bool), None, False)
+    zeros = np.broadcast_to(0.0, free.shape)
+    return Constraints(
+        free=free,
+        basis=free,
+        to_orbit=np.zeros(count, np.int64),
+        shifts=zeros,
+        shares=zeros,
+        in_cell=np.zeros((count, 1), bool),
+        rotations=None,
+        holds_atoms=False,
+    )
 
 
-def _null_projector(penalty: np.ndarray) -> np.ndarray:
+def null_projector(penalty: np.ndarray) -> np.ndarray:
     """The projector on the null space of a sum of projectors: on what none of them forbids."""
     values, vectors = np.linalg.eigh(penalty)
-    return ((vectors * (values < 1e-6)[..., None, :]) @ vectors.mT).round(14)
+    null = values < NULL_EIGENVALUE
+    return ((vectors * null[..., None, :]) @ vectors.mT).round(PROJECTOR_DIGITS)
 
 
 def symmetrized(atoms: Atoms) -> Atoms:
@@ -62,23 +76,32 @@ def symmetrized(atoms: Atoms) -> Atoms:
     return copy
 
 
-def _orbits(atoms: Atoms, symmetry: Any, free: np.ndarray) -> tuple[np.ndarray, ...]:
-    cell, images = atoms.cell.array, np.array(symmetry.symm_map)
-    rotations = cell.T @ symmetry.rotations @ np.linalg.inv(cell.T)
+def _has_symmetry(atoms: Atoms, symmetry: "FixSymmetry", rotations: np.ndarray) -> bool:
+    images = np.array(symmetry.symm_map)
+    if images.shape[1] != len(atoms):
+        return False
+    if np.abs(rotations @ rotations.mT - np.eye(3)).max() > LARGEST_DISTORTION:
+        return False
     fractions = atoms.get_scaled_positions(wrap=False)
-    if images.shape[1] == len(atoms):
-        shifts = fractions @ symmetry.rotations.mT - fractions[images]
-        miss = shifts - shifts[:, :1]  # spglib's own translations are good only to its tolerance
-        distorted = np.abs(rotations @ rotations.mT - np.eye(3)).max() > 1e-6
-    if images.shape[1] != len(atoms) or distorted or np.abs((miss - miss.round()) @ cell).max() > 1e-4:
+    shifts = fractions @ symmetry.rotations.mT - fractions[images]
+    mismatch = shifts - shifts[:, :1]  # spglib's own translations are good only to its tolerance
+    return np.abs((mismatch - mismatch.round()) @ atoms.cell.array).max() <= LARGEST_MISMATCH
+
+
+def _with_symmetry(constraints: Constraints, atoms: Atoms, symmetry: "FixSymmetry") -> Constraints:
+    cell = atoms.cell.array
+    rotations = cell.T @ symmetry.rotations @ np.linalg.inv(cell.T)
+    if not _has_symmetry(atoms, symmetry, rotations):
         raise InputError("it does not have the symmetry of its FixSymmetry; make the constraint again")
-    orbit, own = images.min(axis=0), np.arange(len(atoms))
+    images = np.array(symmetry.symm_map)
+    orbit = images.min(axis=0)  # its first atom
+    own = np.arange(len(atoms))
     carry = rotations[(images[:, orbit] == own).argmax(axis=0)]
     stays = images == own
     penalty = np.eye(3) - np.einsum("gi,gab->iab", stays / stays.sum(axis=0), rotations)
-    np.add.at(penalty, orbit, carry.mT @ (np.eye(3) - free) @ carry)
-    basis = carry @ _null_projector(penalty)[orbit] / np.sqrt(np.bincount(orbit)[orbit])[:, None, None]
-    return basis, orbit, rotations
+    np.add.at(penalty, orbit, carry.mT @ (np.eye(3) - constraints.free) @ carry)
+    basis = carry @ null_projector(penalty)[orbit] / np.sqrt(np.bincount(orbit)[orbit])[:, None, None]
+    return replace(constraints, basis=basis, to_orbit=orbit - own, rotations=rotations)
 
 
 def _along(vectors: np.ndarray) -> np.ndarray:
@@ -105,7 +128,8 @@ def _forbidden_moves(constraint: Any, atoms: Atoms) -> np.ndarray | None:
     return along if kind is constraints.FixedPlane else np.eye(3) - along
 
 
-def read_constraints(atoms: Atoms, settings: Settings) -> Constraints:
+def read_constraints(atoms: Atoms, projects_centre: bool) -> Constraints:
+    """Under FixCom, a move is projected as in ASE, or else translated, which stretches no spring."""
     from ase.constraints import FixCom, FixScaled, FixSymmetry
 
     count = len(atoms)
@@ -114,7 +138,8 @@ def read_constraints(atoms: Atoms, settings: Settings) -> Constraints:
     symmetry = None
     for constraint in atoms.constraints:
         name = type(constraint).__name__
-        if (forbidden := _forbidden_moves(constraint, atoms)) is not None:
+        forbidden = _forbidden_moves(constraint, atoms)
+        if forbidden is not None:
             if ((constraint.index < -count) | (constraint.index >= count)).any():
                 raise InputError(f"its {name} names an atom that it does not have")
             penalty[constraint.index] += forbidden
@@ -129,44 +154,18 @@ def read_constraints(atoms: Atoms, settings: Settings) -> Constraints:
             )
     held = penalty.any(axis=(1, 2))
     free = np.tile(np.eye(3), (count, 1, 1))
-    free[held] = _null_projector(penalty[held])
-    shifts = (
-        masses * free if settings.follows_ase else free
-    )  # ASE projects; a translation stretches no spring
-    shares = np.linalg.pinv((masses * shifts).sum(axis=0), rtol=1e-10) @ (masses * free)
-    in_cell = np.full((count, 1), any(type(constraint) is FixScaled for constraint in atoms.constraints))
-    basis, orbit, rotations = _orbits(atoms, symmetry, free) if symmetry else (free, np.arange(count), None)
-    return Constraints(free, basis, orbit, shifts, shares, in_cell, rotations, bool(held.any()))
-
-
-def _forbidden_strains(settings: Settings, periodic: np.ndarray) -> np.ndarray:
-    """A sum of projectors. `periodic` is the projector on the directions along which the cell may change."""
-    mask = np.array(settings.mask)[VOIGT]
-    penalty = np.diag(1.0 - mask.ravel()) + np.eye(9) - np.kron(periodic, periodic)
-    if not settings.follows_ase:
-        penalty += (np.eye(9) - TRANSPOSE) / 2
-    if settings.hydrostatic_strain:  # equal strain along the directions that are left free
-        equal = _null_projector(2 * np.eye(3) - mask * np.eye(3) - periodic).ravel()
-        penalty += np.eye(9) - np.outer(equal, equal) / max(equal @ equal, 1)
-    if settings.constant_volume:
-        penalty += np.outer(np.eye(3), np.eye(3)) / 3
-    return penalty
-
-
-@lru_cache(maxsize=64)
-def _bulk_projector(settings: Settings) -> np.ndarray:
-    return _null_projector(_forbidden_strains(settings, np.eye(3)))
-
-
-def strain_projector(
-    settings: Settings, rotations: np.ndarray | None, directions: np.ndarray | None = None
-) -> np.ndarray:
-    """`directions` are orthonormal rows: the periodic directions of a sheet or wire."""
-    if rotations is None and directions is None:
-        return _bulk_projector(settings)
-    penalty = _forbidden_strains(settings, np.eye(3) if directions is None else directions.T @ directions)
-    if directions is not None and not _null_projector(penalty).any():
-        raise InputError(f"{settings.cell_option} leaves no strain along its periodic directions")
-    if rotations is not None:
-        penalty += np.eye(9) - np.einsum("gac,gbd->abcd", rotations, rotations).reshape(9, 9) / len(rotations)
-    return _null_projector(penalty)
+    free[held] = null_projector(penalty[held])
+    shifts = masses * free if projects_centre else free
+    shares = np.linalg.pinv((masses * shifts).sum(axis=0), rtol=SINGULAR_SHARE) @ (masses * free)
+    is_scaled = any(type(constraint) is FixScaled for constraint in atoms.constraints)
+    constraints = Constraints(
+        free=free,
+        basis=free,
+        to_orbit=np.zeros(count, np.int64),
+        shifts=shifts,
+        shares=shares,
+        in_cell=np.full((count, 1), is_scaled),
+        rotations=None,
+        holds_atoms=bool(held.any()),
+    )
+    return _with_symmetry(constraints, atoms, symmetry) if symmetry else constraints

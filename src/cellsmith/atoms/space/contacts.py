@@ -85,13 +85,15 @@ def _decoded(codes: np.ndarray) -> np.ndarray:
 
 def connect(contacts: Contacts, atoms: int, lattice: np.ndarray) -> Connection:
     """Merge the atoms into trees, many at a time. An edge within one tree closes a loop, maybe a period."""
-    first, second, image = contacts[:3]
+    first, second, image, _ = contacts
     pieces = atoms
     loops = [np.zeros(1, np.int64)]
     while True:
         closed = first == second
         loops.append(np.unique(image[closed]))
-        first, second, image = first[~closed], second[~closed], image[~closed]
+        first = first[~closed]
+        second = second[~closed]
+        image = image[~closed]
         if not len(first):
             break
         # The higher root of an edge hangs from the lower one, by any one of its edges.
@@ -108,7 +110,8 @@ def connect(contacts: Contacts, atoms: int, lattice: np.ndarray) -> Connection:
             offset += offset[root]
             root = root[root]
         image = image + offset[first] - offset[second]
-        first, second = root[first], root[second]
+        first = root[first]
+        second = root[second]
     periods = _decoded(np.concatenate(loops))
     axes = np.linalg.svd(periods @ lattice, full_matrices=False)[2]
     return Connection(axes[: np.linalg.matrix_rank(periods)], pieces)

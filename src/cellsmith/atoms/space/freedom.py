@@ -8,8 +8,8 @@ import numpy as np
 from ase import Atoms
 
 from cellsmith.atoms.files.fields import VERSION_KEY
-from cellsmith.atoms.relax.settings import Settings
-from cellsmith.atoms.space.constraints import Constraints, strain_projector
+from cellsmith.atoms.space.constraints import Constraints
+from cellsmith.atoms.space.strains import CellRules, strain_projector
 from cellsmith.atoms.space.vacuum import Kind, shape_of
 from cellsmith.core.errors import InputError
 
@@ -17,6 +17,7 @@ from cellsmith.core.errors import InputError
 # same. A slab that is cut from a relaxed crystal inherits the key, but not the volume.
 VOLUME_KEYS = {Kind.BULK: "cellsmith_bulk_volume", Kind.VACUUM: "cellsmith_box_volume"}
 _KEYS = frozenset(VOLUME_KEYS.values())
+VOLUME_TOLERANCE = 1e-4  # relative; a file's rounding is less
 
 
 class Freedom(NamedTuple):
@@ -38,16 +39,15 @@ def _earlier_kind(atoms: Atoms) -> Kind | None:
         return None
     for kind, key in VOLUME_KEYS.items():
         volume = atoms.info.get(key)
-        if isinstance(volume, Real) and math.isclose(volume, atoms.cell.volume, rel_tol=1e-4):
+        if isinstance(volume, Real) and math.isclose(volume, atoms.cell.volume, rel_tol=VOLUME_TOLERANCE):
             return kind
     return None
 
 
 def _was_freed_by_version_1(atoms: Atoms) -> bool:
     """Those results hold no volume, so this counts only where the geometry leaves room for doubt."""
-    return np.array_equal(atoms.info.get(VERSION_KEY), 1) and np.array_equal(
-        atoms.info.get("cell_relaxed"), True
-    )
+    is_version_1 = np.array_equal(atoms.info.get(VERSION_KEY), 1)
+    return is_version_1 and np.array_equal(atoms.info.get("cell_relaxed"), True)
 
 
 def _automatic_kind(atoms: Atoms, lattice: np.ndarray, surely_bulk: bool) -> Kind:
@@ -62,15 +62,11 @@ def _automatic_kind(atoms: Atoms, lattice: np.ndarray, surely_bulk: bool) -> Kin
 
 
 def _periodic_directions(
-    atoms: Atoms, lattice: np.ndarray, surely_bulk: bool, settings: Settings
+    atoms: Atoms, lattice: np.ndarray, surely_bulk: bool, rules: CellRules
 ) -> np.ndarray:
     """Orthonormal rows, for a cell that was told to move. A gap that may be no vacuum is taken for none."""
-    if (
-        settings.cell == "auto"
-        and atoms.pbc.any()
-        and not surely_bulk
-        and _earlier_kind(atoms) is not Kind.BULK
-    ):
+    known_bulk = surely_bulk or _earlier_kind(atoms) is Kind.BULK
+    if rules.choice == "auto" and atoms.pbc.any() and not known_bulk:
         shape = shape_of(atoms, lattice, _was_freed_by_version_1(atoms))
         if shape.kind is Kind.VACUUM or _earlier_kind(atoms) is Kind.VACUUM:
             return shape.directions
@@ -79,28 +75,28 @@ def _periodic_directions(
 
 
 def cell_freedom(
-    atoms: Atoms, lattice: np.ndarray, constraints: Constraints | None, surely_bulk: bool, settings: Settings
+    atoms: Atoms, lattice: np.ndarray, constraints: Constraints | None, surely_bulk: bool, rules: CellRules
 ) -> Freedom:
-    """Raise InputError where the settings cannot be honoured, or do not say enough."""
-    if settings.cell == "fixed":
+    """Raise InputError where the rules cannot be honoured, or do not say enough."""
+    if rules.choice == "fixed":
         return FIXED
     rotations = constraints.rotations if constraints else None
-    option = settings.cell_option
-    if settings.cell == "auto" and not option:
-        if (constraints and constraints.holds_atoms) or not (surely_bulk or atoms.pbc.all()):
+    option = rules.option
+    if rules.choice == "auto" and not option:
+        holds_atoms = constraints is not None and constraints.holds_atoms
+        if holds_atoms or not (surely_bulk or atoms.pbc.all()):
             return FIXED
         kind = _automatic_kind(atoms, lattice, surely_bulk)
-        return Freedom(strain_projector(settings, rotations) if kind is Kind.BULK else None, kind)
-    directions = _periodic_directions(atoms, lattice, surely_bulk, settings)
+        return Freedom(strain_projector(rules, rotations) if kind is Kind.BULK else None, kind)
+    directions = _periodic_directions(atoms, lattice, surely_bulk, rules)
     if len(directions) == 3:
-        return Freedom(strain_projector(settings, rotations), Kind.BULK)
+        return Freedom(strain_projector(rules, rotations), Kind.BULK)
     if len(directions) == 0 and not option:
         return FIXED
     if len(directions) == 0:
         advice = "; give --cell free to move its box all the same" if atoms.pbc.any() else ""
         raise InputError(f"it is periodic in no direction, so {option} has nothing to act on{advice}")
-    if settings.pressure_gpa and atoms.cell.rank < 3:
+    if rules.under_pressure and atoms.cell.rank < 3:
         raise InputError("a pressure needs three cell vectors, for the volume")
-    return Freedom(
-        strain_projector(settings, rotations, directions), Kind.VACUUM if atoms.pbc.all() else None
-    )
+    kind_of_box = Kind.VACUUM if atoms.pbc.all() else None
+    return Freedom(strain_projector(rules, rotations, directions), kind_of_box)

@@ -39,11 +39,14 @@ NOBLE_GASES = _elements("He Ne Ar Kr Xe Rn")
 LAYER_FACES = _elements("S Se Te Cl Br I")
 
 # For `surely_bulk`: an atom covers this far along a plane's normal. Atoms whose covers meet are near enough.
-COVER = np.minimum(covalent_radii + 0.7, LONGEST_TOUCH / 2)
+COVER_MARGIN = 0.7
+COVER = np.minimum(covalent_radii + COVER_MARGIN, LONGEST_TOUCH / 2)
 PLANES = np.indices((3, 3, 3)).reshape(3, -1).T[14:] - 1  # the 13 whose indices are 0, 1 or -1
 SLICES = 32  # of a plane spacing, a bit each
 LEAST_PACKING = 0.09  # the share of the volume in covalent spheres; silicon has 0.29
 FULL_PACKING = 0.45  # more than one layer of atoms has, with NARROW_VACUUM above it
+TIE_BREAK = 0.999  # in reducing a basis, so that a tie does not go back and forth
+RIGHT_ANGLE = 1e-3  # the largest cosine of one
 
 
 class Kind(StrEnum):
@@ -65,7 +68,7 @@ def _reduced(bases: np.ndarray) -> np.ndarray:
         changed = False
         for by in range(3):
             shares = (bases * bases[by]).sum(axis=1)
-            multiples = np.rint(0.999 * shares / shares[by])  # a tie must not go back and forth
+            multiples = np.rint(TIE_BREAK * shares / shares[by])
             multiples[by] = 0
             bases -= multiples[:, None] * bases[by]
             changed |= bool(multiples.any())
@@ -101,7 +104,7 @@ def surely_bulk(
     return candidates & (covered == (1 << SLICES) - 1).all(axis=0)
 
 
-class _Graph:
+class _ContactGraph:
     """One structure's contacts, up to any length."""
 
     def __init__(self, atoms: Atoms, lattice: np.ndarray, cutoff: float) -> None:
@@ -148,7 +151,7 @@ class _Graph:
 def _is_rectangular(lattice: np.ndarray) -> bool:
     vectors = _reduced(lattice[:, :, None])[:, :, 0]
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    return np.allclose(vectors @ vectors.T, np.eye(3), atol=1e-3)
+    return np.allclose(vectors @ vectors.T, np.eye(3), atol=RIGHT_ANGLE)
 
 
 def _has_wide_gap(atoms: Atoms, lattice: np.ndarray) -> bool:
@@ -159,11 +162,11 @@ def _has_wide_gap(atoms: Atoms, lattice: np.ndarray) -> bool:
     return bool(gaps.max() >= WIDE_VACUUM)
 
 
-def _kind_across_a_gap(near: _Graph, dimensions: int, was_bulk: bool) -> Kind:
+def _kind_across_a_gap(near: _ContactGraph, dimensions: int, was_bulk: bool) -> Kind:
     """For a structure that has NARROW_VACUUM or more."""
     atoms = near.atoms
     is_box = _is_rectangular(near.lattice)
-    far = None if _has_wide_gap(atoms, near.lattice) else _Graph(atoms, near.lattice, WIDE_VACUUM)
+    far = None if _has_wide_gap(atoms, near.lattice) else _ContactGraph(atoms, near.lattice, WIDE_VACUUM)
     if not len(near.contacts.length):  # atoms on their own, or a crystal that is far too large
         in_vacuum = far is None or not len(far.contacts.length)
         return Kind.VACUUM if len(atoms) == 1 and is_box and in_vacuum else Kind.AMBIGUOUS
@@ -180,14 +183,14 @@ def shape_of(atoms: Atoms, lattice: np.ndarray, was_bulk: bool = False) -> Shape
     """`lattice` is from `search_lattice`. What `was_bulk` stays so unless its vacuum is wide."""
     periodic = int(atoms.pbc.sum())
     try:
-        near = _Graph(atoms, lattice, NARROW_VACUUM)
+        near = _ContactGraph(atoms, lattice, NARROW_VACUUM)
         in_contact = near.directions(near.contact_length())
         if len(in_contact) == periodic:
             return Shape(Kind.BULK, in_contact)
         directions = near.directions(NARROW_VACUUM)
         if len(directions) < periodic:
             return Shape(_kind_across_a_gap(near, len(directions), was_bulk), directions)
-    except TooDense:  # it will fail as collapsed, or swell
+    except TooDense:  # it will fail as collapsed, or expand
         return Shape(Kind.BULK, np.eye(3))
     built = not was_bulk and near.is_built() and near.is_one_body(len(in_contact))
     return Shape(Kind.AMBIGUOUS if built else Kind.BULK, in_contact)

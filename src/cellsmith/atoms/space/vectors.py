@@ -1,41 +1,45 @@
-"""The space that optimizers work in. A vector is [rows, 3] in float64, and each row belongs to one slot.
+"""The space that optimizers work in. A vector is [rows, 3] in float64, and each row belongs to one group.
 
-The atoms' rows come first, then three rows for each slot's cell. Sums over a slot run in a fixed order.
+The atoms' rows come first, then three rows for each slot's cell. A group's scalars are kept at its leader's
+slot, so an optimizer moves a whole band as it moves one crystal. Sums over a group run in a fixed order.
 """
 
-from collections.abc import Iterator
-from typing import Any, Generic, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cellsmith.atoms.driver.groups import CELL_ROWS
+from cellsmith.atoms.driver.method import Context
 from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
-from cellsmith.potentials.batch import Batch
 
-GPU_LANES = 128  # of a kernel that gives a slot one program
+GPU_LANES = 128  # of a kernel that gives a group one program
 
 
 class Rows(NamedTuple, Generic[Array, Count]):
-    """Where each slot's rows lie, as kernels get it."""
+    """Where each group's rows lie, as kernels get it. A slot that leads no group has none."""
 
     starts: Array
-    sizes: Array
+    sizes: Array  # in atoms
+    members: Array
     atoms: Count  # the cells' rows start here
 
 
 def items(k: Trace, rows: Rows[Pointer, Value], per_row: int = 3) -> Iterator[tuple[Value, Value]]:
-    """In a kernel with a program for each slot, walk that slot's numbers, or with `per_row=1` its rows.
+    """In a kernel with a program for each slot, walk its group's numbers, or with `per_row=1` its rows.
 
-    It yields twice: for the atoms, and then for the cell.
+    It yields twice: for the atoms, and then for the cells.
     """
     yield from span(k, per_row * rows.starts[k.program], per_row * rows.sizes[k.program])
-    yield from span(k, per_row * (rows.atoms + 3 * k.program), 3 * per_row)
+    first_cell_row = rows.atoms + CELL_ROWS * k.program
+    yield from span(k, per_row * first_cell_row, per_row * CELL_ROWS * rows.members[k.program])
 
 
 def dot(k: Trace, a: Pointer, b: Pointer, rows: Rows[Pointer, Value], offset: Value | int = 0) -> Value:
-    """In such a kernel, the slot's part of a[offset:] . b."""
+    """In such a kernel, the group's part of a[offset:] . b."""
     total = k.variable(0, a.dtype, wide=True)
     for item, exists in items(k, rows):
         total += a.load(item + offset, exists) * b.load(item, exists)
@@ -43,11 +47,13 @@ def dot(k: Trace, a: Pointer, b: Pointer, rows: Rows[Pointer, Value], offset: Va
 
 
 def longest(k: Trace, v: Pointer, rows: Rows[Pointer, Value], cell_factor: Number = 1) -> Value:
-    """In such a kernel, the length of the slot's longest row."""
-    square = k.variable(0, torch.float64, wide=True)
-    for (row, exists), factor in zip(items(k, rows, per_row=1), (1, cell_factor), strict=True):
-        square.set(k.maximum(square, sum((factor * v.load(3 * row + a, exists)) ** 2 for a in range(3))))
-    return k.sqrt(k.max(square))
+    """In such a kernel, the length of the group's longest row."""
+    largest = k.variable(0, torch.float64, wide=True)
+    factors: tuple[Number, Number] = (1, cell_factor)
+    for (row, exists), factor in zip(items(k, rows, per_row=1), factors, strict=True):
+        square = sum((factor * v.load(3 * row + axis, exists)) ** 2 for axis in range(3))
+        largest.set(k.maximum(largest, square))
+    return k.sqrt(k.max(largest))
 
 
 @kernel
@@ -68,50 +74,62 @@ def _add(k: Trace, target: Pointer, v: Pointer, chosen: Pointer, rows: Rows[Poin
 
 
 class Vectors:
-    def __init__(self, batch: Batch) -> None:
-        self.batch, self.slots = batch, batch.slots
-        self.rows = Rows(batch.start, batch.size, batch.atoms)
-        self.lanes = GPU_LANES if batch.device.triton else None
-        cells = torch.arange(3 * batch.slots, device=batch.device.where) // 3
-        self.owner = torch.cat([batch.slot, cells])
-        batch.slot = self.owner[: batch.atoms]
+    def __init__(self, context: Context) -> None:
+        self.batch = context.batch
+        self.state = context.state
+        groups = context.groups
+        self._rows = Rows(self.batch.start, groups.atoms, groups.members, self.batch.atoms)
+        self._row_leaders = groups.row_leaders
+        self._lanes = GPU_LANES if self.batch.device.triton else None
 
-    def launch(self, each_slot: kernel, *args: Any, **constants: Any) -> None:
+    def launch(
+        self, each_group: kernel, *args: Tensor | tuple[object, ...] | float, **constants: Hashable
+    ) -> None:
         """Run a kernel that has a program for each slot, and takes the rows last."""
-        each_slot(self.slots, *args, self.rows, lanes=self.lanes, **constants)
+        each_group(self.batch.slots, *args, self._rows, lanes=self._lanes, **constants)
 
     def zeros(self, *copies: int) -> Tensor:
-        return self.batch.device.zeros(*copies, len(self.owner), 3, dtype=torch.float64)
+        """A vector that is no part of the state, for use within one step."""
+        return self.batch.device.zeros(*copies, len(self._row_leaders), 3, dtype=torch.float64)
 
-    def numbers(self, *shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Zeros, for each slot."""
-        return self.batch.device.zeros(self.slots, *shape, dtype=dtype)
+    def declare(self, name: str, *copies: int) -> Tensor:
+        """A vector that is part of the state: as `name` by atom, and as `name.cell` by slot."""
+        vector = self.zeros(*copies)
+        by_row = vector.movedim(-2, 0)
+        atoms = self.batch.atoms
+        self.state.declare(name, by_row[:atoms], by_atom=True)
+        self.state.declare(f"{name}.cell", by_row[atoms:].unflatten(0, (-1, CELL_ROWS)), by_atom=False)
+        return vector
+
+    def scalars(self, *shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Zeros for each slot, which are no part of the state."""
+        return self.batch.device.zeros(self.batch.slots, *shape, dtype=dtype)
 
     def atoms(self, v: Tensor) -> Tensor:
         return v[: self.batch.atoms]
 
     def cells(self, v: Tensor) -> Tensor:
-        return v[self.batch.atoms :].view(-1, 3, 3)
+        return v[self.batch.atoms :].view(-1, CELL_ROWS, 3)
 
     def join(self, atoms: Tensor, cells: Tensor) -> Tensor:
         return torch.cat([atoms, cells.view(-1, 3)])
 
-    def spread(self, numbers: Tensor) -> Tensor:
-        """Each slot's number on its rows, as a column."""
-        return numbers.index_select(0, self.owner)[:, None]
+    def spread(self, scalars: Tensor) -> Tensor:
+        """Each group's scalar on its rows, as a column."""
+        return scalars.index_select(0, self._row_leaders)[:, None]
 
     def add(self, target: Tensor, v: Tensor, chosen: Tensor) -> None:
-        """In the chosen slots only."""
+        """In the chosen groups only."""
         self.launch(_add, target, v, chosen)
 
     def dot(self, a: Tensor, b: Tensor) -> Tensor:
-        out = self.numbers()
+        out = self.scalars()
         self.launch(_dot, out, a, b)
         return out
 
     def longest(self, v: Tensor) -> Tensor:
-        """The length of each slot's longest row."""
-        out = self.numbers()
+        """The length of each group's longest row."""
+        out = self.scalars()
         self.launch(_longest, out, v)
         return out
 

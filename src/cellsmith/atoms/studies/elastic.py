@@ -5,43 +5,40 @@ So do two copies with rattled ions, which fall to a lower energy if the ions sit
 Tensors are in GPa, in Voigt order (xx yy zz yz xz xy) with engineering shear, in the axes of the input.
 """
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Real
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from ase import Atoms
 from ase.units import GPa
 
+from cellsmith.atoms import defaults
 from cellsmith.atoms.calls import collect, run, structures_of
 from cellsmith.atoms.driver.results import failure, provenance
 from cellsmith.atoms.driver.runner import Runner
 from cellsmith.atoms.placement import placed, sized
+from cellsmith.atoms.relax.method import Relaxation
 from cellsmith.atoms.relax.settings import Settings
-from cellsmith.atoms.space.constraints import VOIGT
+from cellsmith.core import voigt
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
-from cellsmith.core.output import check_output, replacing
+from cellsmith.core.options import as_in_range
 from cellsmith.core.timers import Timers
 from cellsmith.potentials.potential import Potential
 
-FORMAT = {"format": "cellsmith-elastic", "format_version": 2}
 EXPECTED_CALLS = 60  # of a typical crystal, with its strained copies
-CONVENTION = "GPa; Voigt order xx yy zz yz xz xy, with engineering shear"
 MEASURED_KEY = "cellsmith_elastic"  # in the info of a streamed result
-STRAINED_COPIES, RATTLED_COPIES = 12, 2
+STRAIN_LIMITS = (1e-5, 0.1)  # below, rounding decides; above, no crystal is linear
+STRAINED_COPIES = 12
+RATTLED_COPIES = 2
+COPIES = STRAINED_COPIES + RATTLED_COPIES
 RATTLE = 0.03  # A, the deviation of each coordinate: less than the thermal motion at room temperature
 ENERGY_NOISE = 2e-5  # eV an atom; several times that of a model in single precision
 # As shares of the tensor's largest entry. Ions that jump under strain pass these.
 LARGEST_ASYMMETRY = 0.05
 LARGEST_KINK = 0.15  # a one-sided difference less the central one
-CURVATURE = (
-    20  # of that, for each unit of strain: third-order constants are about 10 times the second-order ones
-)
+CURVATURE = 20  # more, for each unit of strain: third-order constants are about 10 times second-order ones
 # The weights of the sums of the normal, cross and shear entries: of the stiffness, and of the compliance.
 BULK_WEIGHTS = ((1 / 9, 2 / 9, 0), (1, 2, 0))
 SHEAR_WEIGHTS = ((1 / 15, -1 / 15, 3 / 15), (4 / 15, -4 / 15, 3 / 15))
@@ -77,9 +74,9 @@ class Elasticity:
         def sums(m: np.ndarray) -> np.ndarray:
             return np.array([m[:3, :3].trace(), m[0, 1] + m[0, 2] + m[1, 2], m[3:, 3:].trace()])
 
-        voigt = float(sums(self.stiffness) @ weights)
-        reuss = float(1 / (sums(np.linalg.inv(self.stiffness)) @ inverse_weights)) if self.stable else np.nan
-        return {"voigt": voigt, "reuss": reuss, "hill": (voigt + reuss) / 2}
+        upper = float(sums(self.stiffness) @ weights)
+        lower = float(1 / (sums(np.linalg.inv(self.stiffness)) @ inverse_weights)) if self.stable else np.nan
+        return {"voigt": upper, "reuss": lower, "hill": (upper + lower) / 2}
 
     @property
     def bulk_modulus(self) -> dict[str, float]:
@@ -113,9 +110,11 @@ def _copies(atoms: Atoms, size: float) -> Iterator[Atoms]:
 
         loose.set_constraint([c for c in loose.constraints if not isinstance(c, FixSymmetry)])
     for component in range(6):
+        is_shear = component >= 3
+        unit_strain = np.where(component == voigt.PLACES, 0.5 if is_shear else 1.0, 0.0)
         for sign in (1, -1):
             copy = loose.copy()
-            strain = sign * size * (component == VOIGT) / (1 if component < 3 else 2)
+            strain = sign * size * unit_strain
             copy.set_cell(atoms.cell @ (np.eye(3) + strain), scale_atoms=True, apply_constraint=False)
             yield copy
     for seed in range(RATTLED_COPIES):
@@ -143,32 +142,37 @@ class Elastic:
         self.strain = strain
         stored = {name: getattr(settings, name) for name in ("fmax", "steps", "cell", "keep_symmetry")}
         self.provenance = provenance(potential, stored | {"strain": strain})
-        self.relaxer = Runner(potential, settings, timers)
-        self.relaxer.provenance = self.provenance
+        self._relaxer = Runner(potential, Relaxation(settings), timers=timers, origin=self.provenance)
         ions_only = replace(settings, cell="fixed", keep_symmetry=False)
-        self.strainer = Runner(potential, ions_only, timers, needs_stress=True)
+        self._strainer = Runner(potential, Relaxation(ions_only, needs_stress=True), timers=timers)
 
-    def stream(self, structures: Iterable[tuple[Any, Atoms]]) -> Iterator[tuple[Any, Atoms]]:
-        started: dict[Any, tuple[Atoms, dict[int, Atoms]]] = {}
-        ended: list[tuple[Any, Atoms]] = []
+    def _relaxed(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
+        for key, atoms in self._relaxer.stream(structures):
+            if atoms.info["status"] == "failed" or (atoms.info["cell_relaxed"] and atoms.pbc.all()):
+                yield key, atoms
+            else:
+                reason = "it is no bulk crystal: it has an open direction, a vacuum gap or a fixed atom"
+                yield key, failure(atoms, reason, self.provenance, atoms.info["force_calls"])
 
-        def copies() -> Iterator[tuple[tuple[Any, int], Atoms]]:
-            for key, atoms in self.relaxer.stream(structures):
-                if atoms.info["status"] != "failed" and not (atoms.info["cell_relaxed"] and atoms.pbc.all()):
-                    reason = "it is no bulk crystal: it has an open direction, a vacuum gap or a fixed atom"
-                    atoms = failure(atoms, reason, self.provenance, atoms.info["force_calls"])
+    def stream(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
+        started: dict[int, tuple[Atoms, dict[int, Atoms]]] = {}
+        ended: list[tuple[int, Atoms]] = []
+
+        def copies() -> Iterator[tuple[int, Atoms]]:
+            for key, atoms in self._relaxed(structures):
                 if atoms.info["status"] == "converged":
                     started[key] = (atoms, {})
-                    yield from (((key, n), copy) for n, copy in enumerate(_copies(atoms, self.strain)))
+                    yield from enumerate(_copies(atoms, self.strain), key * COPIES)
                 else:
                     ended.append((key, atoms))
 
-        for (key, number), copy in self.strainer.stream(copies()):
+        for copy_key, copy in self._strainer.stream(copies()):
+            key, number = divmod(copy_key, COPIES)
             atoms, done = started[key]
             done[number] = copy
-            if len(done) == STRAINED_COPIES + RATTLED_COPIES:
+            if len(done) == COPIES:
                 del started[key]
-                atoms.info[MEASURED_KEY] = self._conclude(atoms, [done[n] for n in sorted(done)])
+                atoms.info[MEASURED_KEY] = self._conclude(atoms, [done[n] for n in range(COPIES)])
                 ended.append((key, atoms))
             while ended:
                 yield ended.pop()
@@ -177,17 +181,18 @@ class Elastic:
     def _conclude(self, atoms: Atoms, copies: list[Atoms]) -> Elasticity:
         atoms.info["force_calls"] += sum(copy.info["force_calls"] for copy in copies)
         strained = copies[:STRAINED_COPIES]
-        found = Elasticity(
-            atoms, ions_stable=not any(_fell(copy, atoms) for copy in copies[STRAINED_COPIES:])
-        )
+        rattled = copies[STRAINED_COPIES:]
+        found = Elasticity(atoms, ions_stable=not any(_fell(copy, atoms) for copy in rattled))
         cause = f"; {found.instability}" if found.ions_stable is False else ""
-        if bad := [copy.info for copy in strained if copy.info["status"] != "converged"]:
+        bad = [copy.info for copy in strained if copy.info["status"] != "converged"]
+        if bad:
             atoms.info["status"] = bad[0]["status"]
             atoms.info["reason"] = f"under strain, {bad[0].get('reason', 'the ions did not converge')}{cause}"
             return found
         stress = np.array([copy.get_stress(apply_constraint=False) for copy in strained])
         changes = (stress - atoms.get_stress(apply_constraint=False)) / (self.strain * GPa)
-        stretched, compressed = changes[::2], -changes[1::2]
+        stretched = changes[::2]
+        compressed = -changes[1::2]
         slopes = (stretched + compressed) / 2
         scale = max(np.abs(slopes).max(), np.finfo(float).tiny)
         asymmetry = float(np.abs(slopes - slopes.T).max() / scale)
@@ -204,8 +209,7 @@ class Elastic:
 
 
 def check_options(settings: Settings, strain: float) -> None:
-    if not (isinstance(strain, Real) and 1e-5 <= strain <= 0.1):
-        raise InputError(f"the strain must be from 0.00001 to 0.1, not {strain!r}")
+    as_in_range("strain", strain, *STRAIN_LIMITS)
     if settings.cell == "fixed":
         raise InputError("the stiffness is taken about the relaxed cell, so the cell cannot be fixed")
 
@@ -217,13 +221,13 @@ def elasticity(atoms: Atoms) -> Elasticity:
 
 @known_keywords
 def elastic(
-    structures: Any,
-    model: Any = "sevennet-0",
+    structures: object,
+    model: object = defaults.MODEL,
     *,
-    strain: float = 0.005,
-    fmax: float = 0.001,
-    steps: int = Settings.steps,
-    cell: str = Settings.cell,
+    strain: float = defaults.ELASTIC_STRAIN,
+    fmax: float = defaults.ELASTIC_FMAX,
+    steps: int = defaults.STEPS,
+    cell: str = defaults.CELL,
     keep_symmetry: bool = False,
     format: str | None = None,
     types: Sequence[str] | None = None,
@@ -238,46 +242,3 @@ def elastic(
     seconds, items = sized(items, EXPECTED_CALLS, model, device)
     streamer = Elastic(placed(model, device, precision, head, settings, seconds), settings, strain)
     return list(map(elasticity, collect(run(streamer, items))))
-
-
-def _plain(value: Any) -> Any:
-    """For strict JSON, which has no NaN."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return np.asarray(value).tolist() if np.isfinite(value).all() else None
-
-
-class JsonWriter:
-    def __init__(self, path: Path, overwrite: bool, job: dict[str, Any]) -> None:
-        check_output(path, overwrite)
-        self.path, self.job = path, job
-
-    def encode(self, atoms: Atoms) -> bytes:
-        result, info = elasticity(atoms), atoms.info
-        record = {
-            "id": str(info["id"]),
-            "source": str(info["source"]),
-            "formula": atoms.get_chemical_formula(),
-        }
-        noted = ("status", "reason", "force_calls", "cell_relaxed", "volume_change")
-        record |= {key: info[key] for key in noted if key in info}
-        record |= {"ions_stable": result.ions_stable, "instability": result.instability}
-        numbers = {
-            "stable": result.stable,
-            "stiffness_gpa": result.stiffness,
-            "bulk_modulus_gpa": result.bulk_modulus,
-            "shear_modulus_gpa": result.shear_modulus,
-            "youngs_modulus_gpa": result.youngs_modulus,
-            "poissons_ratio": result.poissons_ratio,
-            "asymmetry": result.asymmetry,
-            "structure": {"numbers": atoms.numbers, "cell": atoms.cell.array, "positions": atoms.positions},
-        }
-        return json.dumps(record | _plain(numbers)).encode()
-
-    def write(self, records: Iterable[bytes]) -> None:
-        with replacing(self.path) as partial, partial.open("wb") as file:
-            head = json.dumps(FORMAT | self.job | {"convention": CONVENTION})
-            file.write(head.removesuffix("}").encode() + b', "results": [')
-            for number, record in enumerate(records):
-                file.write((b",\n" if number else b"\n") + record)
-            file.write(b"\n]}\n")

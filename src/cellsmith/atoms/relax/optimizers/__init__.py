@@ -7,4 +7,4 @@ from torch import Tensor
 
 class Optimizer(Protocol):
     def step(self, point: Tensor, gradient: Tensor, value: Tensor, first: Tensor, moving: Tensor) -> Tensor:
-        """The next move. Slots that are `first` start afresh; those not `moving` must keep their state."""
+        """The next move. Groups that are `first` start afresh; those not `moving` must keep their state."""

@@ -1,7 +1,7 @@
 """L-BFGS with one force call a step, as in ASE.
 
 The direction is -H g, where H is a starting inverse Hessian corrected by the last pairs of a move s and the
-change y that it made in the gradient (Nocedal's two loops). Each slot keeps its own ring of pairs.
+change y that it made in the gradient (Nocedal's two loops). Each group keeps its own ring of pairs.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 
 
-class State(NamedTuple, Generic[Array]):
+class Sample(NamedTuple, Generic[Array]):
     point: Array
     gradient: Array
 
@@ -39,8 +39,8 @@ class Ring(NamedTuple, Generic[Array, Count]):
 def _difference(
     k: Trace,
     pair: Pair[Pointer],
-    last: State[Pointer],
-    now: State[Pointer],
+    last: Sample[Pointer],
+    now: Sample[Pointer],
     moving: Pointer,
     rows: Rows[Pointer, Value],
 ) -> None:
@@ -95,7 +95,8 @@ def _sweep(
     second: bool,
 ) -> None:
     """The first loop goes from -start through ever older pairs, and the second from scale x start back."""
-    along, onto = (ring.changes, ring.moves) if second else (ring.moves, ring.changes)
+    along = ring.changes if second else ring.moves
+    onto = ring.moves if second else ring.changes
     with k.when(moving[k.program]):
         scale = scales[k.program] if second else -1
         for item, exists in items(k, rows):
@@ -128,22 +129,23 @@ class History:
     """Its results hold for the slots that are moving, until the next step."""
 
     def __init__(self, vectors: Vectors, memory: int) -> None:
-        self.vectors, self.memory = vectors, memory
-        self._last = State(vectors.zeros(), vectors.zeros())
-        self._pair = Pair(vectors.zeros(), vectors.zeros(), vectors.numbers())
+        self.vectors = vectors
+        self.memory = memory
+        self._last = Sample(vectors.declare("lbfgs.point"), vectors.declare("lbfgs.gradient"))
+        self._pair = Pair(vectors.zeros(), vectors.zeros(), vectors.scalars())
         self._direction = vectors.zeros()
         self._ring = Ring(
-            moves=vectors.zeros(memory),
-            changes=vectors.zeros(memory),
-            curvatures=vectors.numbers(memory),
-            alphas=vectors.numbers(memory),
-            counts=vectors.numbers(dtype=torch.int64),
+            moves=vectors.declare("lbfgs.moves", memory),
+            changes=vectors.declare("lbfgs.changes", memory),
+            curvatures=vectors.state.by_slot("lbfgs.curvatures", memory),
+            alphas=vectors.scalars(memory),
+            counts=vectors.state.by_slot("lbfgs.count", dtype=torch.int64),
             stride=self._direction.numel(),
         )
 
     def pair(self, point: Tensor, gradient: Tensor, moving: Tensor) -> Pair[Tensor]:
         """Since the last call."""
-        self.vectors.launch(_difference, self._pair, self._last, State(point, gradient), moving)
+        self.vectors.launch(_difference, self._pair, self._last, Sample(point, gradient), moving)
         return self._pair
 
     def remember(self, pair: Pair[Tensor], first: Tensor, moving: Tensor, convex: bool) -> None:
@@ -154,7 +156,8 @@ class History:
         self, gradient: Tensor, inverse: Callable[[Tensor], Tensor], scales: Tensor, moving: Tensor
     ) -> Tensor:
         """The starting inverse Hessian is each slot's scale times `inverse`."""
-        q, launch = self._direction, self.vectors.launch
+        q = self._direction
+        launch = self.vectors.launch
         launch(_sweep, q, gradient, scales, self._ring, moving, memory=self.memory, second=False)
         launch(_sweep, q, inverse(q), scales, self._ring, moving, memory=self.memory, second=True)
         return q
@@ -167,12 +170,17 @@ def shorten(vectors: Vectors, move: Tensor, lengths: Tensor, radii: Tensor, movi
 
 
 class Lbfgs:
-    MEMORY, STIFFNESS, LONGEST_MOVE = 100, 70.0, 0.2  # pairs, eV/A^2 and A: ASE's
+    """With ASE's constants."""
+
+    MEMORY = 100  # pairs
+    STIFFNESS = 70.0  # eV/A^2
+    LONGEST_MOVE = 0.2  # A
 
     def __init__(self, vectors: Vectors) -> None:
-        self.vectors, self.history = vectors, History(vectors, self.MEMORY)
-        self._scales = vectors.numbers() + 1 / self.STIFFNESS
-        self._radii = vectors.numbers() + self.LONGEST_MOVE
+        self.vectors = vectors
+        self.history = History(vectors, self.MEMORY)
+        self._scales = vectors.scalars() + 1 / self.STIFFNESS
+        self._radii = vectors.scalars() + self.LONGEST_MOVE
 
     def step(self, point: Tensor, gradient: Tensor, value: Tensor, first: Tensor, moving: Tensor) -> Tensor:
         history = self.history

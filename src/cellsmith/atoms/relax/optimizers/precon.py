@@ -14,13 +14,17 @@ from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 
 MEMORY = 16  # pairs
 NOISE = 1e-4  # eV: a smaller rise is no rise
-FIRST_RADIUS, LARGEST_RADIUS = 0.3, 0.35  # A
-RADIUS_GROWTH, RADIUS_SHRINKAGE = 1.5, 0.7  # after a fall of the value, and after a rise
+FIRST_RADIUS = 0.3  # A
+LARGEST_RADIUS = 0.35
+RADIUS_GROWTH = 1.5  # after a fall of the value
+RADIUS_SHRINKAGE = 0.7  # after a rise
+LEAST_BENT = 10 * NOISE  # eV: a pair with less curvature is not corrected
 BEND_LIMITS = (0.5, 3.0)  # of the factor that corrects a pair's curvature
 SCALE_LIMITS = (0.35, 10.0)
 SCALE_POWER = 0.35  # the scale goes this share of the way, in logarithms, to the one that fits the last pair
 CONCAVE_GROWTH = 1.5  # of the scale, where a move met no curvature
-ROUGH, FINE = 0.2, 0.02  # tolerances of the solves for the scale, which follows slowly, and for the direction
+ROUGH = 0.2  # the tolerance of the solve for the scale, which follows slowly
+FINE = 0.02  # and of that for the direction
 
 
 class Metric(Protocol):
@@ -51,14 +55,14 @@ def _bend(
     value: Pointer,
     trust: Trust[Pointer],
     moving: Pointer,
-    rows: Rows,
+    rows: Rows[Pointer, Value],
 ) -> None:
     """s.y is the curvature halfway along s. The cubic through both ends tells how it changes from there to
     the new point, and the pair takes half of that change.
     """
     slot = k.program
     curvature = pair.curvature[slot]
-    with k.when(moving[slot] & (curvature > 10 * NOISE)):
+    with k.when(moving[slot] & (curvature > LEAST_BENT)):
         rise = value[slot] - trust.value[slot]
         change = 3 * (2 * (dot(k, gradient, pair.s, rows) - rise) - curvature)
         bend = _clamp(k, 1 + 0.5 * change / curvature, *BEND_LIMITS)
@@ -82,7 +86,9 @@ def _adapt(
     """`solved` is P^-1 y."""
     slot = k.program
     with k.when(moving[slot]):
-        scale, radius, curvature = trust.scale[slot], trust.radius[slot], pair.curvature[slot]
+        scale = trust.scale[slot]
+        radius = trust.radius[slot]
+        curvature = pair.curvature[slot]
         fitted = curvature / dot(k, pair.y, solved, rows)
         factor = k.where(curvature > 0, k.exp(SCALE_POWER * k.log(fitted / scale)), CONCAVE_GROWTH)
         rose = value[slot] - trust.value[slot] > NOISE
@@ -95,12 +101,16 @@ def _adapt(
 
 class Precon:
     def __init__(self, vectors: Vectors, metric: Metric) -> None:
-        self.vectors, self.metric = vectors, metric
+        self.vectors = vectors
+        self.metric = metric
         self.history = History(vectors, MEMORY)
-        self.trust = Trust(vectors.numbers(), vectors.numbers(), vectors.numbers())
+        declare = vectors.state.by_slot
+        self.trust = Trust(declare("trust.scale"), declare("trust.radius"), declare("trust.value"))
 
     def step(self, point: Tensor, gradient: Tensor, value: Tensor, first: Tensor, moving: Tensor) -> Tensor:
-        vectors, metric, trust = self.vectors, self.metric, self.trust
+        vectors = self.vectors
+        metric = self.metric
+        trust = self.trust
         pair = self.history.pair(point, gradient, moving)
         vectors.launch(_bend, pair, gradient, value, trust, moving)
         self.history.remember(pair, first, moving, convex=True)

@@ -1,0 +1,17 @@
+"""The defaults of the commands for atoms, and of their functions. `--help` reads them, so import nothing."""
+
+MODEL = "sevennet-0"
+
+OPTIMIZER = "precon"
+FMAX = 0.05  # eV/A
+STEPS = 500
+PRESSURE_GPA = 0.0
+CELL = "auto"
+CELL_FILTER = "frechet"
+
+ELASTIC_STRAIN = 0.005
+ELASTIC_FMAX = 0.001  # eV/A. Forces that are left would show in the differences of the stress
+
+RELAXED_FILE = "relaxed.extxyz"
+EVALUATED_FILE = "energies.extxyz"
+ELASTIC_FILE = "elastic.json"

@@ -1,0 +1,305 @@
+"""One batch on the device, with the groups that run in it: their admission, step, download and suspension.
+
+Every step reports only flags. The state of a group that has ended stands still, so it is downloaded once,
+behind the step in flight, and read when the next step has been queued.
+"""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
+
+import numpy as np
+import torch
+
+from cellsmith.atoms.driver.allocator import Allocator, runs
+from cellsmith.atoms.driver.entries import Entry, Group, Preparation
+from cellsmith.atoms.driver.groups import Groups
+from cellsmith.atoms.driver.method import RESULT_FIELDS, Context, Method
+from cellsmith.atoms.driver.recorder import FRAME_FIELDS, Recorder
+from cellsmith.atoms.driver.state import State, Values
+from cellsmith.core.loop import DeviceLoop, Download, Report
+from cellsmith.core.timers import Timers
+from cellsmith.potentials.batch import Batch, Status
+from cellsmith.potentials.evaluator import Evaluator
+from cellsmith.potentials.potential import Potential
+
+ROWS_A_SLOT = 4  # a batch has one slot for so many rows
+ATOM_FIELDS = ("numbers", "positions", "energies", "forces")  # of the batch
+SLOT_FIELDS = ("cell", "lattice", "strained", "opening", "status", "energy", "virial")
+
+
+class Capacity(NamedTuple):
+    atoms: int
+    width: int  # edges for each atom, to begin with
+
+
+@dataclass(slots=True)
+class Tenant(Generic[Preparation]):
+    group: Group[Preparation]
+    slots: slice
+    rows: slice
+    since: int  # steps queued before it came; their reports tell of the last tenant
+
+    def members(self) -> list[tuple[Entry[Preparation], int, slice]]:
+        """Each entry, with its slot and its rows."""
+        found = []
+        row = self.rows.start
+        for slot, entry in enumerate(self.group.entries, self.slots.start):
+            found.append((entry, slot, slice(row, row + entry.size)))
+            row += entry.size
+        return found
+
+
+@dataclass
+class Departure(Generic[Preparation]):
+    """Groups that ended in one step, while their results are on the way."""
+
+    tenants: list[Tenant[Preparation]]
+    faults: dict[int, str]  # the reason, by slot
+    extras: Mapping[int, Mapping[str, object]]
+    names: tuple[str, ...]
+    download: Download
+    behind: int  # steps queued before the download
+
+    def reasons(self, tenant: Tenant[Preparation]) -> dict[int, str]:
+        """Of the members that failed, by their place in the group."""
+        slots = range(tenant.slots.start, tenant.slots.stop)
+        return {member: self.faults[slot] for member, slot in enumerate(slots) if slot in self.faults}
+
+    def values(self) -> Values:
+        return dict(zip(self.names, self.download.arrays(), strict=True))
+
+
+class RunningBatch(Generic[Preparation]):
+    def __init__(
+        self,
+        potential: Potential,
+        method: Method[Preparation],
+        capacity: Capacity,
+        timers: Timers,
+        recorder: Recorder | None,
+    ) -> None:
+        self._method = method
+        self._recorder = recorder
+        self._timers = timers
+        on_gpu = potential.device.where.type == "cuda"
+        # The host sees no stages inside a step on a GPU, only its own wait for the whole.
+        self._step_timers = Timers() if on_gpu else timers
+        self._step_stage = "waiting for the GPU" if on_gpu else "batching"
+
+        self._batch = Batch(potential.device, capacity.atoms, slots=max(capacity.atoms // ROWS_A_SLOT, 1))
+        self._batch.reports_stress = method.needs_stress
+        self.evaluator = Evaluator(potential, self._batch, capacity.width, self._step_timers)
+        self._state = State(self._batch)
+        for name in ATOM_FIELDS + SLOT_FIELDS:
+            self._state.declare(name, getattr(self._batch, name), by_atom=name in ATOM_FIELDS)
+        self._calls = self._state.by_slot("calls", dtype=torch.int64)
+        self._groups = Groups(self._batch)
+        self._stepper = method.bind(
+            Context(self._batch, self.evaluator, self._state, self._groups, self._calls)
+        )
+
+        self._rows = Allocator(0, self._batch.atoms)
+        self._slots = Allocator(1, self._batch.slots)
+        self.running: dict[int, Tenant[Preparation]] = {}  # by leader
+        self.leaving: deque[Departure[Preparation]] = deque()
+        self._loop: DeviceLoop | None = None
+        self._has_several = False  # until a group has several members, a step need not make them agree
+        self._whole = True  # false while a step or an admission has changed only part of the state
+        self._queued = 0
+        self._reported = 0
+        self._last_admission = 0
+
+    @property
+    def rows(self) -> int:
+        return self._batch.atoms
+
+    def has_room(self, group: Group[Preparation]) -> bool:
+        return self._rows.has_room(group.size) and self._slots.has_room(len(group.entries))
+
+    def reserve(self, group: Group[Preparation]) -> Tenant[Preparation]:
+        """`admit` must follow, before the next step."""
+        self._whole = False
+        members = len(group.entries)
+        slot = self._slots.take(members)
+        row = self._rows.take(group.size)
+        tenant = Tenant(group, slice(slot, slot + members), slice(row, row + group.size), self._queued)
+        self.running[slot] = tenant
+        return tenant
+
+    def admit(self, tenants: list[Tenant[Preparation]]) -> None:
+        """Start groups from their input, or from their saved state."""
+        entries = _entries(tenants)
+        step_changes = self._stepper.expect(entries)
+        if len(entries) > len(tenants) and not self._has_several:
+            self._has_several = step_changes = True
+        self._arrange(tenants, entries)
+        new = [tenant for tenant in tenants if tenant.group.saved is None]
+        if new:
+            self._state.upload(self._first_values(_entries(new)), *_places(new))
+        saved = [tenant.group.saved for tenant in tenants if tenant.group.saved is not None]
+        if saved:
+            values = {name: np.concatenate([each[name] for each in saved]) for name in self._state.names}
+            restored = [tenant for tenant in tenants if tenant.group.saved is not None]
+            self._state.upload(values, *_places(restored))
+        if self._recorder:
+            for tenant in tenants:
+                self._recorder.begin(tenant.group)
+        self._last_admission = self._queued
+        self._whole = True
+        if step_changes:
+            self.settle()
+
+    def _arrange(self, tenants: list[Tenant[Preparation]], entries: list[Entry[Preparation]]) -> None:
+        """Tell the device whose slots and rows are whose."""
+        slots, rows = _places(tenants)
+        sizes = np.array([entry.size for entry in entries])
+        leaders = [tenant.slots.start for tenant in tenants]
+        self._slots.owner[slots] = np.repeat(leaders, [len(tenant.group.entries) for tenant in tenants])
+        self._rows.owner[rows] = np.repeat(slots, sizes)
+        batch = self._batch
+        to_device = batch.device.tensor
+        index = to_device(slots, torch.int64)
+        batch.start.index_copy_(0, index, to_device(rows[sizes.cumsum() - sizes], torch.int64))
+        batch.size.index_copy_(0, index, to_device(sizes, torch.int64))
+        batch.slot.copy_(to_device(self._rows.owner, torch.int64))
+        batch.sources.update(zip(slots.tolist(), [entry.start for entry in entries], strict=True))
+        self._groups.arrange(self._slots.owner, self._rows.owner)
+
+    def _first_values(self, entries: list[Entry[Preparation]]) -> Values:
+        structures = [entry.start for entry in entries]
+        geometry = {
+            "numbers": np.concatenate([atoms.arrays["numbers"] for atoms in structures]),
+            "positions": np.concatenate([atoms.arrays["positions"] for atoms in structures]),
+            "cell": np.array([atoms.cell.array for atoms in structures]),
+            "lattice": np.array([entry.lattice for entry in entries]),
+        }
+        return {
+            "status": np.full(len(entries), Status.RUNNING.value),
+            "calls": np.zeros(len(entries), np.int64),
+            **geometry,
+            **self._stepper.start(entries, geometry),
+        }
+
+    def _step(self) -> None:
+        self._whole = True
+        with self._step_timers(self._method.stage):
+            self._stepper.place()
+            self.evaluator()
+            self._agree()
+            self._whole = False
+            self._calls.add_(self._batch.active)
+            self._stepper.advance()
+            self._agree()
+
+    def _agree(self) -> None:
+        if self._has_several:
+            self._groups.agree()
+
+    def _new_loop(self) -> DeviceLoop:
+        watched = [self._batch.status, self.evaluator.needed]
+        if self._recorder:
+            watched += self._state.tensors(["calls", *FRAME_FIELDS])
+        return DeviceLoop(self._step, *watched, waits=not self.evaluator.potential.on_device)
+
+    def advance(self) -> np.ndarray | None:
+        """Queue a step, and take in the reports that are due. Return the last one's `evaluator.needed`."""
+        self._loop = self._loop or self._new_loop()
+        self._queued += 1
+        self._whole = False
+        with self._timers(self._step_stage):
+            late = self._loop.advance()
+            reports = [] if late is None else [late]
+            if self._queued - self._last_admission >= self._method.most_calls:  # another step would be idle
+                reports += self._loop.drain()
+        needed = self._take_in(reports)
+        self._whole = True
+        return needed
+
+    def settle(self) -> None:
+        """Take in the steps in flight, and drop the loop, so that the step is captured anew."""
+        loop = self._loop
+        self._loop = None
+        if loop is not None:
+            self._whole = False
+            self._take_in(loop.drain())
+            self._whole = True
+
+    def widen(self, needed: np.ndarray) -> None:
+        self.settle()
+        self.evaluator.widen(needed)
+        self._stepper.rebind()
+
+    def _take_in(self, reports: list[Report]) -> np.ndarray | None:
+        needed = None
+        for status, needed, *frames in reports:  # noqa: B007
+            self._reported += 1
+            if self._recorder:
+                self._record(self._recorder, *frames)
+            self._retire(status)
+        return needed
+
+    def _record(self, recorder: Recorder, calls: np.ndarray, *arrays: np.ndarray) -> None:
+        values = dict(zip(FRAME_FIELDS, arrays, strict=True))
+        for tenant in self.running.values():
+            if tenant.since < self._reported:
+                for entry, slot, rows in tenant.members():
+                    frame = self._state.part(values, slice(slot, slot + 1), rows)
+                    recorder.add(entry, int(calls[slot]), frame)
+
+    def _retire(self, status: np.ndarray) -> None:
+        """Free the places of the groups that have ended, and start the download of their results."""
+        ended = [self.running.get(slot) for slot in np.flatnonzero(status > Status.RUNNING).tolist()]
+        tenants = [tenant for tenant in ended if tenant is not None and tenant.since < self._reported]
+        if not tenants:
+            return
+        slots = _places(tenants)[0]
+        at_fault = slots[status[slots] > Status.DONE].tolist()
+        faults = {slot: self.evaluator.reason(slot, int(status[slot])) for slot in at_fault}
+        extras = {slot: self.evaluator.extras(slot) for slot in slots.tolist()}
+        names = RESULT_FIELDS + self._method.reported
+        self.leaving.append(
+            Departure(tenants, faults, extras, names, self._state.download(names), self._queued)
+        )
+        leaders = [tenant.slots.start for tenant in tenants]
+        for leader in leaders:
+            del self.running[leader]
+        self._slots.release(leaders)
+        self._rows.release(slots.tolist())
+
+    def has_arrived(self) -> bool:
+        """Whether the first departure can be read without idling the device."""
+        return bool(self.leaving) and (self.leaving[0].behind <= self._reported or not self.running)
+
+    def save(self) -> None:
+        """Give each running group its state as `saved`, where that is whole. This waits for the device."""
+        if not self._whole:
+            return
+        self.settle()
+        names = self._state.names
+        values = dict(zip(names, self._state.download(names).arrays(), strict=True))
+        for tenant in self.running.values():
+            # A step that broke off may have found a fault, which is then found again from an earlier state.
+            if (values["status"][tenant.slots] == Status.RUNNING).all():
+                tenant.group.saved = self._state.part(values, tenant.slots, tenant.rows)
+
+    def groups(self) -> list[Group[Preparation]]:
+        """All that were admitted, and have not been handed back."""
+        tenants = [tenant for departure in self.leaving for tenant in departure.tenants]
+        return [tenant.group for tenant in (*tenants, *self.running.values())]
+
+
+def _entries(tenants: Sequence[Tenant[Preparation]]) -> list[Entry[Preparation]]:
+    return [entry for tenant in tenants for entry in tenant.group.entries]
+
+
+def _numbers(parts: list[slice]) -> np.ndarray:
+    starts = np.array([part.start for part in parts])
+    stops = np.array([part.stop for part in parts])
+    return runs(starts, stops - starts)
+
+
+def _places(tenants: Sequence[Tenant[Preparation]]) -> tuple[np.ndarray, np.ndarray]:
+    """All their slots, and all their rows."""
+    return _numbers([tenant.slots for tenant in tenants]), _numbers([tenant.rows for tenant in tenants])

@@ -1,0 +1,279 @@
+"""Relaxation as a method: what the host prepares, one step on the device, and the results."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Generic, NamedTuple
+
+import numpy as np
+import torch
+from ase import Atoms
+from ase.data import covalent_radii
+from ase.units import GPa
+from torch import Tensor
+
+from cellsmith.atoms.driver.entries import Entry, EntryMaker, Intake
+from cellsmith.atoms.driver.method import LARGEST_NUMBER, Context, Ended, Method, Stepper
+from cellsmith.atoms.driver.results import extents, volumes
+from cellsmith.atoms.driver.state import Values
+from cellsmith.atoms.relax.crowding import Crowding
+from cellsmith.atoms.relax.optimizers import Optimizer
+from cellsmith.atoms.relax.optimizers.fire import Fire
+from cellsmith.atoms.relax.optimizers.lbfgs import Lbfgs
+from cellsmith.atoms.relax.optimizers.precon import Precon
+from cellsmith.atoms.relax.problem import Posed, Problem
+from cellsmith.atoms.relax.settings import Settings
+from cellsmith.atoms.relax.springs import Springs
+from cellsmith.atoms.space.constraints import read_constraints, symmetrized
+from cellsmith.atoms.space.freedom import cell_freedom, remember_kind
+from cellsmith.atoms.space.vacuum import surely_bulk
+from cellsmith.atoms.space.vectors import Vectors
+from cellsmith.core.kernels.launch import Array, blocks, kernel
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
+from cellsmith.potentials.batch import CLOSEST, Status
+from cellsmith.potentials.evaluator import LARGEST_GROWTH
+from cellsmith.potentials.neighbours import sphere
+
+MOST_QUICK_ATOMS = 200  # the quick test for bulk crystals passes few larger cells
+SPHERES = sphere(1.0) * covalent_radii**3
+
+
+class Ending(IntEnum):
+    """Of a slot that is DONE."""
+
+    STEP_LIMIT = 0
+    CONVERGED = 1
+    ISOLATED = 2  # its cell is free, and it came to rest with an atom that has no neighbour
+
+
+STATUSES = {Ending.STEP_LIMIT: "step_limit", Ending.CONVERGED: "converged", Ending.ISOLATED: "failed"}
+ISOLATION = "it is no crystal: an atom has no neighbour within the model's reach"
+
+
+class _Verdicts(NamedTuple, Generic[Array]):
+    status: Array
+    active: Array
+    ending: Array
+
+
+class _Findings(NamedTuple, Generic[Array]):
+    """Of each slot, at this step."""
+
+    calls: Array
+    residual: Array
+    growth: Array
+    value: Array
+    gradient_square: Array
+    strained: Array
+    virial: Array
+    fewest_neighbours: Array
+    closest: Array
+
+
+@kernel
+def _conclude(
+    k: Trace,
+    verdicts: _Verdicts[Pointer],
+    found: _Findings[Pointer],
+    slots: Value,
+    steps: Value,
+    fmax: Value,
+    *,
+    sees_further: bool,
+) -> None:
+    """A lane is a slot. While atoms that overlap are being parted, the model's numbers mean nothing."""
+    slot = k.program * k.lanes + k.lane
+    running = verdicts.active.load(slot, slot < slots)
+    out_of_steps = found.calls.load(slot, running) > steps
+    growth = found.growth.load(slot, running)
+    overlap = found.closest.load(slot, running) < CLOSEST
+    at_rest = (found.residual.load(slot, running) < fmax) & ~overlap
+    isolated = found.strained.load(slot, running) & (found.fewest_neighbours.load(slot, running) == 0)
+    if sees_further:  # than the list, and then there is some stress
+        isolated &= sum(abs(found.virial.load(9 * slot + i, running)) for i in range(9)) == 0
+    finite = abs(found.value.load(slot, running) + found.gradient_square.load(slot, running)) < LARGEST_NUMBER
+
+    status = verdicts.status.load(slot, running)
+    for candidate, holds in (  # a later one overrules an earlier one
+        (Status.DONE, out_of_steps | at_rest),
+        (Status.OVERLAP, out_of_steps & overlap),
+        (Status.EXPLODED, growth > LARGEST_GROWTH),
+        (Status.COLLAPSED, growth < 1 / LARGEST_GROWTH),
+        (Status.NOT_FINITE, ~finite & ~overlap),
+    ):
+        status = k.where(holds, candidate, status)
+    rested = k.where(isolated, k.constant(Ending.ISOLATED, torch.int64), Ending.CONVERGED)
+    verdicts.ending.store(slot, k.where(at_rest, rested, Ending.STEP_LIMIT), running)
+    verdicts.status.store(slot, status, running)
+    verdicts.active.store(slot, status == Status.RUNNING, running)
+
+
+class Minimizer(Stepper[Posed]):
+    def __init__(self, context: Context, settings: Settings) -> None:
+        self._context = context
+        self._settings = settings
+        self._ending = context.state.by_slot("ending", dtype=torch.int64)
+        self.problem = Problem(
+            Vectors(context),
+            pressure=float(settings.pressure_gpa * GPa),
+            frechet=settings.cell_filter == "frechet",
+            tests_filter_forces=settings.conventions.tests_filter_forces,
+        )
+        self._springs: Springs | None = None
+        self._crowding: Crowding | None = None
+        self._optimizer = self._make_optimizer() if settings.steps else None
+
+    def _make_optimizer(self) -> Optimizer:
+        vectors = self.problem.vectors
+        name = self._settings.optimizer
+        if name == "lbfgs":
+            return Lbfgs(vectors)
+        if name != "precon":
+            return Fire(vectors, verlet=name == "fire-vv")
+        evaluator = self._context.evaluator
+        self._springs = Springs(self.problem, evaluator.neighbours)
+        if evaluator.potential.learned:
+            self._crowding = Crowding(self.problem, self._context.calls)
+        return Precon(vectors, self._springs)
+
+    def rebind(self) -> None:
+        if self._springs:
+            self._springs.bind(self._context.evaluator.neighbours)
+
+    def expect(self, entries: Sequence[Entry[Posed]]) -> bool:
+        return self.problem.projector.expect(entry.preparation.constraints for entry in entries)
+
+    def start(self, entries: Sequence[Entry[Posed]], geometry: Values) -> Values:
+        opening = np.full(len(entries), self._crowding is not None)
+        return {"opening": opening, **self.problem.start(entries, geometry)}
+
+    def place(self) -> None:
+        self.problem.place()
+
+    def advance(self) -> None:
+        self.problem.differentiate()
+        self._judge()
+        if self._optimizer:
+            moving = self._context.batch.active
+            self.problem.move(self._next_move(self._optimizer, moving), moving)
+
+    def _judge(self) -> None:
+        """End the structures that are done. Those that stay active move on."""
+        batch = self._context.batch
+        evaluator = self._context.evaluator
+        problem = self.problem
+        findings = _Findings(
+            calls=self._context.calls,
+            residual=problem.residual,
+            growth=problem.cells.growth,
+            value=problem.value,
+            gradient_square=problem.vectors.dot(problem.gradient, problem.gradient),
+            strained=batch.strained,
+            virial=batch.virial,
+            fewest_neighbours=evaluator.fewest,
+            closest=evaluator.closest,
+        )
+        _conclude(
+            blocks(batch.slots, batch.device.lanes),
+            _Verdicts(batch.status, batch.active, self._ending),
+            findings,
+            batch.slots,
+            self._settings.steps,
+            float(self._settings.fmax),
+            sees_further=evaluator.sees_further,
+        )
+
+    def _next_move(self, optimizer: Optimizer, moving: Tensor) -> Tensor:
+        problem = self.problem
+        crowding = self._crowding
+        if self._springs:
+            self._springs.update()
+        # What the optimizer saw of a crowded structure tells it nothing.
+        starting = crowding.crowded if crowding else self._context.calls == 1
+        move = optimizer.step(problem.point, problem.gradient, problem.value, moving & starting, moving)
+        if crowding:
+            crowding.overrule(move, self._context.evaluator.neighbours, moving)
+        return move
+
+
+class Relaxation(Method[Posed]):
+    stage = "optimizer"
+    reported = ("ending",)
+    bytes_per_atom = 6_000  # L-BFGS keeps 100 pairs
+    bytes_per_edge = 40  # for the springs
+
+    def __init__(self, settings: Settings, needs_stress: bool = False) -> None:
+        self.settings = settings
+        self.needs_stress = needs_stress
+        self.most_calls = settings.steps + 1
+
+    def stored(self) -> dict[str, object]:
+        return self.settings.stored()
+
+    def entry_maker(self, intake: Intake) -> EntryMaker[Posed]:
+        if not self.settings.keep_symmetry:
+            return self._poser(intake)
+
+        def snapped(n: int) -> Entry[Posed]:
+            atoms = intake.structures[n]
+            entry = self._poser(Intake([symmetrized(atoms)], intake.potential))(0)
+            entry.atoms = atoms
+            return entry
+
+        return snapped
+
+    def _poser(self, intake: Intake) -> EntryMaker[Posed]:
+        rules = self.settings.cell_rules
+        projects_centre = self.settings.conventions.projects_centre
+        spheres = np.add.reduceat(SPHERES[intake.numbers], intake.sizes.cumsum() - intake.sizes)
+        filled = np.where(intake.periodic, spheres, 0.0)
+        is_bulk = _surely_bulk(intake, filled) if rules.choice == "auto" else np.zeros(len(filled), bool)
+        each = list(zip(intake.structures, intake.lattices, is_bulk.tolist(), filled.tolist(), strict=True))
+
+        def pose(n: int) -> Entry[Posed]:
+            atoms, lattice, bulk, own_filled = each[n]
+            constraints = read_constraints(atoms, projects_centre) if atoms.constraints else None
+            freedom = cell_freedom(atoms, lattice, constraints, bulk, rules)
+            return intake.entry(n, Posed(constraints, freedom, own_filled))
+
+        return pose
+
+    def bind(self, context: Context) -> Stepper[Posed]:
+        return Minimizer(context, self.settings)
+
+    def results(self, ended: Ended[Posed]) -> list[Atoms]:
+        endings = ended.by_slot("ending").tolist()
+        structures = ended.structures([STATUSES[ending] for ending in endings])
+        cells = ended.by_slot("cell")
+        volume = volumes(cells)
+        enthalpies = (ended.by_slot("energy") + self.settings.pressure_gpa * GPa * volume).tolist()
+        given_cells = np.array([entry.atoms.cell.array for entry in ended.entries])
+        growths = extents(cells) / extents(given_cells) - 1
+        changes = np.where(ended.by_slot("strained"), growths, 0.0).tolist()
+        for n, (atoms, entry, own_volume) in enumerate(
+            zip(structures, ended.entries, volume.tolist(), strict=True)
+        ):
+            atoms.info["enthalpy"] = enthalpies[n]
+            atoms.info["volume_change"] = changes[n]
+            kind = entry.preparation.freedom.kind
+            if kind:
+                remember_kind(atoms, kind, own_volume)
+            if endings[n] == Ending.ISOLATED:
+                structures[n] = ended.failure(n, ISOLATION)
+        return structures
+
+
+def _surely_bulk(intake: Intake, filled: np.ndarray) -> np.ndarray:
+    """For each structure. False decides nothing."""
+    bulk = np.zeros(len(filled), bool)
+    small = intake.periodic & (intake.sizes <= MOST_QUICK_ATOMS)
+    if small.any():
+        rows = np.repeat(small, intake.sizes)
+        packings = (filled / intake.volumes)[small]
+        bulk[small] = surely_bulk(
+            intake.positions[rows],
+            intake.numbers[rows],
+            intake.sizes[small],
+            intake.lattices[small],
+            packings,
+        )
+    return bulk
