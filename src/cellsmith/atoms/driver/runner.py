@@ -23,7 +23,7 @@ from cellsmith.potentials.evaluator import bytes_per_atom
 from cellsmith.potentials.potential import Potential
 
 THREAD_EDGES = 20_000  # in a batch, for each thread of the CPU; a step's fixed cost is then 3% of it
-GPU_EDGES = 2_000_000  # in a batch; a GPU needs so many to fill it
+GPU_EDGES = 600_000  # in a batch; a step is then about 10 ms on an H200, which the host's work overlaps
 FEWEST_EDGES = 30  # charged to any atom, for its own share of the work
 BACKLOG = 1_000  # structures refused on their way in, at which they are handed back before more are read
 BLOCK = 512  # groups prepared at once, at most; NumPy's calls then cost under 1 us for each
