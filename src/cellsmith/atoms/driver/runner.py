@@ -75,6 +75,7 @@ class Runner(Generic[Preparation]):
         on_gpu = potential.device.where.type == "cuda"
         self._batch_edges = batch_edges or (GPU_EDGES if on_gpu else THREAD_EDGES * torch.get_num_threads())
         self._quota = 0.0  # groups that the batch may still admit
+        self._rehearsed = False
         self._waiting: deque[Group[Preparation]] = deque()
         self.feed([])
 
@@ -205,6 +206,9 @@ class Runner(Generic[Preparation]):
         if not self._fits(*capacity):
             raise MemoryError
         self.batch = RunningBatch(self.potential, self.method, capacity, self._timers, self._recorder)
+        if self.potential.device.triton and not self._rehearsed:
+            self._rehearsed = True
+            self.batch.rehearse()
         return self.batch
 
     def _may_join(self, group: Group[Preparation]) -> bool:

@@ -18,6 +18,7 @@ from cellsmith.atoms.driver.groups import Groups
 from cellsmith.atoms.driver.method import RESULT_FIELDS, Context, Method
 from cellsmith.atoms.driver.recorder import FRAME_FIELDS, Recorder
 from cellsmith.atoms.driver.state import State, Values
+from cellsmith.core.kernels.launch import rehearsal
 from cellsmith.core.loop import DeviceLoop, Download, Report
 from cellsmith.core.timers import Timers
 from cellsmith.potentials.batch import Batch, Status
@@ -114,6 +115,12 @@ class RunningBatch(Generic[Preparation]):
     @property
     def rows(self) -> int:
         return self._batch.atoms
+
+    def rehearse(self) -> None:
+        """Start to compile the stepper's kernels side by side, as binding did the evaluator's. None runs."""
+        with rehearsal():
+            self._stepper.place()
+            self._stepper.advance()
 
     def has_room(self, group: Group[Preparation]) -> bool:
         return self._rows.has_room(group.size) and self._slots.has_room(len(group.entries))
