@@ -15,6 +15,7 @@ from ase.md.verlet import VelocityVerlet
 from ase.optimize import FIRE, LBFGS
 from ase.units import fs
 from support.audit import audit_steps
+from support.card import pretend_card
 from support.methods import Jointly, ShortOfMemory, Verlet, run
 from support.structures import assert_identical, attached, crystals, distorted, lennard_jones
 
@@ -174,6 +175,19 @@ def test_without_memory_a_run_goes_on_from_its_state_if_that_is_whole(
         return sorted((a.info["structure"], a.info["step"], a.positions.tobytes()) for a in read)
 
     assert frames("b.traj") == frames("a.traj")
+
+
+@pytest.mark.parametrize("optimizer", ["precon", "lbfgs"])
+def test_on_a_card_the_last_structures_move_to_a_batch_of_their_size(optimizer):
+    """A lone atom is converged at once."""
+    structures = [*crystals(3), *[Atoms("Ar")] * 100]
+    method = Relaxation(Settings(optimizer=optimizer, fmax=1e-12, steps=20))
+    expected = run(method, structures, cellsmith.Morse(r0=2.4, device="cpu"))
+    with pretend_card():
+        runner = Runner(cellsmith.Morse(r0=2.4, device="cuda"), method)
+        results = dict(runner.stream(enumerate(structures)))
+    assert runner.batch.rows < 24
+    assert_identical([results[n] for n in range(len(structures))], expected)
 
 
 @pytest.mark.parametrize("entry", ["relax", "relax_files"])

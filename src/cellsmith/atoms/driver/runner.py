@@ -38,6 +38,12 @@ WIDTH_MARGIN = 1.2
 NARROWEST = 32
 WIDEST_GUESS = 256
 
+# A GPU's idle programs cost time: 4 ms a step in a nearly empty batch, against 0.9 ms in a small one. So the
+# last structures move to a batch of their own size, once they have lost about as much as that move costs.
+SPARSE_SHARE = 1 / 8  # of the rows
+SPARSE_STEPS = 8
+SMALL_BATCH = 256  # rows, whose step a smaller batch would not speed up
+
 
 def _work(group: Group[Preparation]) -> float:
     return sum([entry.size * max(entry.edges, FEWEST_EDGES) for entry in group.entries])
@@ -72,8 +78,10 @@ class Runner(Generic[Preparation]):
         self.finished: deque[tuple[int, list[Atoms]]] = deque()
         self._timers = timers or Timers()
         self._recorder = recorder
-        on_gpu = potential.device.where.type == "cuda"
-        self._batch_edges = batch_edges or (GPU_EDGES if on_gpu else THREAD_EDGES * torch.get_num_threads())
+        self._on_gpu = potential.device.where.type == "cuda"
+        usual_edges = GPU_EDGES if self._on_gpu else THREAD_EDGES * torch.get_num_threads()
+        self._batch_edges = batch_edges or usual_edges
+        self._sparse_steps = 0
         self._quota = 0.0  # groups that the batch may still admit
         self._rehearsed = False
         self._waiting: deque[Group[Preparation]] = deque()
@@ -240,8 +248,18 @@ class Runner(Generic[Preparation]):
         needed = batch.advance()
         if needed is not None and batch.evaluator.overflows(needed):
             self._widen(batch, needed)
-        if self.batch is not None:
-            self._hand_back(batch)
+        if self.batch is None:
+            return
+        self._hand_back(batch)
+        self._sparse_steps = self._sparse_steps + 1 if self._is_sparse(batch) else 0
+        if self._sparse_steps > SPARSE_STEPS:
+            self._sparse_steps = 0
+            self._vacate()
+
+    def _is_sparse(self, batch: RunningBatch[Preparation]) -> bool:
+        if not (self._on_gpu and self.potential.on_device) or self._waiting or batch.rows <= SMALL_BATCH:
+            return False
+        return 0 < batch.rows_in_use < SPARSE_SHARE * batch.rows
 
     def _widen(self, batch: RunningBatch[Preparation], needed: np.ndarray) -> None:
         """Where the wider lists do not fit, go on in batches that allow for the dense structures."""

@@ -116,6 +116,10 @@ class RunningBatch(Generic[Preparation]):
     def rows(self) -> int:
         return self._batch.atoms
 
+    @property
+    def rows_in_use(self) -> int:
+        return int(np.count_nonzero(self._rows.owner))
+
     def rehearse(self) -> None:
         """Start to compile the stepper's kernels side by side, as binding did the evaluator's. None runs."""
         with rehearsal():
