@@ -18,7 +18,7 @@ from support import ROOT
 from support.processes import Forked, call, forked_ranks, torchrun
 from support.structures import crystals
 
-from cellsmith.atoms.files import Writer
+from cellsmith.atoms.files import StructureWriter
 from cellsmith.atoms.jobs.campaign import Turns
 from cellsmith.atoms.jobs.journal import Journal
 
@@ -107,7 +107,9 @@ def test_a_torn_record_is_done_again_and_no_other(job, expected):
     (records,) = job.journal.glob("*.records")
     whole = len(Journal(job.output, steps=False).keys())
     records.write_bytes(records.read_bytes()[:-7] + bytes(3))
-    with mock.patch.object(Writer, "encode", autospec=True, side_effect=Writer.encode) as encode:
+    with mock.patch.object(
+        StructureWriter, "encode", autospec=True, side_effect=StructureWriter.encode
+    ) as encode:
         assert call(*job.args, "--resume").status == 0
     assert job.output.read_bytes() == expected and encode.call_count == COUNT - whole + 1
 
@@ -270,7 +272,9 @@ def test_a_stored_journal_resumes(tmp_path, monkeypatch, version, options):
     """Each holds the first two of three results."""
     shutil.copytree(ROOT / "tests" / "samples" / f"journal-{version}", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    with mock.patch.object(Writer, "encode", autospec=True, side_effect=Writer.encode) as encode:
+    with mock.patch.object(
+        StructureWriter, "encode", autospec=True, side_effect=StructureWriter.encode
+    ) as encode:
         assert call("relax", "in.extxyz", "-o", "out.extxyz", "--resume", *options).status == 0
     results = ase.io.read("out.extxyz", ":")
     assert [(atoms.info["id"], atoms.info["status"]) for atoms in results] == [

@@ -373,7 +373,7 @@ def test_the_limit_on_decompressed_size(read, monkeypatch, name):
 def test_extxyz_needs_no_heavy_import(tmp_path):
     (tmp_path / "a.xyz").write_text(FRAME)
     code = (
-        "import sys; from cellsmith.atoms.files import *; writer = Writer('b.xyz', None, False); "
+        "import sys; from cellsmith.atoms.files import *; writer = StructureWriter('b.xyz', None, False); "
         "writer.write(map(writer.encode, read_structures(['a.xyz']))); "
         "assert not {'torch', 'scipy', 'gemmi', 'pymatgen', 'ase.io'} & set(sys.modules)"
     )
@@ -384,7 +384,8 @@ def test_a_small_cif_needs_neither_scipy_nor_ase_io(tmp_path):
     (tmp_path / "a.cif").write_text(cif("F m -3 m", "Na1 0 0 0\nCl1 .5 .5 .5"))
     (tmp_path / "README.md").write_text("# Salt")
     code = (
-        "import sys; from cellsmith.atoms.files import *; writer = Writer('b.cif', None, False, 'b.csv'); "
+        "import sys; from cellsmith.atoms.files import *; "
+        "writer = StructureWriter('b.cif', None, False, 'b.csv'); "
         "writer.write([writer.encode(atoms) for atoms in read_structures(['.'])]); "
         "assert not {'torch', 'scipy', 'ase.io'} & set(sys.modules)"
     )

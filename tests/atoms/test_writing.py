@@ -24,7 +24,7 @@ from ase.units import GPa
 from support import ROOT
 
 from cellsmith import InputError
-from cellsmith.atoms.files import Writer, read_structures
+from cellsmith.atoms.files import StructureWriter, read_structures
 
 RUN = {
     "status": "converged",
@@ -83,7 +83,7 @@ def result(atoms=None, **info):
 
 def write(path, format, structures, overwrite=False, summary=None):
     """What both readers make of the output: ours, then ASE's."""
-    writer = Writer(path, format, overwrite, summary)
+    writer = StructureWriter(path, format, overwrite, summary)
     writer.write(writer.encode(atoms) for atoms in structures)
     files = sorted(set(path.iterdir()) - {summary}) if path.is_dir() else [path]
     return list(read_structures([path])), [atoms for file in files for atoms in ase.io.read(file, ":")]
@@ -232,7 +232,7 @@ def test_an_output_holds_a_constraint_or_says_that_it_cannot(tmp_path, name, for
     structures = [result(id="0"), result(id="1")]
     structures[0].constraints = along_cell
     structures[1].constraints = [FixedLine(0, (1, 2, 3))]
-    writer = Writer(tmp_path / name, format, False)
+    writer = StructureWriter(tmp_path / name, format, False)
     writer.write(map(writer.encode, structures))
     found = list(read_structures([tmp_path / name]))
     lost = [atoms.info.get("unsaved_constraints") for atoms in found]
@@ -347,7 +347,7 @@ def test_a_failed_write_damages_nothing(tmp_path, name, format):
         assert contents() == before
         write(tmp_path / name, format, [result()], True, tmp_path / "summary.csv")
     with pytest.raises(InputError, match="--overwrite"):
-        Writer(tmp_path / name, format, False)
+        StructureWriter(tmp_path / name, format, False)
 
 
 def test_overwriting_a_folder_replaces_only_our_files(tmp_path):
@@ -374,7 +374,7 @@ def test_overwriting_a_folder_replaces_only_our_files(tmp_path):
 def test_wrong_outputs_are_refused_up_front(tmp_path, name, format, summary, cause):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=cause):
-        Writer(tmp_path / name, format, False, summary and tmp_path / summary)
+        StructureWriter(tmp_path / name, format, False, summary and tmp_path / summary)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 

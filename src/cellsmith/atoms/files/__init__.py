@@ -4,13 +4,13 @@ from cellsmith.atoms.files.counting import count_structures
 from cellsmith.atoms.files.listing import Listing, input_files, list_inputs
 from cellsmith.atoms.files.objects import convert
 from cellsmith.atoms.files.reading import Unreadable, read_frames, read_structures
-from cellsmith.atoms.files.writing import Writer, is_result
+from cellsmith.atoms.files.writing import StructureWriter, is_result
 from cellsmith.core.output import is_stream
 
 __all__ = [
     "Listing",
+    "StructureWriter",
     "Unreadable",
-    "Writer",
     "convert",
     "count_structures",
     "input_files",

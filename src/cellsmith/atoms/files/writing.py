@@ -34,7 +34,7 @@ _UNSAFE = re.compile(
 )
 
 
-class Writer:
+class StructureWriter:
     """Checks the outputs when made, encodes results as they finish, and writes them all at the end."""
 
     def __init__(self, path: Path, format: str | None, overwrite: bool, summary: Path | None = None) -> None:

@@ -52,11 +52,11 @@ class Task(ABC):
         self, outputs: Outputs, format: str | None, overwrite: bool, origin: Mapping[str, object]
     ) -> ResultWriter:
         """Making one checks the outputs."""
-        return files.Writer(outputs.results, format, overwrite, outputs.summary)
+        return files.StructureWriter(outputs.results, format, overwrite, outputs.summary)
 
     def stored_results(self, path: Path, format: str | None) -> Iterator[Mapping[str, object]]:
         """The `info` of each result in an output. Anything else in it is passed over."""
-        items = files.read_structures([path], files.Writer(path, format, overwrite=True).format)
+        items = files.read_structures([path], files.StructureWriter(path, format, overwrite=True).format)
         return (item.info for item in items if isinstance(item, Atoms))
 
 
