@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellsmith.atoms import defaults
-from cellsmith.atoms.space.strains import EVERY_STRAIN, CellRules
+from cellsmith.atoms.space.strains import EVERY_STRAIN, CellRules, strain_projector
 from cellsmith.core.errors import InputError
 from cellsmith.core.options import as_choice, as_flag, as_number, as_positive, as_whole_number
 
@@ -87,6 +87,8 @@ class Settings:
             raise InputError("the unit-cell filter lets the volume drift; constant volume needs frechet")
         if self.constant_volume and self.pressure_gpa:
             raise InputError("a pressure has no effect at constant volume")
+        if not strain_projector(self.cell_rules, rotations=None).any():
+            raise InputError("this strain mask at constant volume leaves the cell no freedom; fix the cell")
 
     @property
     def mask(self) -> tuple[int, ...]:
