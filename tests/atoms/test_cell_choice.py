@@ -252,3 +252,15 @@ def test_a_wire_relaxes_along_its_axis_and_a_sheet_keeps_its_area(model):
 )
 def test_a_cell_option_with_nothing_to_act_on_fails(atoms, option, reason):
     assert reason in decisions(atoms, **option)[0]
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_a_slab_that_is_carved_from_a_relaxed_crystal_keeps_its_cell(older, model, tmp_path):
+    (crystal,) = cellsmith.relax(bulk("Pt", cubic=True) * (1, 1, 6), model)
+    slab = crystal[crystal.positions[:, 2] < 7]
+    if older:
+        del slab.info["cellsmith_atoms"]
+    ase.io.write(tmp_path / "slab.extxyz", slab)
+    (result,) = cellsmith.relax(tmp_path / "slab.extxyz", model)
+    assert crystal.info["cell_relaxed"] and not result.info["cell_relaxed"]
+    np.testing.assert_allclose(result.cell, crystal.cell)

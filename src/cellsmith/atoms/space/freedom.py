@@ -13,10 +13,10 @@ from cellsmith.atoms.space.strains import CellRules, strain_projector
 from cellsmith.atoms.space.vacuum import Kind, shape_of
 from cellsmith.core.errors import InputError
 
-# A result has its volume under the key of what it was taken for. While it has that volume it is taken for the
-# same. A slab that is cut from a relaxed crystal inherits the key, but not the volume.
+# A result has its volume under the key of what it was taken for, and its number of atoms. While it has both,
+# it is taken for the same. A slab that is cut from a relaxed crystal inherits the keys, but not both numbers.
+ATOMS_KEY = "cellsmith_atoms"
 VOLUME_KEYS = {Kind.BULK: "cellsmith_bulk_volume", Kind.VACUUM: "cellsmith_box_volume"}
-_KEYS = frozenset(VOLUME_KEYS.values())
 VOLUME_TOLERANCE = 1e-4  # relative; a file's rounding is less
 
 
@@ -29,14 +29,13 @@ FIXED = Freedom(None)
 
 
 def remember_kind(atoms: Atoms, kind: Kind, volume: float) -> None:
-    for key in _KEYS:
+    for key in VOLUME_KEYS.values():
         atoms.info.pop(key, None)
     atoms.info[VOLUME_KEYS[kind]] = volume
+    atoms.info[ATOMS_KEY] = len(atoms)
 
 
-def _earlier_kind(atoms: Atoms) -> Kind | None:
-    if _KEYS.isdisjoint(atoms.info):
-        return None
+def _kind_at_this_volume(atoms: Atoms) -> Kind | None:
     for kind, key in VOLUME_KEYS.items():
         volume = atoms.info.get(key)
         if isinstance(volume, Real) and math.isclose(volume, atoms.cell.volume, rel_tol=VOLUME_TOLERANCE):
@@ -44,16 +43,24 @@ def _earlier_kind(atoms: Atoms) -> Kind | None:
     return None
 
 
-def _was_freed_by_version_1(atoms: Atoms) -> bool:
-    """Those results hold no volume, so this counts only where the geometry leaves room for doubt."""
-    is_version_1 = np.array_equal(atoms.info.get(VERSION_KEY), 1)
-    return is_version_1 and np.array_equal(atoms.info.get("cell_relaxed"), True)
+def _earlier_kind(atoms: Atoms) -> Kind | None:
+    if ATOMS_KEY in atoms.info:
+        return _kind_at_this_volume(atoms) if np.array_equal(atoms.info[ATOMS_KEY], len(atoms)) else None
+    was_boxed = VOLUME_KEYS[Kind.VACUUM] in atoms.info and _kind_at_this_volume(atoms) is Kind.VACUUM
+    return Kind.VACUUM if was_boxed else None
+
+
+def _may_have_been_freed(atoms: Atoms) -> bool:
+    """Older results lack the atoms' number or the volume, so this counts only where there is doubt."""
+    if np.array_equal(atoms.info.get(VERSION_KEY), 1):
+        return np.array_equal(atoms.info.get("cell_relaxed"), True)
+    return ATOMS_KEY not in atoms.info and _kind_at_this_volume(atoms) is Kind.BULK
 
 
 def _automatic_kind(atoms: Atoms, lattice: np.ndarray, surely_bulk: bool) -> Kind:
     kind = _earlier_kind(atoms)
     if kind is None:
-        kind = Kind.BULK if surely_bulk else shape_of(atoms, lattice, _was_freed_by_version_1(atoms)).kind
+        kind = Kind.BULK if surely_bulk else shape_of(atoms, lattice, _may_have_been_freed(atoms)).kind
     if kind is Kind.AMBIGUOUS:
         raise InputError(
             "its gaps could be vacuum, or those of a loose crystal: give --cell free or --cell fixed"
@@ -67,7 +74,7 @@ def _periodic_directions(
     """Orthonormal rows, for a cell that was told to move. A gap that may be no vacuum is taken for none."""
     known_bulk = surely_bulk or _earlier_kind(atoms) is Kind.BULK
     if rules.choice == "auto" and atoms.pbc.any() and not known_bulk:
-        shape = shape_of(atoms, lattice, _was_freed_by_version_1(atoms))
+        shape = shape_of(atoms, lattice, _may_have_been_freed(atoms))
         if shape.kind is Kind.VACUUM or _earlier_kind(atoms) is Kind.VACUUM:
             return shape.directions
     periodic = atoms.pbc.sum()
