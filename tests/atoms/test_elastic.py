@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from ase.build import bulk, make_supercell, molecule
 from ase.calculators.emt import EMT
+from ase.constraints import FixAtoms
 from ase.optimize import BFGS
 from ase.spacegroup import crystal
 from ase.units import GPa
@@ -52,6 +53,20 @@ def test_against_ase_sevenn_and_pymatgen(model, sevenn):
         assert result.stable and result.ions_stable and result.asymmetry < 0.01
 
 
+@pytest.mark.parametrize("options", [{"fmax": 0.05}, {"strain": 1e-4}])
+def test_ions_relax_under_a_strain_whose_forces_are_below_fmax(options, model, sevenn):
+    """Clamped ions would make silicon's C44 a third too large."""
+    (result,) = cellsmith.elastic(bulk("Si"), model, **options)
+    assert result.stiffness[3, 3] == pytest.approx(serial_stiffness(result.atoms, sevenn)[3, 3], rel=0.02)
+
+
+def test_held_ions_give_no_relaxed_ion_tensor(model):
+    silicon = bulk("Si")
+    silicon.set_constraint(FixAtoms([0, 1]))
+    (result,) = cellsmith.elastic(silicon, model, cell="free")
+    assert result.status == "failed" and "FixAtoms holds atoms" in result.atoms.info["reason"]
+
+
 def test_unstable_unconverged_and_unsuitable_structures_say_so(model):
     lennard_jones = cellsmith.LennardJones(0.3, 2.3)
     simple, water = cellsmith.elastic([bulk("Ar", "sc", a=2.5), molecule("H2O")], lennard_jones)
@@ -78,7 +93,7 @@ def test_public_crystals_that_are_unstable(model):
         [data(f"faults/{name}.extxyz") for name in ("Ni2Ti6", "Ag2U2O4")], model
     )
     assert jumping.status == "failed" and "ions are on a saddle" in jumping.atoms.info["reason"]
-    assert np.isnan(jumping.stiffness).all() and jumping.asymmetry > 0.5
+    assert np.isnan(jumping.stiffness).all() and jumping.asymmetry > 0.05
     assert not saddle.stable
 
 

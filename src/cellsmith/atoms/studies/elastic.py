@@ -1,7 +1,7 @@
 """Relaxed-ion stiffness: C_ij = (stress_i(+h e_j) - stress_i(-h e_j)) / 2h about the relaxed cell.
 
 The twelve strained copies of every structure share one batch, in which their ions relax at fixed cell.
-So do two copies with rattled ions, which fall to a lower energy if the ions sit on a saddle.
+So do an unstrained copy, and two with rattled ions, which fall to a lower energy on a saddle.
 Tensors are in GPa, in Voigt order (xx yy zz yz xz xy) with engineering shear, in the axes of the input.
 """
 
@@ -32,7 +32,11 @@ MEASURED_KEY = "cellsmith_elastic"  # in the info of a streamed result
 STRAIN_LIMITS = (1e-5, 0.1)  # below, rounding decides; above, no crystal is linear
 STRAINED_COPIES = 12
 RATTLED_COPIES = 2
-COPIES = STRAINED_COPIES + RATTLED_COPIES
+COPIES = STRAINED_COPIES + 1 + RATTLED_COPIES
+# The forces that a strain induces grow with it, so the copies' tolerance does too. Ions that stopped early
+# would give the clamped-ion tensor.
+FORCE_PER_STRAIN = 0.02  # eV/A
+FORCE_NOISE = 2e-5  # eV/A, which a model in single precision still reaches
 RATTLE = 0.03  # A, the deviation of each coordinate: less than the thermal motion at room temperature
 ENERGY_NOISE = 2e-5  # eV an atom; several times that of a model in single precision
 # As shares of the tensor's largest entry. Ions that jump under strain pass these.
@@ -103,7 +107,7 @@ class Elasticity:
 
 
 def _copies(atoms: Atoms, size: float) -> Iterator[Atoms]:
-    """Strained by each component in turn, with both signs; then rattled."""
+    """Strained by each component in turn, with both signs; then unstrained; then rattled."""
     loose = atoms.copy()
     if loose.constraints:  # strain and rattling break the symmetry, and the ions must be free to follow
         from ase.constraints import FixSymmetry
@@ -117,6 +121,7 @@ def _copies(atoms: Atoms, size: float) -> Iterator[Atoms]:
             strain = sign * size * unit_strain
             copy.set_cell(atoms.cell @ (np.eye(3) + strain), scale_atoms=True, apply_constraint=False)
             yield copy
+    yield loose.copy()
     for seed in range(RATTLED_COPIES):
         copy = loose.copy()
         copy.set_positions(atoms.positions + np.random.default_rng(seed).normal(0, RATTLE, (len(atoms), 3)))
@@ -132,6 +137,15 @@ def _fell(rattled: Atoms, atoms: Atoms) -> bool:
     return bool(drop > max(work, 0) + ENERGY_NOISE * len(atoms))
 
 
+def _unsuitability(relaxed: Atoms) -> str | None:
+    if not (relaxed.info["cell_relaxed"] and relaxed.pbc.all()):
+        return "it is no bulk crystal: it has an open direction, a vacuum gap or a fixed atom"
+    names = {type(constraint).__name__ for constraint in relaxed.constraints} - {"FixSymmetry", "FixCom"}
+    if names:
+        return f"its {min(names)} holds atoms, which must be free to relax under strain; remove it"
+    return None
+
+
 class Elastic:
     """Streams structures like a `Runner`. `elasticity` gives a result's tensor."""
 
@@ -143,15 +157,17 @@ class Elastic:
         stored = {name: getattr(settings, name) for name in ("fmax", "steps", "cell", "keep_symmetry")}
         self.provenance = provenance(potential, stored | {"strain": strain})
         self._relaxer = Runner(potential, Relaxation(settings), timers=timers, origin=self.provenance)
-        ions_only = replace(settings, cell="fixed", keep_symmetry=False)
+        noise = 0.0 if potential.precision == "double" else FORCE_NOISE
+        fmax = min(settings.fmax, max(FORCE_PER_STRAIN * strain, noise))
+        ions_only = replace(settings, fmax=fmax, cell="fixed", keep_symmetry=False)
         self._strainer = Runner(potential, Relaxation(ions_only, needs_stress=True), timers=timers)
 
     def _relaxed(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
         for key, atoms in self._relaxer.stream(structures):
-            if atoms.info["status"] == "failed" or (atoms.info["cell_relaxed"] and atoms.pbc.all()):
+            reason = None if atoms.info["status"] == "failed" else _unsuitability(atoms)
+            if reason is None:
                 yield key, atoms
             else:
-                reason = "it is no bulk crystal: it has an open direction, a vacuum gap or a fixed atom"
                 yield key, failure(atoms, reason, self.provenance, atoms.info["force_calls"])
 
     def stream(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
@@ -181,16 +197,16 @@ class Elastic:
     def _conclude(self, atoms: Atoms, copies: list[Atoms]) -> Elasticity:
         atoms.info["force_calls"] += sum(copy.info["force_calls"] for copy in copies)
         strained = copies[:STRAINED_COPIES]
-        rattled = copies[STRAINED_COPIES:]
+        unstrained, *rattled = copies[STRAINED_COPIES:]
         found = Elasticity(atoms, ions_stable=not any(_fell(copy, atoms) for copy in rattled))
         cause = f"; {found.instability}" if found.ions_stable is False else ""
-        bad = [copy.info for copy in strained if copy.info["status"] != "converged"]
+        bad = [copy.info for copy in (*strained, unstrained) if copy.info["status"] != "converged"]
         if bad:
             atoms.info["status"] = bad[0]["status"]
             atoms.info["reason"] = f"under strain, {bad[0].get('reason', 'the ions did not converge')}{cause}"
             return found
         stress = np.array([copy.get_stress(apply_constraint=False) for copy in strained])
-        changes = (stress - atoms.get_stress(apply_constraint=False)) / (self.strain * GPa)
+        changes = (stress - unstrained.get_stress(apply_constraint=False)) / (self.strain * GPa)
         stretched = changes[::2]
         compressed = -changes[1::2]
         slopes = (stretched + compressed) / 2
