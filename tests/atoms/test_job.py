@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import bulk, molecule
+from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
 from support import command
 from support.processes import call
@@ -272,3 +273,49 @@ def test_python_writes_no_trajectory_over_its_input_or_another_run_s(model):
     steps = [atoms for atoms in ase.io.read("steps.traj", ":") if atoms.info["structure"] == index]
     np.testing.assert_array_equal(steps[-1].positions, result.positions)
     assert len(cellsmith.relax(".", model, trajectory="steps.traj", overwrite=True)) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix"), [("relax", "extxyz"), ("evaluate", "extxyz"), ("elastic", "json")]
+)
+def test_python_runs_the_command_s_job_and_finds_it_finished(name, suffix):
+    assert call(name, "in.extxyz", "-o", f"command.{suffix}").status == 0
+    job = getattr(cellsmith, f"{name}_files")
+    first, again = (job("in.extxyz", f"python.{suffix}", resume=True) for _ in range(2))
+    assert Path(f"python.{suffix}").read_bytes() == Path(f"command.{suffix}").read_bytes()
+    assert (first.finished_before, again.finished_before) == (False, True)
+    assert first.counts == again.counts and sum(first.counts.values()) == 2
+
+
+def test_python_resumes_a_job_with_a_model_of_its_own():
+    class Interrupting(EMT):
+        calls_left = np.inf
+
+        def calculate(self, *args):
+            Interrupting.calls_left -= 1
+            if Interrupting.calls_left < 0:
+                raise KeyboardInterrupt
+            super().calculate(*args)
+
+    def job(output, calls):
+        Interrupting.calls_left = calls
+        cellsmith.relax_files(
+            "copper.extxyz", f"{output}.extxyz", Interrupting(), trajectory=f"{output}.traj", resume=True
+        )
+        return calls - Interrupting.calls_left
+
+    ase.io.write("copper.extxyz", [bulk("Cu", a=a) for a in (3.59, 3.3, 3.9, 3.59)])
+    all_calls = job("whole", 1000)
+    with pytest.raises(KeyboardInterrupt):
+        job("parts", all_calls - 1)
+    assert job("parts", 1000) < all_calls
+    for suffix in ("extxyz", "traj"):
+        assert Path(f"parts.{suffix}").read_bytes() == Path(f"whole.{suffix}").read_bytes()
+
+
+def test_python_warns_of_what_makes_the_command_exit_with_1():
+    with pytest.warns(cellsmith.NotConverged, match="in.extxyz@0: not converged. In all, 2") as caught:
+        outcome = cellsmith.relax_files([Path("in.extxyz")], "out.extxyz", steps=0)
+    assert outcome.counts == {"step_limit": 2} and caught[0].filename == __file__
+    with pytest.raises(cellsmith.InputError, match="must be a path, not of type Atoms"):
+        cellsmith.relax_files([bulk("Si")], "other.extxyz")
