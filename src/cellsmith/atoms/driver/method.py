@@ -62,23 +62,28 @@ class Stepper(ABC, Generic[Preparation]):
         """The evaluator has replaced its neighbour lists with wider ones."""
 
 
-class Ended(Generic[Preparation]):
-    """The structures that are DONE after one step. A group's members follow one another."""
+class Members(NamedTuple, Generic[Preparation]):
+    """Structures, and where each is in the batch. A group's members follow one another."""
 
-    def __init__(self, values: Values, provenance: Provenance) -> None:
+    entries: list[Entry[Preparation]]
+    slots: list[int]
+    rows: list[slice]
+
+
+class Ended(Generic[Preparation]):
+    """The structures that are DONE after one step. `extras` are an outside model's other results, by slot."""
+
+    def __init__(
+        self,
+        members: Members[Preparation],
+        values: Values,
+        extras: Mapping[int, Mapping[str, object]],
+        provenance: Provenance,
+    ) -> None:
+        self.entries, self.slots, self.rows = members
         self.values = values  # of the whole batch: RESULT_FIELDS, and those that the method has `reported`
         self.provenance = provenance
-        self.entries: list[Entry[Preparation]] = []
-        self.slots: list[int] = []
-        self.rows: list[slice] = []
-        self._extras: list[Mapping[str, object]] = []
-
-    def add(self, entry: Entry[Preparation], slot: int, rows: slice, extras: Mapping[str, object]) -> None:
-        """`extras` are an outside model's other results."""
-        self.entries.append(entry)
-        self.slots.append(slot)
-        self.rows.append(rows)
-        self._extras.append(extras)
+        self._extras = extras
 
     def by_slot(self, name: str) -> np.ndarray:
         return self.values[name][self.slots]
@@ -100,12 +105,13 @@ class Ended(Generic[Preparation]):
                 "cell_relaxed": strained[n],
                 **self.provenance,
             }
-            numbers = {
+            numbers: dict[str, object] = {
                 "energy": energies[n],
                 "forces": forces[rows].copy(),
                 "stress": stress[n].copy(),
-                **self._extras[n],
             }
+            if self._extras:
+                numbers |= self._extras[self.slots[n]]
             made.append(result(entry.atoms, labels, positions[rows], cells[n], numbers))
         return made
 

@@ -43,7 +43,7 @@ def provenance(potential: Potential, settings: Mapping[str, object]) -> Provenan
 
 def _moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray, info: dict[str, object]) -> Atoms:
     """As `Atoms.copy`, which takes ten times as long. Only `info` is not copied."""
-    new = new_atoms(atoms.numbers.copy(), positions.copy(), cell.copy(), atoms.pbc.copy(), info)
+    new = new_atoms(atoms.arrays["numbers"].copy(), positions.copy(), cell.copy(), atoms.pbc.copy(), info)
     if len(atoms.arrays) > len(new.arrays):
         new.arrays |= {name: array.copy() for name, array in atoms.arrays.items() if name not in new.arrays}
     if atoms.constraints:

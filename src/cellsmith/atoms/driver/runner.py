@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import Generic
 
 import numpy as np
@@ -15,7 +14,7 @@ from cellsmith.atoms.driver.entries import OUT_OF_MEMORY, Entry, Group, Preparat
 from cellsmith.atoms.driver.method import Ended, Method
 from cellsmith.atoms.driver.recorder import Recorder
 from cellsmith.atoms.driver.results import Provenance, failure, provenance
-from cellsmith.atoms.driver.running_batch import ROWS_A_SLOT, Capacity, Departure, RunningBatch
+from cellsmith.atoms.driver.running_batch import ROWS_A_SLOT, Capacity, Departure, RunningBatch, members_of
 from cellsmith.atoms.driver.state import Values
 from cellsmith.core.errors import InputError
 from cellsmith.core.timers import Timers
@@ -152,22 +151,26 @@ class Runner(Generic[Preparation]):
         if not block:
             return False
         structures = [atoms for _, members in block for atoms in members]
-        prepared = iter(prepare(structures, self.potential, self.method.entry_maker))
+        prepared = prepare(structures, self.potential, self.method.entry_maker)
+        start = 0
         for key, members in block:
-            entries: list[Entry[Preparation]] = []
-            reasons = {}
-            size = 0
-            for member, item in enumerate(islice(prepared, len(members))):
-                if isinstance(item, Refusal):
-                    reasons[member] = item.reason
-                else:
-                    entries.append(item)
-                    size += item.size
-            if reasons:
-                self.finished.append((key, self._failures(members, _first_reason(reasons, len(members)))))
-            else:
-                self._waiting.append(Group(key, entries, size, self._saved.get(key)))
+            self._queue(key, members, prepared[start : start + len(members)])
+            start += len(members)
         return True
+
+    def _queue(
+        self, key: int, members: Sequence[Atoms], prepared: list[Entry[Preparation] | Refusal]
+    ) -> None:
+        entries: list[Entry[Preparation]] = []
+        size = 0
+        for item in prepared:
+            if isinstance(item, Refusal):
+                reason = _first_reason({len(entries): item.reason}, len(members))
+                self.finished.append((key, self._failures(members, reason)))
+                return
+            entries.append(item)
+            size += item.size
+        self._waiting.append(Group(key, entries, size, self._saved.get(key)))
 
     def _has_waiting(self, count: int = 1) -> bool:
         while len(self._waiting) < count:
@@ -284,22 +287,26 @@ class Runner(Generic[Preparation]):
     def _results(self, departure: Departure[Preparation]) -> list[tuple[int, list[Atoms]]]:
         """A fault of one member fails its group. The method makes the results of the others."""
         values = departure.values()
-        ended: Ended[Preparation] = Ended(values, self.provenance)
         results = []
         done = []
         for tenant in departure.tenants:
-            group = tenant.group
             reasons = departure.reasons(tenant) if departure.faults else None
             if reasons:
+                group = tenant.group
                 reason = _first_reason(reasons, len(group.entries))
                 calls = int(values["calls"][tenant.slots.start])
                 results.append((group.key, self._failures(_inputs(group), reason, calls)))
-                continue
-            done.append(group)
-            for entry, slot, rows in tenant.members():
-                ended.add(entry, slot, rows, departure.extras[slot])
-        made = iter(self.method.results(ended) if done else ())
-        return results + [(group.key, list(islice(made, len(group.entries)))) for group in done]
+            else:
+                done.append(tenant)
+        if not done:
+            return results
+        made = self.method.results(Ended(members_of(done), values, departure.extras, self.provenance))
+        start = 0
+        for tenant in done:
+            stop = start + len(tenant.group.entries)
+            results.append((tenant.group.key, made[start:stop]))
+            start = stop
+        return results
 
     def _vacate(self) -> None:
         """Give up the batch. Its groups wait again, with their state if that can still be read."""

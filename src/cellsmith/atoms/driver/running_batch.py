@@ -15,7 +15,7 @@ import torch
 from cellsmith.atoms.driver.allocator import Allocator, runs
 from cellsmith.atoms.driver.entries import Entry, Group, Preparation
 from cellsmith.atoms.driver.groups import Groups
-from cellsmith.atoms.driver.method import RESULT_FIELDS, Context, Method
+from cellsmith.atoms.driver.method import RESULT_FIELDS, Context, Members, Method
 from cellsmith.atoms.driver.recorder import FRAME_FIELDS, Recorder
 from cellsmith.atoms.driver.state import State, Values
 from cellsmith.core.kernels.launch import rehearsal
@@ -42,15 +42,6 @@ class Tenant(Generic[Preparation]):
     rows: slice
     since: int  # steps queued before it came; their reports tell of the last tenant
 
-    def members(self) -> list[tuple[Entry[Preparation], int, slice]]:
-        """Each entry, with its slot and its rows."""
-        found = []
-        row = self.rows.start
-        for slot, entry in enumerate(self.group.entries, self.slots.start):
-            found.append((entry, slot, slice(row, row + entry.size)))
-            row += entry.size
-        return found
-
 
 @dataclass
 class Departure(Generic[Preparation]):
@@ -58,7 +49,7 @@ class Departure(Generic[Preparation]):
 
     tenants: list[Tenant[Preparation]]
     faults: dict[int, str]  # the reason, by slot
-    extras: Mapping[int, Mapping[str, object]]
+    extras: Mapping[int, Mapping[str, object]]  # an outside model's other results, by slot
     names: tuple[str, ...]
     download: Download
     behind: int  # steps queued before the download
@@ -145,15 +136,10 @@ class RunningBatch(Generic[Preparation]):
         step_changes = self._stepper.expect(entries)
         if len(entries) > len(tenants) and not self._has_several:
             self._has_several = step_changes = True
-        self._arrange(tenants, entries)
-        new = [tenant for tenant in tenants if tenant.group.saved is None]
-        if new:
-            self._state.upload(self._first_values(_entries(new)), *_places(new))
-        saved = [tenant.group.saved for tenant in tenants if tenant.group.saved is not None]
-        if saved:
-            values = {name: np.concatenate([each[name] for each in saved]) for name in self._state.names}
-            restored = [tenant for tenant in tenants if tenant.group.saved is not None]
-            self._state.upload(values, *_places(restored))
+        slots, rows = _places(tenants)
+        self._arrange(tenants, entries, slots, rows)
+        self._state.upload(self._first_values(entries), slots, rows)
+        self._restore(tenants)
         if self._recorder:
             for tenant in tenants:
                 self._recorder.begin(tenant.group)
@@ -162,9 +148,21 @@ class RunningBatch(Generic[Preparation]):
         if step_changes:
             self.settle()
 
-    def _arrange(self, tenants: list[Tenant[Preparation]], entries: list[Entry[Preparation]]) -> None:
+    def _restore(self, tenants: list[Tenant[Preparation]]) -> None:
+        saved = [tenant.group.saved for tenant in tenants if tenant.group.saved is not None]
+        if saved:
+            values = {name: np.concatenate([each[name] for each in saved]) for name in self._state.names}
+            restored = [tenant for tenant in tenants if tenant.group.saved is not None]
+            self._state.upload(values, *_places(restored))
+
+    def _arrange(
+        self,
+        tenants: list[Tenant[Preparation]],
+        entries: list[Entry[Preparation]],
+        slots: np.ndarray,
+        rows: np.ndarray,
+    ) -> None:
         """Tell the device whose slots and rows are whose."""
-        slots, rows = _places(tenants)
         sizes = np.array([entry.size for entry in entries])
         leaders = [tenant.slots.start for tenant in tenants]
         self._slots.owner[slots] = np.repeat(leaders, [len(tenant.group.entries) for tenant in tenants])
@@ -253,11 +251,10 @@ class RunningBatch(Generic[Preparation]):
 
     def _record(self, recorder: Recorder, calls: np.ndarray, *arrays: np.ndarray) -> None:
         values = dict(zip(FRAME_FIELDS, arrays, strict=True))
-        for tenant in self.running.values():
-            if tenant.since < self._reported:
-                for entry, slot, rows in tenant.members():
-                    frame = self._state.part(values, slice(slot, slot + 1), rows)
-                    recorder.add(entry, int(calls[slot]), frame)
+        tenants = [tenant for tenant in self.running.values() if tenant.since < self._reported]
+        for entry, slot, rows in zip(*members_of(tenants), strict=True):
+            frame = self._state.part(values, slice(slot, slot + 1), rows)
+            recorder.add(entry, int(calls[slot]), frame)
 
     def _retire(self, status: np.ndarray) -> None:
         """Free the places of the groups that have ended, and start the download of their results."""
@@ -265,10 +262,11 @@ class RunningBatch(Generic[Preparation]):
         tenants = [tenant for tenant in ended if tenant is not None and tenant.since < self._reported]
         if not tenants:
             return
-        slots = _places(tenants)[0]
+        slots = _numbers([tenant.slots for tenant in tenants])
         at_fault = slots[status[slots] > Status.DONE].tolist()
         faults = {slot: self.evaluator.reason(slot, int(status[slot])) for slot in at_fault}
-        extras = {slot: self.evaluator.extras(slot) for slot in slots.tolist()}
+        outside = [] if self.evaluator.potential.on_device else slots.tolist()
+        extras = {slot: self.evaluator.extras(slot) for slot in outside}
         names = RESULT_FIELDS + self._method.reported
         self.leaving.append(
             Departure(tenants, faults, extras, names, self._state.download(names), self._queued)
@@ -303,6 +301,18 @@ class RunningBatch(Generic[Preparation]):
 
 def _entries(tenants: Sequence[Tenant[Preparation]]) -> list[Entry[Preparation]]:
     return [entry for tenant in tenants for entry in tenant.group.entries]
+
+
+def members_of(tenants: Sequence[Tenant[Preparation]]) -> Members[Preparation]:
+    entries = _entries(tenants)
+    if len(entries) == len(tenants):
+        return Members(
+            entries, [tenant.slots.start for tenant in tenants], [tenant.rows for tenant in tenants]
+        )
+    slots, rows = _places(tenants)
+    sizes = np.array([entry.size for entry in entries])
+    starts = rows[sizes.cumsum() - sizes]
+    return Members(entries, slots.tolist(), list(map(slice, starts.tolist(), (starts + sizes).tolist())))
 
 
 def _numbers(parts: list[slice]) -> np.ndarray:

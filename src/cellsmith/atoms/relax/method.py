@@ -241,24 +241,23 @@ class Relaxation(Method[Posed]):
         return Minimizer(context, self.settings)
 
     def results(self, ended: Ended[Posed]) -> list[Atoms]:
-        endings = ended.by_slot("ending").tolist()
-        structures = ended.structures([STATUSES[ending] for ending in endings])
+        endings = ended.by_slot("ending")
+        structures = ended.structures([STATUSES[ending] for ending in endings.tolist()])
         cells = ended.by_slot("cell")
         volume = volumes(cells)
         enthalpies = (ended.by_slot("energy") + self.settings.pressure_gpa * GPa * volume).tolist()
         given_cells = np.array([entry.atoms.cell.array for entry in ended.entries])
         growths = extents(cells) / extents(given_cells) - 1
         changes = np.where(ended.by_slot("strained"), growths, 0.0).tolist()
-        for n, (atoms, entry, own_volume) in enumerate(
-            zip(structures, ended.entries, volume.tolist(), strict=True)
-        ):
+        last_volumes = volume.tolist()
+        for n, atoms in enumerate(structures):
             atoms.info["enthalpy"] = enthalpies[n]
             atoms.info["volume_change"] = changes[n]
-            kind = entry.preparation.freedom.kind
+            kind = ended.entries[n].preparation.freedom.kind
             if kind:
-                remember_kind(atoms, kind, own_volume)
-            if endings[n] == Ending.ISOLATED:
-                structures[n] = ended.failure(n, ISOLATION)
+                remember_kind(atoms, kind, last_volumes[n])
+        for n in np.flatnonzero(endings == Ending.ISOLATED).tolist():
+            structures[n] = ended.failure(n, ISOLATION)
         return structures
 
 
