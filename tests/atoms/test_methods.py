@@ -1,7 +1,9 @@
 """The runner serves any method: its state, groups of slots, checkpoints, lack of memory, and frames."""
 
+import gc
 import pickle
 import tracemalloc
+import weakref
 from functools import partial
 
 import ase.io
@@ -175,6 +177,18 @@ def test_without_memory_a_run_goes_on_from_its_state_if_that_is_whole(
         return sorted((a.info["structure"], a.info["step"], a.positions.tobytes()) for a in read)
 
     assert frames("b.traj") == frames("a.traj")
+
+
+def test_a_batch_that_is_given_up_frees_its_memory_without_the_collector(model):
+    runner = Runner(model, Relaxation(Settings()))
+    dict(runner.stream(enumerate(crystals(2))))
+    evaluator = weakref.ref(runner.batch.evaluator)
+    gc.disable()
+    try:
+        runner.batch = None
+        assert evaluator() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("optimizer", ["precon", "lbfgs"])

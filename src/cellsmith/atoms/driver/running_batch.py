@@ -15,7 +15,7 @@ import torch
 from cellsmith.atoms.driver.allocator import Allocator, runs
 from cellsmith.atoms.driver.entries import Entry, Group, Preparation
 from cellsmith.atoms.driver.groups import Groups
-from cellsmith.atoms.driver.method import RESULT_FIELDS, Context, Members, Method
+from cellsmith.atoms.driver.method import RESULT_FIELDS, Context, Members, Method, Stepper
 from cellsmith.atoms.driver.recorder import FRAME_FIELDS, Recorder
 from cellsmith.atoms.driver.state import State, Values
 from cellsmith.core.kernels.launch import rehearsal
@@ -63,6 +63,34 @@ class Departure(Generic[Preparation]):
         return dict(zip(self.names, self.download.arrays(), strict=True))
 
 
+class _BatchStep(Generic[Preparation]):
+    """What the device loop repeats. It does not hold the loop, so a dropped batch is freed at once."""
+
+    def __init__(self, context: Context, stepper: Stepper[Preparation], timers: Timers, stage: str) -> None:
+        self._context = context
+        self._stepper = stepper
+        self._timers = timers
+        self._stage = stage
+        self.has_several = False  # until a group has several members, a step need not make them agree
+        self.whole = True  # false while a step or an admission has changed only part of the state
+
+    def __call__(self) -> None:
+        context = self._context
+        self.whole = True
+        with self._timers(self._stage):
+            self._stepper.place()
+            context.evaluator()
+            self._agree()
+            self.whole = False
+            context.calls.add_(context.batch.active)
+            self._stepper.advance()
+            self._agree()
+
+    def _agree(self) -> None:
+        if self.has_several:
+            self._context.groups.agree()
+
+
 class RunningBatch(Generic[Preparation]):
     def __init__(
         self,
@@ -77,28 +105,26 @@ class RunningBatch(Generic[Preparation]):
         self._timers = timers
         on_gpu = potential.device.where.type == "cuda"
         # The host sees no stages inside a step on a GPU, only its own wait for the whole.
-        self._step_timers = Timers() if on_gpu else timers
+        step_timers = Timers() if on_gpu else timers
         self._step_stage = "waiting for the GPU" if on_gpu else "batching"
 
         self._batch = Batch(potential.device, capacity.atoms, slots=max(capacity.atoms // ROWS_A_SLOT, 1))
         self._batch.reports_stress = method.needs_stress
-        self.evaluator = Evaluator(potential, self._batch, capacity.width, self._step_timers)
+        self.evaluator = Evaluator(potential, self._batch, capacity.width, step_timers)
         self._state = State(self._batch)
         for name in ATOM_FIELDS + SLOT_FIELDS:
             self._state.declare(name, getattr(self._batch, name), by_atom=name in ATOM_FIELDS)
         self._calls = self._state.by_slot("calls", dtype=torch.int64)
         self._groups = Groups(self._batch)
-        self._stepper = method.bind(
-            Context(self._batch, self.evaluator, self._state, self._groups, self._calls)
-        )
+        context = Context(self._batch, self.evaluator, self._state, self._groups, self._calls)
+        self._stepper = method.bind(context)
+        self._step = _BatchStep(context, self._stepper, step_timers, method.stage)
 
         self._rows = Allocator(0, self._batch.atoms)
         self._slots = Allocator(1, self._batch.slots)
         self.running: dict[int, Tenant[Preparation]] = {}  # by leader
         self.leaving: deque[Departure[Preparation]] = deque()
         self._loop: DeviceLoop | None = None
-        self._has_several = False  # until a group has several members, a step need not make them agree
-        self._whole = True  # false while a step or an admission has changed only part of the state
         self._queued = 0
         self._reported = 0
         self._last_admission = 0
@@ -122,7 +148,7 @@ class RunningBatch(Generic[Preparation]):
 
     def reserve(self, group: Group[Preparation]) -> Tenant[Preparation]:
         """`admit` must follow, before the next step."""
-        self._whole = False
+        self._step.whole = False
         members = len(group.entries)
         slot = self._slots.take(members)
         row = self._rows.take(group.size)
@@ -134,8 +160,8 @@ class RunningBatch(Generic[Preparation]):
         """Start groups from their input, or from their saved state."""
         entries = _entries(tenants)
         step_changes = self._stepper.expect(entries)
-        if len(entries) > len(tenants) and not self._has_several:
-            self._has_several = step_changes = True
+        if len(entries) > len(tenants) and not self._step.has_several:
+            self._step.has_several = step_changes = True
         slots, rows = _places(tenants)
         self._arrange(tenants, entries, slots, rows)
         self._state.upload(self._first_values(entries), slots, rows)
@@ -144,7 +170,7 @@ class RunningBatch(Generic[Preparation]):
             for tenant in tenants:
                 self._recorder.begin(tenant.group)
         self._last_admission = self._queued
-        self._whole = True
+        self._step.whole = True
         if step_changes:
             self.settle()
 
@@ -191,21 +217,6 @@ class RunningBatch(Generic[Preparation]):
             **self._stepper.start(entries, geometry),
         }
 
-    def _step(self) -> None:
-        self._whole = True
-        with self._step_timers(self._method.stage):
-            self._stepper.place()
-            self.evaluator()
-            self._agree()
-            self._whole = False
-            self._calls.add_(self._batch.active)
-            self._stepper.advance()
-            self._agree()
-
-    def _agree(self) -> None:
-        if self._has_several:
-            self._groups.agree()
-
     def _new_loop(self) -> DeviceLoop:
         watched = [self._batch.status, self.evaluator.needed]
         if self._recorder:
@@ -216,14 +227,14 @@ class RunningBatch(Generic[Preparation]):
         """Queue a step, and take in the reports that are due. Return the last one's `evaluator.needed`."""
         self._loop = self._loop or self._new_loop()
         self._queued += 1
-        self._whole = False
+        self._step.whole = False
         with self._timers(self._step_stage):
             late = self._loop.advance()
             reports = [] if late is None else [late]
             if self._queued - self._last_admission >= self._method.most_calls:  # another step would be idle
                 reports += self._loop.drain()
         needed = self._take_in(reports)
-        self._whole = True
+        self._step.whole = True
         return needed
 
     def settle(self) -> None:
@@ -231,9 +242,9 @@ class RunningBatch(Generic[Preparation]):
         loop = self._loop
         self._loop = None
         if loop is not None:
-            self._whole = False
+            self._step.whole = False
             self._take_in(loop.drain())
-            self._whole = True
+            self._step.whole = True
 
     def widen(self, needed: np.ndarray) -> None:
         self.settle()
@@ -283,7 +294,7 @@ class RunningBatch(Generic[Preparation]):
 
     def save(self) -> None:
         """Give each running group its state as `saved`, where that is whole. This waits for the device."""
-        if not self._whole:
+        if not self._step.whole:
             return
         self.settle()
         names = self._state.names
