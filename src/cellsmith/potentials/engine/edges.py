@@ -171,7 +171,9 @@ def _close_edges(
                 repulsion += k.where(exists, energy, 0.0)
                 radial = radial + slope
             gradients = harmonics(plan.degree, direction).gradients[1:]
-            turn = [dot(angular, [gradient[a] for gradient in gradients]) / r for a in range(3)]
+            turn: list[Number] = [0, 0, 0]  # in a model of degree 0
+            if angular:
+                turn = [dot(angular, [gradient[a] for gradient in gradients]) / r for a in range(3)]
             along = radial - dot(turn, direction)
             for a in range(3):
                 term.gradients.store(edges.component(atom, edge, a), turn[a] + along * direction[a], exists)
