@@ -5,6 +5,10 @@ import torch
 from support import NO_DATA, NO_GPU
 
 import cellsmith
+from cellsmith.core import trust
+
+if torch.cuda.is_available():  # or the tests' small jobs would all stay on the CPU
+    trust.START_SECONDS = 0.0
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores between them
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -5,6 +5,7 @@ Triton would return a damaged binary from its own cache unchecked, so ours holds
 """
 
 import os
+import runpy
 import struct
 import subprocess
 import sys
@@ -15,7 +16,6 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import ModuleType
 
 import torch
 import triton
@@ -43,15 +43,19 @@ if "CELLSMITH_CACHE" in os.environ:  # Triton builds its own launchers, by defau
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder("launchers")))
 
 
-def _module(name: str, trace: Trace, kinds: Kinds) -> ModuleType:
-    return cached_module("triton", name, source(name.rpartition("_")[0], trace, kinds))
+def _source(name: str, trace: Trace, kinds: Kinds) -> str:
+    """Profilers show a kernel's name, so that loses its digest."""
+    return source(name.rpartition("_")[0], trace, kinds)
 
 
 @cache
 def _signature(kinds: Kinds) -> ASTSource:
     """Triton builds a launcher from a function's signature, so an empty function stands in for the kernel."""
-    empty = _module(f"empty_{digest(repr(kinds))}", Trace(1, triton=True), kinds)
-    return ASTSource(empty.entry, empty.SIGNATURE)
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "empty.py")
+        path.write_text(source("empty", Trace(1, triton=True), kinds))
+        empty = runpy.run_path(str(path))
+    return ASTSource(empty["entry"], empty["SIGNATURE"])
 
 
 def _values(args: tuple) -> list[object]:
@@ -112,7 +116,7 @@ class GpuLauncher:
             links.leave(FOLDER, recipe, version, self.name)
             self.binary = recall(FOLDER, self.name)
         if self.binary is None:
-            self.source = source(self.name.rpartition("_")[0], trace, kinds)
+            self.source = _source(self.name, trace, kinds)
             with _compiling:
                 _waiting.append(self)
 
@@ -148,5 +152,6 @@ def build(
 ) -> Callable[[int, tuple], None]:
     if not INTERPRETED:
         return GpuLauncher(traced, kinds, recipe, where)
-    module = _module(*traced(_WRITER), kinds)
+    name, trace = traced(_WRITER)
+    module = cached_module("triton", name, _source(name, trace, kinds))
     return lambda programs, args: module.entry[(programs,)](*_values(args))

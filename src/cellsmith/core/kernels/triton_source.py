@@ -48,7 +48,7 @@ def _depths(statements: list[Statement]) -> list[int]:
     return depths
 
 
-class _Writer:
+class _SourceWriter:
     """An address is a pointer plus the terms of its index: first those that change least, the constant last.
 
     The compiler then keeps one pointer for all that a loop leaves alone, and the constant costs nothing.
@@ -179,7 +179,7 @@ def source(name: str, trace: Trace, kinds: Kinds) -> str:
         f"LANES = {trace.lanes}\n",
         "@triton.jit",
         f"def {name}({', '.join(arguments)}):",
-        *(_Writer(trace).body() or ["    pass"]),
+        *(_SourceWriter(trace).body() or ["    pass"]),
         f"\nentry = {name}",
     ]
     return "\n".join(lines) + "\n"
