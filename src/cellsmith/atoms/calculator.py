@@ -9,10 +9,10 @@ import torch
 from ase import Atoms
 from ase.calculators import calculator
 
-from cellsmith.atoms import defaults
 from cellsmith.atoms.driver.runner import Runner
 from cellsmith.atoms.driver.single_point import SinglePoint
 from cellsmith.atoms.placement import placed
+from cellsmith.core.defaults import MODEL
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.potentials.extras import same_extras
@@ -31,7 +31,7 @@ class Calculator(calculator.Calculator):
     @known_keywords
     def __init__(
         self,
-        model: object = defaults.MODEL,
+        model: object = MODEL,
         *,
         device: str | torch.device | None = None,
         precision: str | None = None,

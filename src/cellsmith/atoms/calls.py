@@ -21,6 +21,7 @@ from cellsmith.atoms.jobs.outputs import Outputs
 from cellsmith.atoms.placement import expected_calls, placed, sized
 from cellsmith.atoms.relax.method import Relaxation
 from cellsmith.atoms.relax.settings import Settings
+from cellsmith.core.defaults import MODEL
 from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.core.keywords import known_keywords
 from cellsmith.potentials.potential import Potential
@@ -153,7 +154,7 @@ def _relaxed(
 @known_keywords
 def relax(
     structures: object,
-    model: object = defaults.MODEL,
+    model: object = MODEL,
     *,
     optimizer: str = defaults.OPTIMIZER,
     fmax: float = defaults.FMAX,
@@ -201,7 +202,7 @@ def relax(
 @known_keywords
 def relax_stream(
     structures: object,
-    model: object = defaults.MODEL,
+    model: object = MODEL,
     *,
     optimizer: str = defaults.OPTIMIZER,
     fmax: float = defaults.FMAX,
@@ -244,7 +245,7 @@ def relax_stream(
 @known_keywords
 def evaluate(
     structures: object,
-    model: object = defaults.MODEL,
+    model: object = MODEL,
     *,
     format: str | None = None,
     types: Sequence[str] | None = None,

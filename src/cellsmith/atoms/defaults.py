@@ -1,7 +1,5 @@
 """The defaults of the commands for atoms, and of their functions. `--help` reads them, so import nothing."""
 
-MODEL = "sevennet-0"
-
 OPTIMIZER = "precon"
 FMAX = 0.05  # eV/A
 STEPS = 500

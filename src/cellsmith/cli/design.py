@@ -15,6 +15,7 @@ from cellsmith.cli.common import (
     progress,
 )
 from cellsmith.cli.numbers import numbers
+from cellsmith.core.defaults import DEVICE, PRECISION
 from cellsmith.core.signals import StopRequest
 from cellsmith.topology.inputs import defaults
 from cellsmith.voxels.defaults import PLANE
@@ -60,8 +61,8 @@ def design(
     max_evaluations: Annotated[int | None, Option(help=EVALUATIONS_HELP)] = None,
     frames: Annotated[int | None, Option(metavar="N", help="Keep the density of every Nth iterate.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from OUTPUT.resume, if it exists.")] = False,
-    device: DeviceOption = "auto",
-    precision: PrecisionOption = "single",
+    device: DeviceOption = DEVICE,
+    precision: PrecisionOption = PRECISION,
     as_json: JsonOption = False,
     overwrite: OverwriteOption = False,
 ) -> None:

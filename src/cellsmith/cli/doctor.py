@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from cellsmith.atoms import defaults
 from cellsmith.cli import common, structures
+from cellsmith.core.defaults import DEVICE, MODEL, PRECISION
 
 if TYPE_CHECKING:
     from cellsmith.doctor import Diagnosis
@@ -30,10 +30,10 @@ def _lines(found: "Diagnosis") -> Iterator[str]:
 
 
 def doctor(
-    model: structures.ModelOption = defaults.MODEL,
+    model: structures.ModelOption = MODEL,
     head: structures.HeadOption = None,
-    device: common.DeviceOption = "auto",
-    precision: common.PrecisionOption = "single",
+    device: common.DeviceOption = DEVICE,
+    precision: common.PrecisionOption = PRECISION,
     as_json: common.JsonOption = False,
 ) -> None:
     """Check each kind of job on this machine and its GPU, and print what a bug report needs."""

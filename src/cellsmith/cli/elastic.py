@@ -6,6 +6,7 @@ import typer
 
 from cellsmith.atoms import defaults
 from cellsmith.cli import common, structures
+from cellsmith.core.defaults import DEVICE, MODEL, PRECISION
 
 SHOWN = 20  # results printed
 LARGEST_SHOWN = 2**20  # bytes. A larger file, of over a few hundred results, is not read again to print some
@@ -38,7 +39,7 @@ def _table(path: Path) -> list[str]:
 def elastic(
     inputs: structures.Inputs,
     output: structures.Output = Path(defaults.ELASTIC_FILE),
-    model: structures.ModelOption = defaults.MODEL,
+    model: structures.ModelOption = MODEL,
     head: structures.HeadOption = None,
     strain: Annotated[
         float, typer.Option(help="The strain of the central differences.")
@@ -51,8 +52,8 @@ def elastic(
     keep_symmetry: structures.SymmetryOption = False,
     format: structures.FormatOption = None,
     types: structures.TypesOption = None,
-    device: common.DeviceOption = "auto",
-    precision: common.PrecisionOption = "single",
+    device: common.DeviceOption = DEVICE,
+    precision: common.PrecisionOption = PRECISION,
     resume: structures.ResumeOption = False,
     overwrite: common.OverwriteOption = False,
     as_json: common.JsonOption = False,

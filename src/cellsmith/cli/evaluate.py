@@ -2,19 +2,20 @@ from pathlib import Path
 
 from cellsmith.atoms import defaults
 from cellsmith.cli import common, structures
+from cellsmith.core.defaults import DEVICE, MODEL, PRECISION
 
 
 def evaluate(
     inputs: structures.Inputs,
     output: structures.Output = Path(defaults.EVALUATED_FILE),
-    model: structures.ModelOption = defaults.MODEL,
+    model: structures.ModelOption = MODEL,
     head: structures.HeadOption = None,
     format: structures.FormatOption = None,
     types: structures.TypesOption = None,
     output_format: structures.OutputFormat = None,
     summary: structures.SummaryOption = None,
-    device: common.DeviceOption = "auto",
-    precision: common.PrecisionOption = "single",
+    device: common.DeviceOption = DEVICE,
+    precision: common.PrecisionOption = PRECISION,
     resume: structures.ResumeOption = False,
     overwrite: common.OverwriteOption = False,
     as_json: common.JsonOption = False,

@@ -18,6 +18,7 @@ from cellsmith.cli.common import (
     progress,
 )
 from cellsmith.cli.numbers import numbers
+from cellsmith.core.defaults import DEVICE, PRECISION
 from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.voxels import defaults
 
@@ -74,8 +75,8 @@ def homogenize(
     fields: Annotated[Path | None, Option(help="Write local stress and strain, or flux, as .vti.")] = None,
     load: Annotated[str | None, Option(help=LOAD_HELP)] = None,
     plot: Annotated[Path | None, Option(help="Plot the directional stiffness as .png, .pdf or .svg.")] = None,
-    device: DeviceOption = "auto",
-    precision: PrecisionOption = "single",
+    device: DeviceOption = DEVICE,
+    precision: PrecisionOption = PRECISION,
     as_json: JsonOption = False,
     overwrite: OverwriteOption = False,
 ) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from cellsmith.cli import common, structures
+from cellsmith.core.defaults import DEVICE, PRECISION
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -40,8 +41,8 @@ def models(context: typer.Context, as_json: common.JsonOption = False) -> None:
 def check(
     model: Annotated[str, typer.Argument(help="A name or a checkpoint file.")],
     head: structures.HeadOption = None,
-    device: common.DeviceOption = "auto",
-    precision: common.PrecisionOption = "single",
+    device: common.DeviceOption = DEVICE,
+    precision: common.PrecisionOption = PRECISION,
     as_json: common.JsonOption = False,
 ) -> None:
     """Compare cellsmith with the model's own package. That package runs the file's pickle: trust it first."""

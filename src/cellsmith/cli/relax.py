@@ -5,12 +5,13 @@ import typer
 
 from cellsmith.atoms import defaults
 from cellsmith.cli import common, structures
+from cellsmith.core.defaults import DEVICE, MODEL, PRECISION
 
 
 def relax(
     inputs: structures.Inputs,
     output: structures.Output = Path(defaults.RELAXED_FILE),
-    model: structures.ModelOption = defaults.MODEL,
+    model: structures.ModelOption = MODEL,
     head: structures.HeadOption = None,
     optimizer: Annotated[str, typer.Option(help="precon, lbfgs, fire or fire-vv.")] = defaults.OPTIMIZER,
     fmax: structures.FmaxOption = defaults.FMAX,
@@ -36,8 +37,8 @@ def relax(
     types: structures.TypesOption = None,
     output_format: structures.OutputFormat = None,
     summary: structures.SummaryOption = None,
-    device: common.DeviceOption = "auto",
-    precision: common.PrecisionOption = "single",
+    device: common.DeviceOption = DEVICE,
+    precision: common.PrecisionOption = PRECISION,
     resume: structures.ResumeOption = False,
     overwrite: common.OverwriteOption = False,
     as_json: common.JsonOption = False,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from cellsmith.core.defaults import DEVICE, PRECISION
 from cellsmith.core.errors import InputError
 from cellsmith.core.memory import free_host_bytes
 from cellsmith.core.options import as_choice
@@ -66,7 +67,7 @@ class Device:
         return "CPU, 1 thread" if threads == 1 else f"CPU, {threads} threads"
 
 
-def choose_device(name: str | torch.device | Device | None = None, precision: str = "single") -> Device:
+def choose_device(name: str | torch.device | Device | None = None, precision: str = PRECISION) -> Device:
     """`name` is cpu, cuda (ROCm too) or cuda:N. None and auto take a GPU where there is one.
 
     This does not start the GPU, which `trust.place` may yet pass over.
@@ -74,7 +75,7 @@ def choose_device(name: str | torch.device | Device | None = None, precision: st
     dtype = PRECISIONS[as_choice("precision", precision, PRECISIONS)]
     if isinstance(name, Device):
         return replace(name, dtype=dtype)
-    text = str("auto" if name is None else name).strip().lower()
+    text = str(DEVICE if name is None else name).strip().lower()
     automatic = text == "auto"
     if text == "cpu" or (automatic and not torch.cuda.device_count()):
         return Device(torch.device("cpu"), dtype)

@@ -18,6 +18,7 @@ from typing import TypeVar
 
 import torch
 
+from cellsmith.core.defaults import PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.loop import PATIENCE_SECONDS, release_graphs
 
@@ -137,7 +138,7 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def join(device: str | torch.device | None = None, precision: str = "single") -> tuple[Device, Ranks]:
+def join(device: str | torch.device | None = None, precision: str = PRECISION) -> tuple[Device, Ranks]:
     """This process's device and place in the job. Under torchrun, a node's ranks take its GPUs in turn."""
     chosen = choose_device(device, precision)
     if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 import torch
 
+from cellsmith.core.defaults import PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.adapters import AseCalculator, adapt
@@ -54,7 +55,7 @@ def as_potential(
 ) -> Potential:
     """Whatever `relax` takes as a model. A name or a file is loaded, by default in single precision."""
     if isinstance(model, str | Path):
-        return load_model(model, device, "single" if precision is None else precision, head)
+        return load_model(model, device, PRECISION if precision is None else precision, head)
     potential = adapt(model)
     _refuse_conflicts(potential, device, precision, head)
     return potential

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from cellsmith.core.defaults import MODEL, PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.trust import place
@@ -57,9 +58,9 @@ def _refuse_script(data: bytes, path: Path) -> None:
 
 
 def load_model(
-    model: str | Path = "sevennet-0",
+    model: str | Path = MODEL,
     device: str | torch.device | Device | None = None,
-    precision: str = "single",
+    precision: str = PRECISION,
     head: str | None = None,
 ) -> Model:
     """Load a SevenNet or MACE model, by name or from a file. No code in the file is run."""

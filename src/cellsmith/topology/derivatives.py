@@ -7,6 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from cellsmith.core.defaults import PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
@@ -48,7 +49,7 @@ class DesignProblem:
         phase_field: float = 1.0,
         tolerance: float | None = None,
         device: str | torch.device | Device | None = None,
-        precision: str = "single",
+        precision: str = PRECISION,
     ) -> None:
         if tolerance is not None:
             tolerance = as_positive("tolerance", tolerance, below=1)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from cellsmith.core.defaults import PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
@@ -61,7 +62,7 @@ def design(
     frames: int | None = None,
     start: GivenStart | None = None,
     device: str | torch.device | Device | None = None,
-    precision: str = "single",
+    precision: str = PRECISION,
     ranks: Ranks = ALONE,
     checkpoint: str | Path | None = None,
     resume: bool = False,

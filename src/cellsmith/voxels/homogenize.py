@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from cellsmith.core.defaults import PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.core.keywords import known_keywords
@@ -200,7 +201,7 @@ def homogenize(
     preconditioner: str = defaults.PRECONDITIONER,
     load: str | ArrayLike | None = None,
     device: str | torch.device | Device | None = None,
-    precision: str = "single",
+    precision: str = PRECISION,
     ranks: Ranks = ALONE,
     progress: Progress | None = None,
 ) -> Homogenized:

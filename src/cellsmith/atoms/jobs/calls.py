@@ -13,6 +13,7 @@ from cellsmith.atoms.jobs.job import Job, Outcome, Request
 from cellsmith.atoms.jobs.outputs import Outputs
 from cellsmith.atoms.jobs.tasks import Evaluating, Relaxing, Straining, Task
 from cellsmith.atoms.relax.settings import Settings
+from cellsmith.core.defaults import MODEL
 from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.core.keywords import known_keywords
 from cellsmith.core.options import as_flag
@@ -67,7 +68,7 @@ def _run(task: Task, request: Request) -> Outcome | None:
 def relax_files(
     inputs: FileName | Iterable[FileName],
     output: FileName,
-    model: object = defaults.MODEL,
+    model: object = MODEL,
     *,
     optimizer: str = defaults.OPTIMIZER,
     fmax: float = defaults.FMAX,
@@ -123,7 +124,7 @@ def relax_files(
 def evaluate_files(
     inputs: FileName | Iterable[FileName],
     output: FileName,
-    model: object = defaults.MODEL,
+    model: object = MODEL,
     *,
     summary: FileName | None = None,
     output_format: str | None = None,
@@ -156,7 +157,7 @@ def evaluate_files(
 def elastic_files(
     inputs: FileName | Iterable[FileName],
     output: FileName,
-    model: object = defaults.MODEL,
+    model: object = MODEL,
     *,
     strain: float = defaults.ELASTIC_STRAIN,
     fmax: float = defaults.ELASTIC_FMAX,

@@ -31,6 +31,7 @@ from cellsmith.atoms.jobs.tally import Tally
 from cellsmith.atoms.jobs.tasks import Task
 from cellsmith.atoms.placement import placed, sized
 from cellsmith.core.claim import on_first_rank
+from cellsmith.core.defaults import PRECISION
 from cellsmith.core.errors import InputError
 from cellsmith.core.inputs import taking
 from cellsmith.core.output import STANDARD_STREAM, is_stream, locking
@@ -84,7 +85,7 @@ class Job:
     def __init__(self, task: Task, request: Request) -> None:
         self.task = task
         self.request = request
-        self.device, self.ranks = join(request.device, request.precision or "single")
+        self.device, self.ranks = join(request.device, request.precision or PRECISION)
         self._timers = Timers()
         self._held = ExitStack()
         self._piped = is_stream(request.outputs.results)

@@ -21,6 +21,7 @@ from cellsmith.atoms.placement import placed, sized
 from cellsmith.atoms.relax.method import Relaxation
 from cellsmith.atoms.relax.settings import Settings
 from cellsmith.core import voigt
+from cellsmith.core.defaults import MODEL
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.core.options import as_in_range
@@ -238,7 +239,7 @@ def elasticity(atoms: Atoms) -> Elasticity:
 @known_keywords
 def elastic(
     structures: object,
-    model: object = defaults.MODEL,
+    model: object = MODEL,
     *,
     strain: float = defaults.ELASTIC_STRAIN,
     fmax: float = defaults.ELASTIC_FMAX,

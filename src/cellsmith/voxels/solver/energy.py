@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from cellsmith.core.kernels.launch import Array, kernel
+from cellsmith.core.kernels.matrices import dot
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.solver.grid import Indexing, Tiling
 from cellsmith.voxels.solver.operator import Operator
-from cellsmith.voxels.solver.stencil import Box, Lanes, Row, dot
+from cellsmith.voxels.solver.stencil import Box, Lanes, Row
 
 
 class Solutions(NamedTuple, Generic[Array]):

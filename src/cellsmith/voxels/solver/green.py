@@ -16,10 +16,11 @@ from torch import Tensor
 
 from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, kernel
+from cellsmith.core.kernels.matrices import dot
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.solver.grid import Grid, Indexing, Launch
-from cellsmith.voxels.solver.stencil import Lanes, Sharing, dot, plane_part
+from cellsmith.voxels.solver.stencil import Lanes, Sharing, plane_part
 
 TINY = 1e-30  # its inverse is still finite in single precision
 

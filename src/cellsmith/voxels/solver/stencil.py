@@ -29,10 +29,6 @@ def butterflies(values: Sequence[Summand], back: bool = False) -> list[Summand]:
     return [a + b for a, b in pairs] + [b - a for a, b in pairs]
 
 
-def dot(a: Sequence[Number], b: Sequence[Number]) -> Number:
-    return sum(x * y for x, y in zip(a, b, strict=True))
-
-
 class Row(NamedTuple):
     """A line of voxels along z."""
 
