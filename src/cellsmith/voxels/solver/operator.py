@@ -9,6 +9,7 @@ A kernel serves several *slots*, each with its own fields. `cases[slot]` is its 
 
 from collections.abc import Sequence
 from enum import StrEnum, auto
+from functools import partial
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -16,12 +17,12 @@ import torch
 from torch import Tensor
 
 from cellsmith.core.kernels.launch import Array, Count, kernel
-from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value, Variable
 from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.solver.grid import Grid, Indexing, Launch, Tiling
-from cellsmith.voxels.solver.stencil import Box, Lanes, Row, butterflies, element_pair
+from cellsmith.voxels.solver.stencil import Box, Lanes, Row, butterflies, pair_modes
 
-Matrices = Pointer | list[Value]  # the entries of H for each material, in memory or already loaded
+Table = Pointer | list[Value]  # numbers in memory, or already loaded
 
 
 class Fused(StrEnum):
@@ -72,6 +73,14 @@ class OperatorKind(NamedTuple):
     fused: Fused
 
 
+class _Own(NamedTuple):
+    """At the nodes that a row completes."""
+
+    value: Value  # of u
+    load: Number  # b
+    weight: Number
+
+
 class _Stencil:
     """The traced work of one slot on one box."""
 
@@ -94,9 +103,12 @@ class _Stencil:
         self.reads = self._components(case if self.fused in BY_CASE else slot)
         self.writes = self._components(slot)
         self.affine = self._affine(coefficients.affine, case) if self.fused is Fused.STRAINED else None
-        self.matrices: Matrices = coefficients.matrices
-        if box.k.triton:  # a GPU has the registers
-            self.matrices = [coefficients.matrices[i] for i in range(self.materials * len(self.entries))]
+        self.matrices: Table = coefficients.matrices
+        self.damping: Table = smoother.damping
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Before the first row."""
 
     def _components(self, field: Value) -> list[Value]:
         """Where each begins."""
@@ -151,25 +163,44 @@ class _Stencil:
             energy += scale * form
         return energy
 
+    def _lines(self, run: Lanes, starts: list[Value], shift: int) -> list[list[Value]]:
+        return [[run.load(self.fields.u, first + start, shift) for start in starts] for first in self.reads]
+
+    def _nodes(self, row: Row, run: Lanes, shift: int) -> list[list[Value]]:
+        """u [component][line] on the row's lines, moved along z."""
+        return self._lines(run, row.starts, shift)
+
+    def _own(self, row: Row, run: Lanes, component: int) -> _Own:
+        start = self.reads[component] + row.starts[0]
+        load: Number = 0 if self.fused is Fused.STRAINED else run.load(self.fields.b, start)
+        weight: Number = run.load(self.smoother.weight, row.starts[0]) if self.fused is Fused.SMOOTH else 0
+        return _Own(run.load(self.fields.u, start), load, weight)
+
+    def _scatter(
+        self, component: int, places: list[Value], forces: list[Number], masks: list[Value]
+    ) -> Value:
+        """Add forces to a row's lines, and return the first, which is complete. The last has nothing yet."""
+        out = self.fields.out
+        sums = [forces[line] + out.load(places[line], masks[line]) for line in range(len(places) - 1)]
+        for force, place, mask in zip([*sums[1:], forces[-1]], places[1:], masks[1:], strict=True):
+            out.store(place, force, mask)
+        return sums[0]
+
     def apply(self, row: Row, run: Lanes, masks: list[Value]) -> tuple[Number, Number]:
         """Store the row's first line of nodes. Return its u.Ku, or its strained energy, and its u.b."""
-        out, u, b = self.fields
-        here = row.starts[0]
         self._prefetch(row, run)
-        lines = [[first + start for start in row.starts] for first in self.reads]
-        pair = element_pair(run, u, lines, self.affine)
+        pair = pair_modes(partial(self._nodes, row, run), self.affine)
         scales = [self._scales(row, run, material) for material in range(self.materials)]
         works = []
         products = []
         for i, forces in enumerate(self._forces(pair, scales)):
             places = [self.writes[i] + start + run.index for start in row.starts]
-            force = _scatter(out, places, forces, masks)
-            value = run.load(u, self.reads[i] + here)
-            load = 0 if self.fused is Fused.STRAINED else run.load(b, self.reads[i] + here)
+            force = self._scatter(i, places, forces, masks)
+            value, load, weight = self._own(row, run, i)
             result = force if self.fused is Fused.PRODUCT else load - force
             if self.fused is Fused.SMOOTH:
-                result = value + self.smoother.damping[i] * run.load(self.smoother.weight, here) * result
-            out.store(places[0], result, masks[0])
+                result = value + self.damping[i] * weight * result
+            self.fields.out.store(places[0], result, masks[0])
             works.append(load * value)
             products.append(force * value)
         if self.fused is Fused.STRAINED:
@@ -177,12 +208,67 @@ class _Stencil:
         return sum(products), sum(works)
 
 
-def _scatter(out: Pointer, places: list[Value], forces: list[Number], masks: list[Value]) -> Value:
-    """Add forces to a row's lines, and return the first, which is complete. The last has nothing yet."""
-    sums = [forces[line] + out.load(places[line], masks[line]) for line in range(len(places) - 1)]
-    for force, place, mask in zip([*sums[1:], forces[-1]], places[1:], masks[1:], strict=True):
-        out.store(place, force, mask)
-    return sums[0]
+class _SlidingStencil(_Stencil):
+    """A GPU's schedule for the same arithmetic, on a box that is one run deep.
+
+    A row's upper lines (the odd ones) are the next row's lower ones, so their values and forces stay in
+    registers. A load cannot pass a store, so all of a row's loads come first, and travel together.
+    """
+
+    def prepare(self) -> None:
+        k = self.box.k
+        components = range(len(self.reads))
+        sides = range(self.element.corners // 4)
+
+        def registers() -> list[list[Variable]]:
+            return [[k.variable(0, self.fields.u.dtype, wide=True) for _ in sides] for _ in components]
+
+        self._lower = {shift: registers() for shift in (-1, 0, 1)}
+        self._carried = registers()
+        self.matrices = [self.matrices[i] for i in range(self.materials * len(self.entries))]
+        if self.fused is Fused.SMOOTH:
+            self.damping = [self.damping[i] for i in components]
+
+    def _nodes(self, row: Row, run: Lanes, shift: int) -> list[list[Value]]:
+        lines = []
+        for lower, upper in zip(self._lower[shift], self._lines(run, row.starts[1::2], shift), strict=True):
+            lines.append([line for low, high in zip(lower, upper, strict=True) for line in (low.get(), high)])
+            _assign(lower, upper)
+        return lines
+
+    def _own(self, row: Row, run: Lanes, component: int) -> _Own:
+        return self._owns[component]
+
+    def _scatter(
+        self, component: int, places: list[Value], forces: list[Number], masks: list[Value]
+    ) -> Value:
+        carried = self._carried[component]
+        sums = [before + force for before, force in zip(carried, forces[::2], strict=True)]
+        _assign(carried, forces[1::2])
+        if self.box.indexing.dimension == 2:
+            return sums[0]
+        self.fields.out.store(places[2], sums[1], masks[2])  # for the next plane
+        return sums[0] + self._from_last_plane[component]
+
+    def apply(self, row: Row, run: Lanes, masks: list[Value]) -> tuple[Number, Number]:
+        box = self.box
+        is_first = row.y < box.y0 if box.indexing.dimension == 3 else row.x < box.x0
+        with box.k.when(is_first):
+            for shift, lower in self._lower.items():
+                for registers, values in zip(lower, self._lines(run, row.starts[::2], shift), strict=True):
+                    _assign(registers, values)
+        self._owns = []
+        for i, lines in enumerate(self._lower[0]):
+            self._owns.append(super()._own(row, run, i)._replace(value=lines[0].get()))
+        self._from_last_plane = [
+            self.fields.out.load(first + row.starts[0] + run.index, masks[0]) for first in self.writes
+        ]
+        return super().apply(row, run, masks)
+
+
+def _assign(variables: Sequence[Variable], values: Sequence[Number]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)
 
 
 @kernel
@@ -205,7 +291,8 @@ def _operator(
     energy_sum = k.variable(0, torch.float64, wide=True)
     work_sum = k.variable(0, torch.float64, wide=True)
     with k.when(case >= 0):
-        stencil = _Stencil(box, fields, coefficients, smoother, slot, case, kind)
+        schedule = _SlidingStencil if k.triton else _Stencil
+        stencil = schedule(box, fields, coefficients, smoother, slot, case, kind)
         for row in box.rows(below=1):
             for run in box.runs():
                 masks = box.line_masks(row, run)

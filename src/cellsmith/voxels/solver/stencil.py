@@ -4,7 +4,7 @@ Lists of corner values, and of modes, are ordered as in `element`, with the last
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -145,14 +145,21 @@ def element_pair(
 ) -> list[list[Value]]:
     """The modes of the elements below and above each node of a row. `starts` is [component][line]."""
 
-    def across(shift: int) -> list[list[Value]]:
-        """[component][mode across the row]."""
-        return [butterflies([run.load(u, start, shift) for start in lines]) for lines in starts]
+    def nodes(shift: int) -> list[list[Value]]:
+        return [[run.load(u, start, shift) for start in lines] for lines in starts]
 
+    return pair_modes(nodes, affine)
+
+
+def pair_modes(
+    nodes: Callable[[int], list[list[Value]]], affine: Sequence[Number] | None
+) -> list[list[Value]]:
+    """The same, where `nodes(shift)` gives the values [component][line], moved along the row."""
+    across = [[butterflies(lines) for lines in nodes(shift)] for shift in (-1, 0, 1)]
     pair = []
-    for low, high in itertools.pairwise([across(-1), across(0), across(1)]):
+    for low, high in itertools.pairwise(across):
         modes = []
-        for m in range(len(starts[0])):
+        for m in range(len(low[0])):
             modes += [b[m] + a[m] for a, b in zip(low, high, strict=True)]
             modes += [b[m] - a[m] for a, b in zip(low, high, strict=True)]
         if affine is not None:
