@@ -107,3 +107,14 @@ def test_a_stored_result_is_saved_again_with_its_settings(tmp_path):
     Homogenized.load(SAMPLES / "homogenize-1.json").save(tmp_path / "again.json")
     again = json.loads((tmp_path / "again.json").read_text())
     assert again["settings"] == json.loads((SAMPLES / "homogenize-1.json").read_text())["settings"]
+
+
+def test_a_folder_of_slices_gives_none_of_the_plots_in_it(tmp_path):
+    for z, layer in enumerate(CELL.T):
+        Image.fromarray(layer).save(tmp_path / f"slice{z}.png")
+    plot = ["--plot", tmp_path / "slice4.png", "--overwrite"]
+    for outputs in (plot, plot, []):
+        done = run(tmp_path, *PHASES, *outputs, "--json")
+        assert json.loads(done.stdout)["settings"]["shape"] == list(CELL.shape)
+    with pytest.raises(InputError, match="is the input"):
+        run(tmp_path, *PHASES, "--plot", tmp_path / "slice3.png", "--overwrite")

@@ -16,6 +16,21 @@ class LaterFormat(InputError):
     """The file is whole, but a later release wrote it."""
 
 
+# What a damaged file raises, in the libraries that read it and in the code that takes its entries.
+DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, ArithmeticError)
+
+
+def cause_of(error: Exception) -> str:
+    """One of `DAMAGE`, in the user's words."""
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, KeyError):
+        return f"it lacks the entry {error}"
+    if isinstance(error, OSError) and (error.errno or 0) > 0:  # netCDF's own numbers are negative
+        return str(error.strerror)
+    return "it is damaged, cut short or of another kind"
+
+
 @dataclass(frozen=True)
 class Stamp:
     name: str | None  # None where the file's own name tells its format

@@ -10,7 +10,6 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_apart
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.signals import StopRequest
-from cellsmith.core.stored import check_resumable
 from cellsmith.core.timers import Timers
 from cellsmith.topology.design import described, run_design
 from cellsmith.topology.inputs.crystals import crystal_choice
@@ -18,7 +17,6 @@ from cellsmith.topology.inputs.options import DesignOptions
 from cellsmith.topology.inputs.starts import as_start
 from cellsmith.topology.result import Design
 from cellsmith.topology.running.logbook import Progress
-from cellsmith.topology.settings import UNQUOTED
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ class DesignJob:
         wanted = described(settings, as_start(options.start, len(settings.grid)), self.device)
         try:
             result = Design.load(self.output)
-            check_resumable(self.output, result.settings.stored(), wanted.stored(), UNQUOTED)
+            wanted.check_resumes(self.output, result.settings.stored())
         except InputError:
             if self.overwrite:
                 return None

@@ -10,7 +10,7 @@ import numpy as np
 from cellsmith import __version__
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import saving
-from cellsmith.core.stored import DESIGN
+from cellsmith.core.stored import DAMAGE, DESIGN, cause_of
 from cellsmith.topology.measures import MODULI, relative_error, upper_bounds
 from cellsmith.topology.settings import DesignSettings
 from cellsmith.voxels.files.attributes import PLANE, SOLID_MATERIAL, SOLID_VARIABLE, SPACING
@@ -157,7 +157,7 @@ class Design(Effective):
                 file.set_auto_mask(False)
                 arrays = {name: variable[...] for name, variable in file.variables.items()}
             columns = [name for name in arrays if name.startswith(HISTORY)]
-            return cls(
+            design = cls(
                 density=arrays["density"],
                 solid=arrays[SOLID_VARIABLE] != 0,
                 tensor=arrays["tensor"],
@@ -166,9 +166,26 @@ class Design(Effective):
                 frames=arrays.get("frames"),
                 **json.loads(attributes["result"]),
             )
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"{path} is not a design that this release reads: {cause}") from error
+            design._check_whole()
+        except DAMAGE as error:
+            raise InputError(f"{path} is not a design that this release reads: {cause_of(error)}") from error
+        return design
+
+    def _check_whole(self) -> None:
+        """What was read must fit together, so that no later use of it fails."""
+        grid = self.settings.grid
+        arrays = {
+            "density": (self.density, grid),
+            SOLID_VARIABLE: (self.solid, grid),
+            "tensor": (self.tensor, (self.physics.cases,) * 2),
+        }
+        for name, (values, shape) in arrays.items():
+            if values.shape != shape:
+                raise InputError(f"its {name} has the shape {values.shape}, and its settings need {shape}")
+        spacing = self.settings.spacing
+        if len(spacing) != len(grid) or not all(0 < edge < np.inf for edge in spacing):
+            raise InputError(f"its spacing {spacing} is not {len(grid)} positive numbers")
+        str(self)  # it reads every fact, and fails on one of the wrong type
 
     def headline(self) -> list[str]:
         """What the cell is, and how well it meets its goal."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cellsmith.core.stored import check_resumable
 from cellsmith.topology.inputs import defaults
 from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.voxels.physics.phases import Material, parse_material
@@ -94,6 +96,24 @@ class DesignSettings:
             return SymmetryGroup(self.symmetry, dimension)
         cubic = SymmetryGroup("cubic", dimension)
         return cubic if cubic.fits(self.grid, self.spacing) else SymmetryGroup("mirror", dimension)
+
+    @property
+    def reads_tolerance(self) -> bool:
+        """Whether there is a target, a volume or a symmetry to miss."""
+        if self.volume or self.binding_target is not None:
+            return True
+        return self.symmetry == "isotropic" or (self.target is not None and self.symmetry != "none")
+
+    def check_resumes(self, path: Path, stored: Mapping[str, object]) -> None:
+        """Refuse to go on from a file whose `stored` settings differ in one that has an effect."""
+        has_effect = {
+            "plane": self.physics.planar,
+            "attempts": self.binary,
+            "seed": self.binary or self.start is None,
+            "tolerance": self.reads_tolerance,
+        }
+        idle = {name: stored.get(name) for name in has_effect if not has_effect[name]}
+        check_resumable(path, stored, self.stored() | idle, UNQUOTED)
 
     def stored(self) -> dict[str, object]:
         """As JSON holds them."""

@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from mpl_toolkits.mplot3d import Axes3D
 
 from cellsmith.core.output import replacing
+from cellsmith.voxels.files.attributes import PLOT_MARK
 from cellsmith.voxels.physics.physics import AXES, Physics
 
 SECTION_ANGLES = 721  # every half degree
@@ -72,4 +73,4 @@ def plot_directional(path: Path, tensor: np.ndarray, physics: Physics) -> None:
     if physics.dimension == 3:
         draw_surface(figure.add_subplot(1, panels, 1, projection="3d"), tensor, physics)
     with replacing(path) as partial:
-        figure.savefig(partial, dpi=DOTS_AN_INCH)
+        figure.savefig(partial, dpi=DOTS_AN_INCH, metadata=PLOT_MARK)

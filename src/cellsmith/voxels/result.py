@@ -13,7 +13,7 @@ import numpy as np
 from cellsmith import __version__
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import saving
-from cellsmith.core.stored import HOMOGENIZED
+from cellsmith.core.stored import DAMAGE, HOMOGENIZED, cause_of
 from cellsmith.voxels.physics.phases import Material, label_name, parse_label, parse_phases
 from cellsmith.voxels.physics.physics import Conduction, LinearElasticity, Moduli, Physics, physics_of
 
@@ -146,8 +146,9 @@ class Homogenized(Effective):
                 settings=settings,
                 notes=stored["notes"],
             )
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} is not a homogenize result that this release reads: {error}") from error
+        except DAMAGE as error:
+            cause = cause_of(error)
+            raise InputError(f"{path} is not a homogenize result that this release reads: {cause}") from error
 
     def __str__(self) -> str:
         tensor = tensor_lines(self.tensor, self.physics, self.plane, "phases'")

@@ -21,10 +21,10 @@ from cellsmith.core.claim import on_first_rank
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_output, locking, replacing
 from cellsmith.core.ranks import Ranks
-from cellsmith.core.stored import DESIGN_CHECKPOINT, check_resumable
+from cellsmith.core.stored import DAMAGE, DESIGN_CHECKPOINT, cause_of
 from cellsmith.topology.making.verdict import Verdict
 from cellsmith.topology.running.state import Candidate, Iterate, RunState, Snapshot
-from cellsmith.topology.settings import UNQUOTED, DesignSettings
+from cellsmith.topology.settings import DesignSettings
 
 WORK_PER_SAVE = 30  # the time between two saves, over the time that the last one took
 FRAME = "frame_"
@@ -99,7 +99,7 @@ class Checkpoint:
 
     def __init__(self, path: Path | None, settings: DesignSettings, writes: bool) -> None:
         self.path = path
-        self._settings = settings.stored()
+        self._settings = settings
         self._writes = writes
         self._next_save = 0.0 if writes and path is not None else math.inf
 
@@ -130,9 +130,10 @@ class Checkpoint:
             if self._writes:
                 warnings.warn(f"{self.path} is damaged ({error}), so the design starts anew", stacklevel=3)
             return Snapshot()
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.path} is not a checkpoint that this release reads: {error}") from error
-        check_resumable(self.path, settings, self._settings, UNQUOTED)
+        except DAMAGE as error:
+            cause = cause_of(error)
+            raise InputError(f"{self.path} is not a checkpoint that this release reads: {cause}") from error
+        self._settings.check_resumes(self.path, settings)
         return snapshot
 
     def save(self, snapshot: Snapshot) -> None:
@@ -140,7 +141,7 @@ class Checkpoint:
             return
         about = {
             **DESIGN_CHECKPOINT.written(),
-            "settings": self._settings,
+            "settings": self._settings.stored(),
             "state": _stored_numbers(snapshot),
         }
         arrays: dict[str, Any] = _stored_arrays(snapshot)

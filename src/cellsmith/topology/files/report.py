@@ -16,6 +16,7 @@ from cellsmith.core.output import replacing
 from cellsmith.topology.files.rendering import SOLID, rendered
 from cellsmith.topology.measures import MODULI
 from cellsmith.topology.result import Design
+from cellsmith.voxels.files.attributes import PLOT_MARK
 from cellsmith.voxels.physics.physics import AXES
 from cellsmith.voxels.plots import draw_section
 
@@ -87,4 +88,4 @@ def write_report(path: Path, design: Design, tile: Sequence[int]) -> None:
     assert isinstance(directions, PolarAxes)
     _draw_directions(directions, design)
     with replacing(path) as partial:
-        figure.savefig(partial, dpi=100)
+        figure.savefig(partial, dpi=100, metadata=PLOT_MARK)

@@ -178,9 +178,7 @@ class DesignOptions:
 
     def _check_tolerance(self, settings: DesignSettings) -> None:
         """Refuse one that nothing reads."""
-        if self.tolerance is None or settings.volume or settings.binding_target is not None:
-            return
-        if settings.symmetry == "isotropic" or (settings.target is not None and settings.symmetry != "none"):
+        if self.tolerance is None or settings.reads_tolerance:
             return
         raise InputError(
             "tolerance is the relative error allowed in a 0/1 cell's target, in a volume or in a symmetry,"

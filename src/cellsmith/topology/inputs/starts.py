@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
 from cellsmith.core.memory import check_fits, free_host_bytes
+from cellsmith.topology.inputs.tables import is_npy
 from cellsmith.topology.result import Design
+from cellsmith.voxels.files.classic import check_whole
 
 OVERSHOOT = 0.05  # beyond 0 and 1 that is clipped, as is left by resampling
 READING_BYTES = 32  # for each value: four copies in double precision
@@ -32,6 +34,7 @@ def _read_netcdf(path: Path) -> np.ndarray:
     """The variable `density`, or its last frame, with the axes in the order x, y, z."""
     import netCDF4
 
+    check_whole(path)
     with netCDF4.Dataset(path) as file:
         if "density" not in file.variables:
             raise InputError(
@@ -52,7 +55,7 @@ def _read_netcdf(path: Path) -> np.ndarray:
 def _as_array(given: GivenStart) -> np.ndarray:
     if isinstance(given, str | Path):
         path = Path(given)
-        return _read_npy(path) if path.suffix.lower() == ".npy" else _read_netcdf(path)
+        return _read_npy(path) if is_npy(path) else _read_netcdf(path)
     if isinstance(given, Design):
         return given.density
     if isinstance(given, torch.Tensor):

@@ -1,9 +1,11 @@
 """Tensor files as people save them: from NumPy, from `homogenize`, and from spreadsheets."""
 
+import codecs
 import csv
 import itertools
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ FORMS = "K=...,G=... or E=...,nu=... or k=... or a file with the tensor"
 MIB = 1 << 20
 MOST_TEXT_BYTES = MIB
 MOST_JSON_BYTES = 256 * MIB  # it may hold the results of a campaign
+HEAD_BYTES = 256  # enough to tell a file's kind
 ORDERS = [["x", "y"], ["x", "y", "z"], list(NAMES[2]), list(NAMES[3])]
 SEMICOLONS = re.compile(r'\d[)" ]*[;\t][;\s]*[^;\s]')  # or tabs, between a number and another cell
 SPACES = re.compile(r'\d\)?(" +[^ ,;]| +")')  # beside a quoted number
@@ -30,8 +33,23 @@ class _TableRow(NamedTuple):
     numbers: list[float]
 
 
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(HEAD_BYTES)
+
+
+def is_npy(path: Path) -> bool:
+    """By its name or its content, since a pipe has no suffix."""
+    return path.suffix.lower() == ".npy" or _head(path).startswith(np.lib.format.MAGIC_PREFIX)
+
+
+def _is_json(path: Path) -> bool:
+    opening = _head(path).removeprefix(codecs.BOM_UTF8)
+    return path.suffix.lower() == ".json" or bool(re.match(rb'\s*\{\s*"', opening))
+
+
 def read_text(path: Path) -> str:
-    most = MOST_JSON_BYTES if path.suffix.lower() == ".json" else MOST_TEXT_BYTES
+    most = MOST_JSON_BYTES if _is_json(path) else MOST_TEXT_BYTES
     if path.stat().st_size > most:
         raise InputError(f"it is larger than {most // MIB} MiB")
     return path.read_text(encoding="utf-8-sig")
@@ -114,7 +132,17 @@ def _from_json(text: str) -> ArrayLike:
     tensor = stored.get("stiffness") or stored.get("conductivity")
     if not tensor:
         raise InputError("it has no entry named stiffness or conductivity")
+    if stored.get("converged") is False:
+        raise InputError("it is a result that did not converge; repeat the run that wrote it until it does")
     return tensor
+
+
+def _from_text(text: str) -> ArrayLike:
+    """A list of rows in JSON, or else a table, which may have brackets too."""
+    if text.lstrip().startswith("["):
+        with suppress(json.JSONDecodeError):
+            return _from_json(text)
+    return _table(text)
 
 
 def read_tensor(path: Path) -> ArrayLike:
@@ -122,14 +150,12 @@ def read_tensor(path: Path) -> ArrayLike:
     if not path.is_file():
         raise InputError(f"the target {str(path)!r} is not a file; give {FORMS}")
     try:
-        match path.suffix.lower():
-            case ".npy":
-                return np.load(path, mmap_mode="r")
-            case ".json":
-                return _from_json(read_text(path))
-            case ".xlsx" | ".xls" | ".ods":
-                raise InputError("save the sheet as CSV")
-        return _table(read_text(path))
+        if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+            raise InputError("save the sheet as CSV")
+        if is_npy(path):
+            return np.load(path, mmap_mode="r")
+        text = read_text(path)
+        return _from_json(text) if _is_json(path) else _from_text(text)
     except UnicodeDecodeError:
         raise InputError(f"cannot read the tensor in {path}: it is not UTF-8 text; save it as that") from None
     except csv.Error:

@@ -96,7 +96,7 @@ def parse_solid(given: GivenSolid) -> Material:
     if isinstance(given, str | Path):
         choice = crystal_choice(given)
         name = str(given).removesuffix(choice).strip()
-        if name.lower().endswith(".json"):
+        if name.lower().endswith(".json") or os.path.isfile(name):
             return read_crystal(Path(name), choice.removeprefix(":").strip())
     solid = parse_material(given)
     if solid.void:

@@ -1,5 +1,6 @@
-"""The names by which an HDF5 or NetCDF image describes itself, so that it is read without options."""
+"""The names by which an image describes itself, so that it is read without options."""
 
+PLOT_MARK = {"Creator": "cellsmith"}  # in the metadata of a plot, which is then taken for no slice
 SOLID_VARIABLE = "solid"  # the array that is taken among several: 0 is void, and 1 is solid
 SOLID_MATERIAL = "solid_material"  # a root attribute, as are the next: the material of that array's 1
 SPACING = "spacing"  # the voxel's edges along x, y and z

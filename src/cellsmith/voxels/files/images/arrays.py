@@ -13,6 +13,7 @@ import numpy as np
 from cellsmith.core.errors import InputError
 from cellsmith.voxels import defaults
 from cellsmith.voxels.files import attributes
+from cellsmith.voxels.files.classic import check_whole
 from cellsmith.voxels.files.images.source import OpenImage, backward, forward
 from cellsmith.voxels.files.vti import VtiFile
 
@@ -119,9 +120,9 @@ def open_hdf5(path: Path, variable: str | None) -> Iterator[OpenImage]:
 
 @contextmanager
 def _open_classic_netcdf(path: Path, variable: str | None) -> Iterator[OpenImage]:
-    """SciPy refuses a file that is cut short, where the netCDF library would read zeros."""
     from scipy.io import netcdf_file
 
+    check_whole(path)
     with netcdf_file(path, mmap=False) as file:
         shapes = {name: array.shape for name, array in file.variables.items()}
         array = file.variables[_pick(shapes, variable)]

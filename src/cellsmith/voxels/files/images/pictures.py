@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from cellsmith.core.errors import InputError
+from cellsmith.voxels.files.attributes import PLOT_MARK
 from cellsmith.voxels.files.images.source import OpenImage, backward, reading
 from cellsmith.voxels.physics.phases import COLOUR
 
@@ -168,8 +169,20 @@ def open_picture(path: Path, known: Collection[int]) -> AbstractContextManager[O
     return _tiff(path) if path.suffix.lower() in TIFFS else _pillow(path, known)
 
 
+def _is_plot(path: Path) -> bool:
+    from PIL.PngImagePlugin import PngImageFile
+
+    try:
+        with PngImageFile(path) as picture:
+            return PLOT_MARK.items() <= picture.info.items()
+    except (OSError, SyntaxError, ValueError):  # no PNG, or a damaged one, which its reader reports
+        return False
+
+
 def pictures_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.suffix.lower() in TIFFS + PICTURES)
+    """All but the plots that cellsmith drew."""
+    pictures = [path for path in folder.iterdir() if path.suffix.lower() in TIFFS + PICTURES]
+    return sorted(path for path in pictures if not _is_plot(path))
 
 
 class _Slice(NamedTuple):
