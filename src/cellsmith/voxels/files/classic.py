@@ -14,7 +14,7 @@ WORD = 4  # bytes of a tag or a type, and the multiple to which everything is pa
 TYPE_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 4, 6: 8, 7: 1, 8: 2, 9: 4, 10: 8, 11: 8}
 
 
-class _Variable(NamedTuple):
+class _Extent(NamedTuple):
     begin: int
     size: int  # bytes, of one record if it has records
     has_records: bool
@@ -70,7 +70,7 @@ class _Header:
             self._pass_values()
             self._pass_values(TYPE_BYTES[self._number(WORD)])
 
-    def variables(self, lengths: list[int]) -> list[_Variable]:
+    def variables(self, lengths: list[int]) -> list[_Extent]:
         variables = []
         for _ in self._list():
             self._pass_values()
@@ -78,7 +78,7 @@ class _Header:
             self.pass_attributes()
             size = TYPE_BYTES[self._number(WORD)] * math.prod(length for length in shape if length)
             self._count()  # the size again, but capped for a large variable
-            variables.append(_Variable(self._number(self._offset_bytes), size, 0 in shape))
+            variables.append(_Extent(self._number(self._offset_bytes), size, 0 in shape))
         return variables
 
 
