@@ -34,7 +34,7 @@ def test_the_users_own_calls_warn_at_their_line():
     with pytest.warns(NotConverged, match="Hessian product"):
         problem.hessian_product(NOISE)
     with pytest.warns(NotConverged):
-        problem.value_and_gradient(np.nan * NOISE)
+        problem.value_and_gradient(1e200 * NOISE)  # it overflows
     value = problem.value_and_gradient(NOISE)[0]
     assert value == pytest.approx(DesignProblem(GRID, **OPTIONS).value_and_gradient(NOISE)[0], rel=1e-5)
 

@@ -183,3 +183,9 @@ def test_host_constants_work_and_answers_come_back_where_the_density_is(device):
         for answer, right in zip(found, expected, strict=True):
             assert answer.device == density.device
             torch.testing.assert_close(answer.cpu(), right, rtol=0, atol=1e-3 * float(right.abs().max()))
+
+
+@pytest.mark.parametrize("density", ["x", [[1, 1], [1]], np.full((4, 4), np.nan)])
+def test_a_density_must_be_finite_numbers(density):
+    with pytest.raises(InputError, match=r"the density .* number"):
+        DesignProblem((4, 4), target="k=0.3").value_and_gradient(density)

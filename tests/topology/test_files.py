@@ -126,6 +126,20 @@ def test_a_design_whose_attributes_cannot_be_read_is_refused(stored, tmp_path):
         export(stored, tmp_path / "c.npy")
 
 
+def test_a_report_needs_the_history(stored, tmp_path):
+    with netCDF4.Dataset(stored, "a") as file:
+        file.renameVariable("history_miss", "other")
+    with pytest.raises(InputError, match="lacks the column 'miss'"):
+        export(stored, tmp_path / "c.png")
+
+
+def test_a_design_of_a_later_format_is_not_homogenized(stored):
+    with netCDF4.Dataset(stored, "a") as file:
+        file.format_version = 99
+    with pytest.raises(InputError, match="version 99"):
+        run("homogenize", stored)
+
+
 def npy_bytes(array):
     buffer = io.BytesIO()
     np.save(buffer, array)

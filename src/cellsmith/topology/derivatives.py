@@ -79,9 +79,14 @@ class DesignProblem:
 
     def _field(self, given: Tensor | ArrayLike, name: str) -> Tensor:
         grid = self._grid
-        tensor = given.detach() if isinstance(given, Tensor) else grid.device.tensor(given, torch.float64)
+        try:
+            tensor = given.detach() if isinstance(given, Tensor) else grid.device.tensor(given, torch.float64)
+        except (TypeError, ValueError):
+            raise InputError(f"the {name} is not an array of numbers") from None
         if tensor.shape not in (grid.shape, (grid.voxels,)):
             raise InputError(f"the {name} has the shape {tuple(tensor.shape)}, and the grid is {grid.shape}")
+        if not tensor.isfinite().all():
+            raise InputError(f"the {name} has a value that is not a finite number")
         return new_field(grid).copy_(tensor.reshape(grid.shape))
 
     def _like(self, given: Tensor | ArrayLike, derivative: Tensor) -> Tensor | np.ndarray:

@@ -12,6 +12,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.projections.polar import PolarAxes
 from matplotlib.ticker import MaxNLocator
 
+from cellsmith.core.errors import InputError
 from cellsmith.core.output import replacing
 from cellsmith.topology.files.rendering import SOLID, rendered
 from cellsmith.topology.measures import MODULI
@@ -83,7 +84,10 @@ def write_report(path: Path, design: Design, tile: Sequence[int]) -> None:
     draw_cells(cells, design, tile)
     title = f"{' x '.join(map(str, tile))} cells"
     cells.set_title(title if design.settings.binary else f"{title}, cut at 0.5")
-    _draw_convergence(figure.add_subplot(1, 3, 2), design)
+    try:
+        _draw_convergence(figure.add_subplot(1, 3, 2), design)
+    except KeyError as error:
+        raise InputError(f"cannot draw {path}: the design's history lacks the column {error}") from error
     directions = figure.add_subplot(1, 3, 3, projection="polar")
     assert isinstance(directions, PolarAxes)
     _draw_directions(directions, design)

@@ -11,6 +11,7 @@ from typing import IO
 import numpy as np
 
 from cellsmith.core.errors import InputError
+from cellsmith.core.stored import DESIGN
 from cellsmith.voxels import defaults
 from cellsmith.voxels.files import attributes
 from cellsmith.voxels.files.classic import check_whole
@@ -104,6 +105,10 @@ def open_hdf5(path: Path, variable: str | None) -> Iterator[OpenImage]:
     import h5py
 
     with h5py.File(path, "r") as file:
+        stored_format = file.attrs.get("format")
+        if isinstance(stored_format, str | bytes) and _text(stored_format) == DESIGN.name:
+            version = np.ravel(file.attrs.get("format_version"))[0]
+            DESIGN.check({"format": DESIGN.name, "format_version": version})
         names: list[str] = []
         file.visit(names.append)
         shapes = {name: file[name].shape or () for name in names if isinstance(file[name], h5py.Dataset)}
