@@ -319,3 +319,50 @@ def test_python_warns_of_what_makes_the_command_exit_with_1():
     assert outcome.counts == {"step_limit": 2} and caught[0].filename == __file__
     with pytest.raises(cellsmith.InputError, match="must be a path, not of type Atoms"):
         cellsmith.relax_files([bulk("Si")], "other.extxyz")
+
+
+class Magnetic(EMT):
+    """It has results that EMT lacks, counts the structures that it has met, and stops at one of them."""
+
+    def __init__(self, stop_at=None):
+        super().__init__()
+        self.stop_at = stop_at
+        self.met = set()
+
+    def calculate(self, atoms, *args, **keywords):
+        self.met.add(atoms.info["id"])
+        if len(self.met) == self.stop_at:
+            raise KeyboardInterrupt
+        super().calculate(atoms, *args, **keywords)
+        each = np.arange(len(atoms)) / 7
+        self.results |= {"magmoms": each, "charges": -each, "dipole": np.arange(3) / 3, "magmom": 1 / 3}
+
+
+@pytest.mark.parametrize("job", [cellsmith.evaluate_files, cellsmith.relax_files])
+def test_a_stop_loses_no_structure_that_a_calculator_has_finished(job):
+    sizes = [3, 1, 1, 1, 2, 1]  # the small ones would fit together in the first one's batch
+    ase.io.write("cu.extxyz", [bulk("Cu", a=3.7 + n / 100) * (size, 1, 1) for n, size in enumerate(sizes)])
+    with pytest.raises(KeyboardInterrupt):
+        job("cu.extxyz", "out.extxyz", Magnetic(stop_at=4))
+    calculator = Magnetic()
+    job("cu.extxyz", "out.extxyz", calculator, resume=True)
+    assert calculator.met == {"cu-3", "cu-4", "cu-5"}
+    assert len(ase.io.read("out.extxyz", ":")) == len(sizes)
+
+
+@pytest.mark.parametrize("output", ["out.extxyz", "out.db"])
+def test_outputs_hold_a_calculators_other_results(output):
+    ase.io.write("cu.extxyz", bulk("Cu", cubic=True))
+    (expected,) = cellsmith.evaluate("cu.extxyz", Magnetic())
+    cellsmith.evaluate_files("cu.extxyz", output, Magnetic())
+    for name in ("magmoms", "charges", "dipole", "magmom", "free_energy"):
+        np.testing.assert_array_equal(ase.io.read(output).calc.results[name], expected.calc.results[name])
+    (again,) = cellsmith.evaluate(output, EMT())
+    np.testing.assert_array_equal(again.arrays["input_energies"], expected.get_potential_energies())
+
+
+def test_a_number_makes_the_same_job_in_any_type():
+    ase.io.write("cu.extxyz", bulk("Cu"))
+    cellsmith.relax_files("cu.extxyz", "out.extxyz", EMT(), pressure_gpa=1, fmax=np.float32(0.5))
+    done = cellsmith.relax_files("cu.extxyz", "out.extxyz", EMT(), pressure_gpa=1.0, fmax=0.5, resume=True)
+    assert done.finished_before

@@ -185,6 +185,8 @@ class TorchSimModel(TorchModel):
 class AseCalculator(Outside):
     """One structure at a time, with its own info and arrays, such as charge and initial magnetic moments."""
 
+    batched = False
+
     def __init__(self, calculator: Any) -> None:
         super().__init__(calculator, "cpu")
 

@@ -28,6 +28,7 @@ class Potential(ABC):
     name: str
     device: Device
     on_device = True  # false where a call makes the host wait, so that a step cannot be a graph
+    batched = True  # false where it computes one structure at a time
     learned = False  # then it has spurious minima at very short distances
 
     @property

@@ -51,6 +51,7 @@ class Sum(Additive, Potential):
         self._terms = terms
         self.name = " + ".join(term.name for term in terms)
         self.on_device = all(term.on_device for term in terms)
+        self.batched = all(term.batched for term in terms)
         self.learned = any(term.learned for term in terms)
         single = any(term.device.dtype == torch.float32 for term in terms)
         automatic = all(term.device.automatic for term in terms)

@@ -23,6 +23,7 @@ from cellsmith.potentials.potential import Potential
 
 THREAD_EDGES = 20_000  # in a batch, for each thread of the CPU; a step's fixed cost is then 3% of it
 GPU_EDGES = 600_000  # in a batch; a step is then about 10 ms on an H200, which the host's work overlaps
+ONE_GROUP = 1  # edges. Such a batch is full with any group, and no other is read ahead
 FEWEST_EDGES = 30  # charged to any atom, for its own share of the work
 BACKLOG = 1_000  # structures refused on their way in, at which they are handed back before more are read
 BLOCK = 512  # groups prepared at once, at most; NumPy's calls then cost under 1 us for each
@@ -57,7 +58,8 @@ class Runner(Generic[Preparation]):
     """Runs a method on structures, which must not change until they are handed back.
 
     `batch_edges` is the size of a batch, by default one that suits the device. Results carry `origin`, by
-    default the potential's and the method's provenance.
+    default the potential's and the method's provenance. A potential that is not batched gains nothing from
+    company, so each group runs alone, and its result is handed back before the next one starts.
     """
 
     def __init__(
@@ -79,7 +81,7 @@ class Runner(Generic[Preparation]):
         self._recorder = recorder
         self._on_gpu = potential.device.where.type == "cuda"
         usual_edges = GPU_EDGES if self._on_gpu else THREAD_EDGES * torch.get_num_threads()
-        self._batch_edges = batch_edges or usual_edges
+        self._batch_edges = (batch_edges or usual_edges) if potential.batched else ONE_GROUP
         self._sparse_steps = 0
         self._quota = 0.0  # groups that the batch may still admit
         self._rehearsed = False
@@ -235,7 +237,9 @@ class Runner(Generic[Preparation]):
         batch = self.batch
         if batch is None:
             return
-        while (self._waiting or self._has_waiting()) and self._may_join(self._waiting[0]):
+        while self.potential.batched or not (tenants or batch.running):
+            if not ((self._waiting or self._has_waiting()) and self._may_join(self._waiting[0])):
+                break
             tenants.append(batch.reserve(self._next()))
         if tenants:
             batch.admit(tenants)

@@ -23,6 +23,7 @@ from cellsmith.atoms.files.fields import (
     input_name,
     numbers_as_array,
     per_atom_array,
+    results_of,
     to_json,
     vouch_for_version_1,
 )
@@ -31,6 +32,12 @@ from cellsmith.atoms.files.streams import MAX_BYTES, OpenInput
 from cellsmith.core.errors import InputError
 
 _ROW_ARRAYS = {"numbers", "positions", "initial_magmoms", "initial_charges", "masses", "tags", "momenta"}
+# The results that a row has a column for, with the dimensions that ASE reads them back in.
+_ROW_RESULTS = {
+    **dict.fromkeys(["energy", "free_energy", "magmom"], 0),
+    **dict.fromkeys(["stress", "dipole", "magmoms", "charges"], 1),
+    "forces": 2,
+}
 _FORMULA = re.compile(r"([A-Z][a-z]?\d*)+")
 _PAGE = 256  # ASE fetches all the rows of a query at once
 
@@ -91,13 +98,17 @@ def json_frames(text: str) -> Iterator[Frame]:
 
 
 def write_sqlite(path: Path, structures: Iterable[Atoms]) -> None:
-    """Plain values become keys to query by. `data` holds all of info, and the arrays that a row lacks."""
+    """Plain values become keys to query by. `data` holds all of info, and what else a row lacks."""
     with connect(path, type="db", use_lock_file=False, serial=True) as database:
         database.count()  # makes the tables, were there no rows
         for atoms in structures:
             names = [name for name in atoms.arrays if not _in_row(atoms, name)]
             extra = {name: atoms.arrays.pop(name) for name in names}
             data = {"info": atoms.info, "arrays": extra}
+            results = results_of(atoms)
+            others = [name for name, value in results.items() if _ROW_RESULTS.get(name) != np.ndim(value)]
+            if others:
+                data["results"] = {name: results.pop(name) for name in others}
             keys = {"structure_id": atoms.info.get("id")} | atoms.info
             keys = {key: value for key, value in keys.items() if _is_key(key, value)}
             database.write(atoms, keys, data={"cellsmith": to_json(data)})
@@ -138,6 +149,7 @@ def _from_row(row: AtomsRow) -> Atoms:
         atoms.arrays.update({name: per_atom_array(values) for name, values in stored["arrays"].items()})
         if atoms.calc is not None:
             atoms.calc.results.setdefault("energy", np.nan)  # SQLite stores NaN as NULL
+            atoms.calc.results |= {name: np.array(v) for name, v in stored.get("results", {}).items()}
         vouch_for_version_1(atoms)
     for key, value in data.items():
         name = input_name(key, atoms.info) if key in atoms.info else key

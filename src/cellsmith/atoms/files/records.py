@@ -9,6 +9,7 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from cellsmith.atoms.files.fields import (
+    ATOM_RESULTS,
     CELL_RESULTS,
     CHECKSUMS_KEY,
     RESULTS,
@@ -36,6 +37,7 @@ _COLUMN_TYPES = {"f": "R", "i": "I", "u": "I", "b": "L", "U": "S", "O": "S"}
 _NO_LATTICE = format_numbers(np.zeros(9))
 _COLUMN_NAME = re.compile(r"[\w.-]+", re.ASCII)
 _FULL_STRESS = voigt.PLACES.ravel()
+_USUAL_RESULTS = frozenset(["energy", "forces", "stress"])
 _INT32 = range(-(2**31), 2**31)  # ASE reads a column of whole numbers as these
 
 
@@ -43,6 +45,7 @@ def encode(atoms: Atoms) -> bytes:
     results = results_of(atoms)
     extra: Extra = {}
     columns = _columns(atoms, results.get("forces"), extra)
+    other_pairs = [] if _USUAL_RESULTS.issuperset(results) else _place_other_results(atoms, columns)
     pairs = []
     lattice = format_numbers(atoms.cell.array)
     if lattice != _NO_LATTICE:
@@ -54,6 +57,7 @@ def encode(atoms: Atoms) -> bytes:
     if "stress" in results:
         stress = np.asarray(results["stress"], float)
         pairs.append(f"stress={format_numbers(stress[_FULL_STRESS] if stress.size == 6 else stress)}")
+    pairs += other_pairs
     if extra:
         pairs.append(f"{EXTRA_KEY}={format_value(EXTRA_KEY, extra)}")
     pairs.append(f"{CHECKSUMS_KEY}={checksums(atoms)}")
@@ -65,6 +69,20 @@ def encode(atoms: Atoms) -> bytes:
 
 def decode(record: bytes) -> Atoms:
     return parse_frame(record.decode())
+
+
+def _place_other_results(atoms: Atoms, columns: dict[str, np.ndarray]) -> list[str]:
+    """An outside model's. Those of each atom join `columns`, and the others are returned as pairs."""
+    pairs = []
+    for name, value in results_of(atoms).items():
+        if name in _USUAL_RESULTS or value is None:
+            continue
+        numbers = np.asarray(value, float)
+        if name in ATOM_RESULTS and numbers.shape[:1] == (len(atoms),):
+            columns[name] = numbers.reshape(len(atoms), -1) if numbers.ndim > 2 else numbers
+        elif name in CELL_RESULTS:
+            pairs.append(f"{name}={format_numbers(numbers) if numbers.ndim else repr(float(numbers))}")
+    return pairs
 
 
 @cache

@@ -61,9 +61,9 @@ class Settings:
         plain: dict[str, object] = {
             name: as_choice(name, getattr(self, name), choices) for name, choices in CHOICES.items()
         }
-        as_positive("fmax", self.fmax)
+        plain["fmax"] = as_positive("fmax", self.fmax)
         plain["steps"] = as_whole_number("steps", self.steps, 0, MOST_STEPS)
-        as_number("pressure_gpa", self.pressure_gpa)
+        plain["pressure_gpa"] = as_number("pressure_gpa", self.pressure_gpa) + 0.0  # never -0.0
         for name in ("keep_symmetry", "hydrostatic_strain", "constant_volume"):
             plain[name] = as_flag(name, getattr(self, name))
         if self.strain_mask is not None:

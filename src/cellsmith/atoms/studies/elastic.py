@@ -154,12 +154,12 @@ class Elastic:
         self, potential: Potential, settings: Settings, strain: float, timers: Timers | None = None
     ) -> None:
         check_options(settings, strain)
-        self.strain = strain
+        self.strain = float(strain)
         stored = {name: getattr(settings, name) for name in ("fmax", "steps", "cell", "keep_symmetry")}
-        self.provenance = provenance(potential, stored | {"strain": strain})
+        self.provenance = provenance(potential, stored | {"strain": self.strain})
         self._relaxer = Runner(potential, Relaxation(settings), timers=timers, origin=self.provenance)
         noise = 0.0 if potential.precision == "double" else FORCE_NOISE
-        fmax = min(settings.fmax, max(FORCE_PER_STRAIN * strain, noise))
+        fmax = min(settings.fmax, max(FORCE_PER_STRAIN * self.strain, noise))
         ions_only = replace(settings, fmax=fmax, cell="fixed", keep_symmetry=False)
         self._strainer = Runner(potential, Relaxation(ions_only, needs_stress=True), timers=timers)
 
