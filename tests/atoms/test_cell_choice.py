@@ -264,3 +264,25 @@ def test_a_slab_that_is_carved_from_a_relaxed_crystal_keeps_its_cell(older, mode
     (result,) = cellsmith.relax(tmp_path / "slab.extxyz", model)
     assert crystal.info["cell_relaxed"] and not result.info["cell_relaxed"]
     np.testing.assert_allclose(result.cell, crystal.cell)
+
+
+def after(atoms, **options):
+    return cellsmith.relax(atoms, cellsmith.Morse(r0=2.7, device="cpu"), steps=0, **options)[0]
+
+
+def test_a_cell_that_was_fixed_stays_so_unless_it_is_plainly_bulk():
+    doubtful = periodic(fcc111("Cu", (1, 1, 3), vacuum=2.25))
+    slab = periodic(fcc111("Cu", (1, 1, 3), vacuum=6))
+    freed = [after(atoms, cell="free") for atoms in (doubtful, slab, bulk("Cu"))]
+    held = [after(atoms, cell="fixed") for atoms in (doubtful, *freed)]
+    assert decisions(freed) == 3 * ["free"]
+    assert decisions(held) == 3 * ["fixed"] + ["free"]
+    assert decisions(after(held[0])) == ["fixed"]
+
+
+def test_a_sheet_that_was_freed_in_its_plane_is_no_bulk_crystal():
+    options = {"cell": "free", "strain_mask": (1, 1, 0, 0, 0, 1)}
+    sheet = after(periodic(graphene(vacuum=3)), **options)
+    assert decisions([sheet, after(bulk("Cu"), **options)]) == ["fixed", "free"]
+    (result,) = cellsmith.elastic(sheet, cellsmith.Morse(r0=1.42, device="cpu"))
+    assert "no bulk crystal" in result.atoms.info["reason"]

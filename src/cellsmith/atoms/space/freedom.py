@@ -9,14 +9,19 @@ from ase import Atoms
 
 from cellsmith.atoms.files.fields import VERSION_KEY
 from cellsmith.atoms.space.constraints import Constraints
-from cellsmith.atoms.space.strains import CellRules, strain_projector
+from cellsmith.atoms.space.strains import EVERY_STRAIN, CellRules, strain_projector
 from cellsmith.atoms.space.vacuum import Kind, shape_of
 from cellsmith.core.errors import InputError
 
 # A result has its volume under the key of what it was taken for, and its number of atoms. While it has both,
 # it is taken for the same. A slab that is cut from a relaxed crystal inherits the keys, but not both numbers.
+# A cell that the user fixed counts as ambiguous: geometry decides anew, and where it cannot, it is vacuum.
 ATOMS_KEY = "cellsmith_atoms"
-VOLUME_KEYS = {Kind.BULK: "cellsmith_bulk_volume", Kind.VACUUM: "cellsmith_box_volume"}
+VOLUME_KEYS = {
+    Kind.BULK: "cellsmith_bulk_volume",
+    Kind.VACUUM: "cellsmith_box_volume",
+    Kind.AMBIGUOUS: "cellsmith_fixed_volume",
+}
 VOLUME_TOLERANCE = 1e-4  # relative; a file's rounding is less
 
 
@@ -57,10 +62,33 @@ def _may_have_been_freed(atoms: Atoms) -> bool:
     return ATOMS_KEY not in atoms.info and _kind_at_this_volume(atoms) is Kind.BULK
 
 
+def _settled(kind: Kind, earlier: Kind | None) -> Kind:
+    """What the geometry shows, unless an earlier run found vacuum, or was told to fix a cell in doubt."""
+    was_fixed_in_doubt = kind is Kind.AMBIGUOUS and earlier is Kind.AMBIGUOUS
+    return Kind.VACUUM if was_fixed_in_doubt or earlier is Kind.VACUUM else kind
+
+
+def _kind_when_fixed(atoms: Atoms) -> Kind | None:
+    if not atoms.pbc.all():
+        return None
+    return Kind.VACUUM if _earlier_kind(atoms) is Kind.VACUUM else Kind.AMBIGUOUS
+
+
+def _kind_when_moved(atoms: Atoms, rules: CellRules) -> Kind | None:
+    """Of a cell that moves in three directions. Freeing only some strains does not call a sheet bulk."""
+    has_every_strain = rules.mask == EVERY_STRAIN and not (rules.hydrostatic or rules.constant_volume)
+    if rules.choice == "auto" or has_every_strain:
+        return Kind.BULK
+    earlier = _earlier_kind(atoms)
+    return None if earlier is Kind.AMBIGUOUS else earlier
+
+
 def _automatic_kind(atoms: Atoms, lattice: np.ndarray, surely_bulk: bool) -> Kind:
-    kind = _earlier_kind(atoms)
-    if kind is None:
-        kind = Kind.BULK if surely_bulk else shape_of(atoms, lattice, _may_have_been_freed(atoms)).kind
+    earlier = _earlier_kind(atoms)
+    if earlier in (Kind.BULK, Kind.VACUUM):
+        return earlier
+    kind = Kind.BULK if surely_bulk else shape_of(atoms, lattice, _may_have_been_freed(atoms)).kind
+    kind = _settled(kind, earlier)
     if kind is Kind.AMBIGUOUS:
         raise InputError(
             "its gaps could be vacuum, or those of a loose crystal: give --cell free or --cell fixed"
@@ -75,7 +103,7 @@ def _periodic_directions(
     known_bulk = surely_bulk or _earlier_kind(atoms) is Kind.BULK
     if rules.choice == "auto" and atoms.pbc.any() and not known_bulk:
         shape = shape_of(atoms, lattice, _may_have_been_freed(atoms))
-        if shape.kind is Kind.VACUUM or _earlier_kind(atoms) is Kind.VACUUM:
+        if _settled(shape.kind, _earlier_kind(atoms)) is Kind.VACUUM:
             return shape.directions
     periodic = atoms.pbc.sum()
     return np.eye(3) if periodic == 3 else np.linalg.svd(lattice[:periodic])[2][:periodic]
@@ -86,7 +114,7 @@ def cell_freedom(
 ) -> Freedom:
     """Raise InputError where the rules cannot be honoured, or do not say enough."""
     if rules.choice == "fixed":
-        return FIXED
+        return Freedom(None, _kind_when_fixed(atoms))
     rotations = constraints.rotations if constraints else None
     option = rules.option
     if rules.choice == "auto" and not option:
@@ -97,7 +125,7 @@ def cell_freedom(
         return Freedom(strain_projector(rules, rotations) if kind is Kind.BULK else None, kind)
     directions = _periodic_directions(atoms, lattice, surely_bulk, rules)
     if len(directions) == 3:
-        return Freedom(strain_projector(rules, rotations), Kind.BULK)
+        return Freedom(strain_projector(rules, rotations), _kind_when_moved(atoms, rules))
     if len(directions) == 0 and not option:
         return FIXED
     if len(directions) == 0:
