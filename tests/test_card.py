@@ -238,10 +238,21 @@ def test_the_doctor_runs_every_check_without_a_gpu():
     assert all(times["cpu"] > 0 for times in report["benchmarks"].values())
 
 
-def test_the_doctor_reports_a_model_that_does_not_load(monkeypatch):
+@pytest.mark.parametrize("option", ["--model", "--head"])
+def test_the_doctor_refuses_a_wrong_model_or_head(option):
+    done = call("doctor", "--device", "cpu", option, "nonesuch")
+    assert done.status == 2 and not done.out
+
+
+def test_the_doctor_reports_a_default_model_that_does_not_load(monkeypatch):
+    def missing(*_):
+        raise cellsmith.InputError("it is not installed")
+
     monkeypatch.setattr(doctor, "CHECKS", {"fire": doctor.CHECKS["fire"]})
-    done = call("doctor", "--device", "cpu", "--model", "nonesuch")
-    assert done.status == 1 and "neither a file nor" in done.out
+    monkeypatch.setattr(doctor, "BENCHMARKS", {})
+    monkeypatch.setattr(cellsmith, "load_model", missing)
+    done = call("doctor", "--device", "cpu")
+    assert done.status == 1 and "FAILED: it is not installed" in done.out
 
 
 def test_reading_ahead_for_the_size_loses_no_structure(trusted, monkeypatch):

@@ -7,7 +7,7 @@ import platform
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
 
@@ -18,6 +18,7 @@ from ase import Atoms
 import cellsmith
 from cellsmith.core import trust
 from cellsmith.core.cache import cache_folder
+from cellsmith.core.defaults import MODEL
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.loop import NotCaptured
@@ -122,6 +123,18 @@ def _failure(check: Check, patient: Patient) -> str:
     return ""
 
 
+def _check_given_model(patient: Patient) -> None:
+    """Raise InputError for a wrong model or head. That the default model is missing is for the checks."""
+    is_default = patient.model_name == MODEL
+    if is_default and (patient.head is None or _failure(_load, replace(patient, head=None))):
+        return
+    _load(patient)
+
+
+def _load(patient: Patient) -> None:
+    _ = patient.model
+
+
 def _seconds(benchmark: Check, patients: list[Patient]) -> dict[str, float]:
     """Of a second run. A device on which the first fails has no time."""
     times = {}
@@ -164,6 +177,7 @@ def diagnose(
     chosen = choose_device(device, precision)
     names = dict.fromkeys(["cpu", str(chosen.where)])
     patients = [Patient(name, chosen.precision, model, head) for name in names]
+    _check_given_model(patients[0])
     checks = {}
     with trust.examination() as differences:
         for done, (name, check) in enumerate(CHECKS.items()):
