@@ -30,10 +30,8 @@ class PairPotential(Additive, Term):
         parameters: dict[str, float],
     ) -> None:
         self.device = place(choose_device(device, precision), [])
-        self.cutoff = cutoff
-        self.parameters = parameters
-        for name, value in (parameters | {"cutoff": cutoff}).items():
-            as_positive(name, value)
+        self.parameters = {name: as_positive(name, value) for name, value in parameters.items()}
+        self.cutoff = as_positive("cutoff", cutoff)
 
     @abstractmethod
     def pair(self, r: Tensor) -> tuple[Tensor, Tensor]:
