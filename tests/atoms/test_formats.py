@@ -24,6 +24,7 @@ from ase.units import Bohr, Rydberg
 from support import data
 from support.processes import call
 
+import cellsmith
 from cellsmith import InputError
 from cellsmith.atoms.files import (
     Unreadable,
@@ -624,3 +625,29 @@ def test_quickly_made_atoms_are_what_ase_makes():
     ours.positions += 0.1
     with pytest.raises(NotImplementedError):
         ours.get_potential_energy()
+
+
+def test_a_pw_input_hides_its_own_output_alone(tmp_path):
+    (tmp_path / "a.scf.in").write_text(PW.format("Si", "28.086 Si.upf", "0 0 0"))
+    for name in ("a.scf.out", "a.relax.out", "b.pwo"):
+        (tmp_path / name).write_text(PW_OUT)
+    assert [path.name for path in list_inputs([tmp_path]).files] == ["a.relax.out", "a.scf.in", "b.pwo"]
+    pairs = cellsmith.Morse(device="cpu")
+    with pytest.warns(UserWarning, match="skipped 1 file "):
+        cellsmith.evaluate(tmp_path, pairs)
+    with pytest.warns(UserWarning, match="skipped 1 file "):
+        cellsmith.evaluate_files(tmp_path, tmp_path / "out.extxyz", pairs)
+
+
+def test_a_format_takes_no_file_whose_name_shows_another(tmp_path):
+    ase.io.write(tmp_path / "x.cif", salt())
+    with pytest.raises(InputError, match="holds no vasp files"):
+        list_inputs([tmp_path], "vasp")
+    ase.io.write(tmp_path / "y.txt", salt(), "vasp")
+    listing = list_inputs([tmp_path], "vasp")
+    assert (listing.files, listing.skipped) == ([tmp_path / "y.txt"], {tmp_path: 1})
+
+
+def test_every_step_of_a_pw_output_has_its_fixed_atoms(read):
+    steps = read("relax.out", PW_OUT.replace("Si 0.0 0.0 0.0", "Si 0.0 0.0 0.0 0 0 0"))
+    assert [[c.index.tolist() for c in atoms.constraints] for atoms in steps] == [[[0]], [[0]]]

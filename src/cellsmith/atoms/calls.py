@@ -62,9 +62,11 @@ def structures_of(
 def _read(
     paths: list[Path], format: str | None, types: Sequence[str] | None, output: Path | None
 ) -> Iterator[Item]:
-    if output is not None:
-        paths = Outputs(output).list_inputs(paths, format).files
-    return files.read_structures(paths, format, types)
+    lister = files.list_inputs if output is None else Outputs(output).list_inputs
+    listing = lister(paths, format)
+    for remark in files.skipping_remarks(listing.skipped):
+        warnings.warn(remark, stacklevel=2)
+    return files.read_structures(listing.files, format, types)
 
 
 def _converted(items: Iterable[object], single: bool, output: Path | None) -> Iterator[Item]:

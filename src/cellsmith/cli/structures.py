@@ -117,8 +117,10 @@ def _plural(count: int, noun: str) -> str:
 
 
 def _note_problems(outcome: "Outcome") -> None:
-    for folder, count in outcome.skipped.items():
-        note(f"{folder}: skipped {_plural(count, 'file')} not taken for structures")
+    from cellsmith.atoms.files import skipping_remarks
+
+    for remark in skipping_remarks(outcome.skipped):
+        note(remark)
     problems = outcome.tally.problems
     for problem in problems.first[:SHOWN]:
         status = problem["status"].replace("_", " ")

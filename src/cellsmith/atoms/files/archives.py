@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from cellsmith.atoms.files import streams
-from cellsmith.atoms.files.selection import choose, is_hidden
+from cellsmith.atoms.files.selection import choose, is_hidden, lack
 from cellsmith.atoms.files.streams import OpenInput, open_source
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import is_stream
@@ -44,7 +44,7 @@ class Archive:
                 self._members[member.path] = member
         self.paths = choose(list(self._members), format, self.open)
         if not self.paths:
-            raise InputError("the archive holds no structure files; if it does, give their --format")
+            raise InputError(f"the archive holds {lack(format)}")
         self.skipped = len(self._members) - len(self.paths)
 
     @contextmanager

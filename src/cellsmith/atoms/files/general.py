@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -101,13 +102,32 @@ def _file_frames(source: OpenInput, format: str) -> Iterator[Frame]:
         text = path.read_text("utf-8-sig", "replace") if guards.has_checks(format) else ""
         guards.check_before(text, format)
         with _open_for_ase(source, path, format) as file:
-            for atoms in _quiet_images(file, format):
+            images = _quiet_images(file, format)
+            for atoms in _with_first_constraints(images) if format == "espresso-out" else images:
                 guards.check_after(text, format, len(atoms))
                 if guards.fixes_every_atom(text, format):
                     atoms.constraints = [FixAtoms(range(len(atoms)))]
                 yield partial(_checked, atoms, format, source.types)
         if format == "qbox":
             guards.check_qbox_end(path)
+
+
+def _with_first_constraints(images: Iterator[Atoms]) -> Iterator[Atoms]:
+    """pw.x prints `if_pos` only once the atoms have moved, so a run's first step takes its second's."""
+    held = None
+    try:
+        for atoms in images:
+            if held is not None:
+                if not held.constraints and np.array_equal(held.numbers, atoms.numbers):
+                    held.constraints = deepcopy(atoms.constraints)
+                yield held
+            held = atoms
+    except Exception:  # the steps before the damage still count
+        if held is not None:
+            yield held
+        raise
+    if held is not None:
+        yield held
 
 
 def _open_for_ase(source: OpenInput, path: Path, format: str) -> AbstractContextManager[_File]:

@@ -1,13 +1,13 @@
 """The structure files that the user's paths stand for, and how many others were passed over."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from cellsmith.atoms.files.archives import skipped_members
 from cellsmith.atoms.files.formats import checked_format
-from cellsmith.atoms.files.selection import choose, is_backup, is_bundle, is_hidden
+from cellsmith.atoms.files.selection import choose, is_backup, is_bundle, is_hidden, lack
 from cellsmith.atoms.files.streams import open_source
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import is_stream
@@ -47,6 +47,12 @@ def list_inputs(
     return Listing(files, {path: count for path, count in skipped.items() if count})
 
 
+def skipping_remarks(skipped: Mapping[Path, int]) -> Iterator[str]:
+    for path, count in skipped.items():
+        noun = "file" if count == 1 else "files"
+        yield f"{path}: skipped {count} {noun} not taken for structures"
+
+
 def _is_folder(path: Path) -> bool:
     if is_stream(path):
         return False
@@ -58,7 +64,7 @@ def _is_folder(path: Path) -> bool:
 def _chosen(folder: Path, visible: list[Path], format: str | None) -> list[Path]:
     chosen = choose(visible, format, open_source)
     if not chosen:
-        raise InputError(f"the folder {folder} holds no structure files; if it does, give their --format")
+        raise InputError(f"the folder {folder} holds {lack(format)}")
     return chosen
 
 

@@ -12,6 +12,7 @@ from cellsmith.core.errors import InputError
 
 _BACKUP = re.compile(r".*(~|\.(bak|orig|old|swp))|#.*#", re.IGNORECASE)
 _SKIPPED_FOLDERS = ("__MACOSX", "__pycache__")
+_NAMED_FREELY = ("espresso-in", "gaussian-in", "castep-cell", "extxyz")  # and their outputs after them
 _UNREADABLE = "unreadable"  # in place of a format. Such a file is taken, and reading it will say why
 Opener = Callable[[Path], AbstractContextManager[OpenInput]]
 
@@ -29,8 +30,15 @@ def is_backup(name: str) -> bool:
     return _BACKUP.fullmatch(name) is not None
 
 
+def lack(format: str | None) -> str:
+    """What a folder or archive holds, where nothing was chosen."""
+    if format is None:
+        return "no structure files; if it does, give their --format"
+    return f"no {format} files; if some have another format's name, give them one by one"
+
+
 def choose(files: list[Path], format: str | None, opener: Opener) -> list[Path]:
-    """Those of `format` or, where no file is known to hold structures, all.
+    """Those of `format` or, where there are none, those of no known format.
 
     Without a format, what a calculation printed is passed over if its input lies beside it.
     """
@@ -39,10 +47,16 @@ def choose(files: list[Path], format: str | None, opener: Opener) -> list[Path]:
     if format is not None:
         if format in found.values():
             return [file for file in files if found[file] in (format, _UNREADABLE)]
-        return [file for file in files if found[file] in (None, _UNREADABLE)] or files
+        return [file for file in files if found[file] in (None, _UNREADABLE)]
     known = {file: kind for file, kind in found.items() if kind is not None}
-    present = {(file.parent, kind) for file, kind in known.items()}
-    return [file for file, kind in known.items() if (file.parent, _input_format(kind)) not in present]
+    present = {_calculation(file, kind) for file, kind in known.items()}
+    return [file for file, kind in known.items() if _calculation(file, _input_format(kind)) not in present]
+
+
+def _calculation(file: Path, input_format: str | None) -> tuple[Path, str, str | None]:
+    """What an input and its outputs share: their folder, and their stem where a folder may hold many runs."""
+    stem = plain_name(file).rpartition(".")[0] if input_format in _NAMED_FREELY else ""
+    return file.parent, stem, input_format
 
 
 def _input_format(format: str) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from cellsmith.atoms import defaults
+from cellsmith.atoms import defaults, files
 from cellsmith.atoms.calls import CALLER
 from cellsmith.atoms.jobs.job import Job, Outcome, Request
 from cellsmith.atoms.jobs.outputs import Outputs
@@ -46,7 +46,7 @@ def _outputs(
 
 
 def _run(task: Task, request: Request) -> Outcome | None:
-    """Warn once of all that the command's exit status 1 stands for, and of what the output could not hold."""
+    """Warn once of all that the command's exit status 1 stands for, and of each remark that it prints."""
     as_flag("resume", request.resume)
     as_flag("overwrite", request.overwrite)
     with Job(task, request) as job:
@@ -59,7 +59,7 @@ def _run(task: Task, request: Request) -> Outcome | None:
         cause = f"{first['source']}: {first.get('reason', 'not converged')}"
         message = f"{cause}. In all, {problems.count} failed, did not converge or could not be read"
         warnings.warn(message, NotConverged, stacklevel=CALLER)
-    for remark in outcome.remarks:
+    for remark in (*files.skipping_remarks(outcome.skipped), *outcome.remarks):
         warnings.warn(remark, stacklevel=CALLER)
     return outcome
 
