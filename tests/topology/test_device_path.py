@@ -117,8 +117,8 @@ def every_kernel():
 
 
 def test_triton_gives_the_same_and_compiles(tmp_path):
-    for triton, numba in zip(interpret(every_kernel, tmp_path), every_kernel(), strict=True):
-        np.testing.assert_allclose(triton, numba, atol=1e-5 * abs(numba).max())
+    for triton, native in zip(interpret(every_kernel, tmp_path), every_kernel(), strict=True):
+        np.testing.assert_allclose(triton, native, atol=1e-5 * abs(native).max())
     ours = {"convolve", "push", "pull", "nodal", "propose", "record", "recur", "contract", "products"}
     assert compile_all(tmp_path) >= ours
 

@@ -57,8 +57,8 @@ def two_steps():
 
 
 def test_triton_takes_the_same_steps_and_compiles(tmp_path):
-    for triton, numba in zip(interpret(two_steps, tmp_path), two_steps(), strict=True):
-        np.testing.assert_allclose(triton, numba, atol=1e-5 * abs(numba).max())
+    for triton, native in zip(interpret(two_steps, tmp_path), two_steps(), strict=True):
+        np.testing.assert_allclose(triton, native, atol=1e-5 * abs(native).max())
     assert compile_all(tmp_path) >= {
         "operator",
         "restrict",

@@ -12,7 +12,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ _graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
 
 class NotCaptured(RuntimeWarning):
-    pass
+    """A GPU's step runs as plain launches."""
 
 
 def release_graphs() -> None:
@@ -37,7 +36,7 @@ def _among_ranks() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def _wait(event: Any) -> None:
+def _wait(event: torch.cuda.Event) -> None:
     """NCCL's watchdog does not see replayed messages, so among ranks the wait has a deadline of its own."""
     if not _among_ranks():
         event.synchronize()
@@ -104,7 +103,8 @@ class DeviceLoop:
 
     def __init__(self, step: Callable[[], None], *watched: torch.Tensor, waits: bool = False) -> None:
         """A step that `waits` for the host all the same is neither captured nor reported late."""
-        self.step, self.watched = step, watched
+        self.step = step
+        self.watched = watched
         self.where = watched[0].device
         unsafe = bool(torch.version.hip) and _among_ranks()  # RCCL's watchdog can abort a capture
         self.replayed = self.where.type == "cuda" and not waits and not unsafe
@@ -131,12 +131,15 @@ class DeviceLoop:
         self._pending.clear()
         return reports
 
-    def run(self, finished: Callable[..., Any], limit: int) -> Report:
+    def run(self, finished: Callable[..., object], limit: int) -> Report:
         """Step until `finished(*report)`, or `limit` times (at least once). Return the last step's report."""
+        reports = []
         for _ in range(max(limit, 1)):
-            if (report := self.advance()) is not None and finished(*report):
+            report = self.advance()
+            reports = [] if report is None else [report]
+            if report is not None and finished(*report):
                 break
-        return (self.drain() or [report])[-1]  # type: ignore[list-item]
+        return (reports + self.drain())[-1]
 
     def _capture(self) -> torch.cuda.CUDAGraph | None:
         """A capture runs nothing, so where it fails the step can still be launched plainly."""

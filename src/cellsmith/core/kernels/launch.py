@@ -15,13 +15,13 @@ A kernel sees a tensor's memory from its first item on, and knows nothing of sha
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -34,11 +34,14 @@ from cellsmith.core.kernels.trace import Pointer, Trace, Value
 Array = TypeVar("Array", torch.Tensor, Pointer)
 Count = TypeVar("Count", int, Value)
 
+Constants = dict[str, Hashable]
+Launcher = Callable[[int, tuple], None]  # takes the number of programs, and the flattened arguments
+
 _building = threading.Lock()  # the compilers and the cache serve one thread at a time
 _rehearsing = ContextVar("rehearsing", default=False)
 
 
-def blocks(items: Any, size: int) -> Any:
+def blocks(items: Count, size: Count | int) -> Count:
     """How many blocks of `size` cover `items`."""
     return (items + (size - 1)) // size
 
@@ -53,7 +56,7 @@ def rehearsal() -> Iterator[None]:
         _rehearsing.reset(token)
 
 
-def _symbol(k: Trace, position: int, kind: Any) -> Any:
+def _symbol(k: Trace, position: int, kind: torch.dtype | type) -> Pointer | Value:
     if isinstance(kind, torch.dtype):
         return Pointer(k, position, kind)
     if kind not in (int, float):
@@ -64,7 +67,7 @@ def _symbol(k: Trace, position: int, kind: Any) -> Any:
 
 def _flatten(args: tuple) -> tuple[tuple, tuple]:
     """The arguments with those of records in their place, and the type of each record or other argument."""
-    values: list[Any] = []
+    values: list[object] = []
     for argument in args:
         if isinstance(argument, tuple):
             values += argument
@@ -73,7 +76,7 @@ def _flatten(args: tuple) -> tuple[tuple, tuple]:
     return tuple(values), tuple(map(type, args))
 
 
-def _symbols(k: Trace, kinds: tuple, groups: tuple) -> Iterator[Any]:
+def _symbols(k: Trace, kinds: tuple, groups: tuple) -> Iterator[object]:
     symbols = (_symbol(k, position, kind) for position, kind in enumerate(kinds))
     for group in groups:
         yield group(*islice(symbols, len(group._fields))) if hasattr(group, "_fields") else next(symbols)
@@ -84,17 +87,19 @@ class kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self.body = body
-        self.launchers: dict[tuple, Callable[[int, tuple], None]] = {}
+        self.launchers: dict[tuple, Launcher] = {}
 
-    def _launcher(self, args: tuple, lanes: int | None, constants: dict[str, Any]) -> tuple[Any, tuple]:
+    def _launcher(self, args: tuple, lanes: int | None, constants: Constants) -> tuple[Launcher, tuple]:
         values, groups = _flatten(args)
         kinds = tuple([a.dtype if isinstance(a, torch.Tensor) else type(a) for a in values])
         key = (kinds, groups, values[0].device, lanes, *constants.items())
-        if (launch := self.launchers.get(key)) is None:
-            launch = self.launchers[key] = self._build(values[0].device, kinds, groups, lanes, constants)
+        launch = self.launchers.get(key)
+        if launch is None:
+            launch = self._build(values[0].device, kinds, groups, lanes, constants)
+            self.launchers[key] = launch
         return launch, values
 
-    def __call__(self, programs: int, *args: Any, lanes: int | None = None, **constants: Any) -> None:
+    def __call__(self, programs: int, *args: object, lanes: int | None = None, **constants: Hashable) -> None:
         launch, values = self._launcher(args, lanes, constants)
         if programs > 0 and not _rehearsing.get():
             launch(programs, values)
@@ -102,10 +107,10 @@ class kernel:
     def bind(
         self,
         programs: int,
-        *args: Any,
+        *args: object,
         threaded: bool | None = True,
         lanes: int | None = None,
-        **constants: Any,
+        **constants: Hashable,
     ) -> Callable[[], None]:
         """A launch with its arguments fixed, which is cheap to repeat.
 
@@ -117,8 +122,8 @@ class kernel:
         return partial(launch, programs, values) if programs > 0 else lambda: None
 
     def _build(
-        self, where: torch.device, kinds: tuple, groups: tuple, lanes: int | None, constants: dict[str, Any]
-    ) -> Any:
+        self, where: torch.device, kinds: tuple, groups: tuple, lanes: int | None, constants: Constants
+    ) -> Launcher:
         lanes = lanes or native_lanes(where)
         triton = uses_triton(where)
 
@@ -135,7 +140,7 @@ class kernel:
                 return import_module(f"{__package__}.triton_backend").build(traced, kinds, recipe, where)
             return import_module(f"{__package__}.llvm_backend").build(traced, kinds, recipe)
 
-    def _recipe(self, kinds: tuple, lanes: int, constants: dict[str, Any]) -> str | None:
+    def _recipe(self, kinds: tuple, lanes: int, constants: Constants) -> str | None:
         """All that decides the trace beside the package's source, or None where that cannot be said."""
         body = self.body
         if body.__closure__ or not body.__module__.startswith("cellsmith."):
