@@ -1,10 +1,8 @@
 """The effective stiffness or conductivity of a periodic, labelled image."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,61 +12,23 @@ from cellsmith.core.defaults import PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.core.keywords import known_keywords
-from cellsmith.core.memory import check_fits, ranks_on_host
 from cellsmith.core.options import as_choice, as_positive, as_whole_number, check_function
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
 from cellsmith.voxels import defaults
-from cellsmith.voxels.cell import LabelledCell, as_labels, as_spacing, solver_order
+from cellsmith.voxels.cell import LabelledCell, as_labels, as_spacing
 from cellsmith.voxels.fields import as_load, local_fields
-from cellsmith.voxels.labels import plane_runs
-from cellsmith.voxels.physics.mixture import mix_isotropic
 from cellsmith.voxels.physics.phases import GivenPhases, Material, parse_phases
 from cellsmith.voxels.physics.physics import Physics, physics_of
 from cellsmith.voxels.result import Homogenized, HomogenizeSettings
-from cellsmith.voxels.solver.cg import Convergence
-from cellsmith.voxels.solver.grid import ALONE, Grid
-from cellsmith.voxels.solver.solver import Progress, Solver, solver_bytes
+from cellsmith.voxels.solver.grid import ALONE
+from cellsmith.voxels.solver.solver import Progress, Solver
+from cellsmith.voxels.solving import MOST_VOXELS, check_size, solve_cell  # noqa: F401
 from cellsmith.voxels.trial import place_cell
 
 PRECONDITIONERS = ("auto", "multigrid", "fft")
+ELEMENTS = ("hybrid", "q1")
 PLANES = ("strain", "stress")
-MOST_VOXELS = 2**33
-HOST_BYTES = 16  # a voxel of the whole image, while labels are counted and pieces found
-KEPT_BYTES = 2  # and while the solver runs
-LOCAL_FIELD_COPIES = 4  # the strain and the stress, in the solver's order and in the user's
-SLENDER_CONTRAST = 300  # from here, the stiff phase stands as it would in void
-FFT_CROSSOVER = 4  # C11 / G over the contrast, where the two preconditioners took the same time
-FLOOR = 1e-6  # a diagonal entry below this share of the softest phase has the tolerance of one that large
-
-
-def check_size(
-    shape: Sequence[int],
-    physics: Physics,
-    device: Device,
-    ranks: Ranks = ALONE,
-    *,
-    spacing: Sequence[float] | None = None,
-    fields: bool = False,
-    fft: bool = False,
-) -> None:
-    """Refuse a grid that cannot fit, from its shape alone, with or without local `fields`."""
-    voxels = math.prod(shape)
-    size = " x ".join(map(str, shape))
-    if voxels > MOST_VOXELS:
-        raise InputError(f"the image has {size} voxels, and the limit is {MOST_VOXELS:,}")
-    order = solver_order(shape)
-    edges = as_spacing(spacing, len(shape))
-    grid = Grid.of([shape[axis] for axis in order], device, [edges[axis] for axis in order], ranks)
-    host = device.on_cpu()
-    needs = {device: solver_bytes(grid, physics, fft)}
-    of_one_rank = max(HOST_BYTES * voxels, needs.get(host, 0) + KEPT_BYTES * voxels)
-    needs[host] = ranks_on_host(ranks.size) * of_one_rank
-    if fields:
-        needs[host] += LOCAL_FIELD_COPIES * physics.cases * device.dtype.itemsize * voxels
-    remedy = "crop or coarsen the image, or split it with torchrun"
-    for place, needed in needs.items():
-        check_fits(f"{size} voxels", needed, place.free_bytes(), remedy, place.where.type)
 
 
 def as_plane(given: object, physics: Physics) -> str:
@@ -88,98 +48,6 @@ def check_hooks(ranks: Ranks, **functions: Callable[..., object] | None) -> None
         raise InputError(f"ranks must be those that `join` returns; got {ranks!r}")
     for name, function in functions.items():
         check_function(name, function)
-
-
-def _prefers_fft(cell: LabelledCell) -> bool:
-    """Multigrid slows down as a phase nears incompressibility, and the Green operator as the contrast grows.
-
-    A conductor has C11 / G = 1 here, and so never does.
-    """
-    if cell.has_void:
-        return False
-    axial = cell.tensors[:-1, 0, 0]
-    shear = cell.tensors[:-1, -1, -1]
-    contrast = max(axial.max() / axial.min(), shear.max() / shear.min())
-    return bool((axial / shear).max() >= FFT_CROSSOVER * contrast)
-
-
-class _Solved(NamedTuple):
-    solver: Solver | None  # there is none where nothing resists any load
-    convergence: Convergence  # of every case, in the solver's order
-    device: Device
-
-
-@dataclass(frozen=True)
-class _CellSolve:
-    """How one cell is solved."""
-
-    cell: LabelledCell
-    settings: HomogenizeSettings
-    ranks: Ranks
-    timers: Timers
-    progress: Progress | None
-
-    @property
-    def fft(self) -> bool:
-        return self.settings.preconditioner == "fft"
-
-    def _build(self, device: Device) -> Solver:
-        cell = self.cell
-        grid = Grid.of(cell.index.shape, device, cell.spacing, self.ranks, cell.boundary)
-        field = mix_isotropic(cell.tensors, cell.unit)
-        reference = None
-        if self.fft:
-            reference = np.tensordot(list(cell.fractions.values()), cell.tensors[:-1], 1) / cell.unit
-        slender = cell.has_void or cell.softest * SLENDER_CONTRAST < 1
-        solver = Solver(grid, cell.physics, field.materials, reference=reference, slender=slender)
-        tables = device.tensor(field.scales)
-        for run in plane_runs(grid.slab, grid.shape):
-            local = slice(run.start - grid.slab.start, run.stop - grid.slab.start)
-            planes = torch.from_numpy(cell.index[run])
-            index = device.tensor(planes, planes.dtype).view(-1).int()  # it travels in its own, small type
-            for table, scale in zip(tables, solver.scale, strict=True):
-                torch.index_select(table, 0, index, out=scale[local].view(-1))
-        solver.set_scale()
-        return solver
-
-    def _attempt(self, device: Device) -> _Solved:
-        """Solve the cases that something resists."""
-        count = self.cell.physics.cases
-        convergence = Convergence(np.zeros(count, int), np.zeros(count), np.ones(count, bool))
-        cases = np.flatnonzero(self.cell.resisted.any(1))
-        if not len(cases):
-            return _Solved(None, convergence, device)
-        with self.timers("set-up"):
-            solver = self._build(device)
-        with self.timers("solve"):
-            found = solver.solve(
-                self.settings.tolerance,
-                cases,
-                floor=FLOOR * self.cell.softest,
-                limit=self.settings.max_iterations,
-                impatient=device.precision == "single",
-                progress=self.progress,
-            )
-        for whole, part in zip(convergence, found, strict=True):
-            whole[cases] = part
-        return _Solved(solver, convergence, device)
-
-    def run(self, device: Device) -> _Solved:
-        """In the device's precision and, if single precision stalls, again in double."""
-        solved = self._attempt(device)
-        stalled = ~solved.convergence.converged & (
-            solved.convergence.iterations < self.settings.max_iterations
-        )
-        if device.precision != "single" or not stalled.any():
-            return solved
-        del solved  # its memory is needed
-        cell = self.cell
-        cell.notes.append(
-            "Single precision could not reach the tolerance, so the solve was repeated in double."
-        )
-        double = replace(device, dtype=torch.float64)
-        check_size(cell.index.shape, cell.physics, double, self.ranks, spacing=cell.spacing, fft=self.fft)
-        return self._attempt(double)
 
 
 def _effective_tensor(cell: LabelledCell, solver: Solver | None) -> np.ndarray:
@@ -220,6 +88,7 @@ def homogenize(
         shape=image.shape,
         spacing=as_spacing(spacing, image.ndim),
         plane=as_plane(plane, physics),
+        element=as_choice("element", defaults.ELEMENT, ELEMENTS),
         tolerance=as_positive("tolerance", tolerance, below=1),
         max_iterations=as_whole_number("max_iterations", max_iterations, least=1),
         preconditioner=as_choice("preconditioner", preconditioner, PRECONDITIONERS),
@@ -252,11 +121,7 @@ def _homogenize(
     with timers("phases and paths"):
         cell = LabelledCell(labels, phases, asked.spacing, asked.plane)
         cell.drop_islands()
-    method = asked.preconditioner
-    if method == "auto":
-        method = "fft" if ranks.size == 1 and _prefers_fft(cell) else "multigrid"
-    settings = replace(asked, preconditioner=method, device=str(device))
-    solver, convergence, device = _CellSolve(cell, settings, ranks, timers, progress).run(device)
+    solver, convergence, device, method = solve_cell(cell, asked, device, ranks, timers, progress)
     with timers("tensor"):
         tensor = _effective_tensor(cell, solver)
     fields = {}
@@ -275,7 +140,7 @@ def _homogenize(
         error=convergence.error[cell.cases],
         phases=phases,
         fractions=cell.fractions,
-        settings=replace(settings, precision=device.precision),
+        settings=replace(asked, preconditioner=method, device=str(device), precision=device.precision),
         notes=cell.notes,
         seconds=timers.seconds(),
         fields=fields,

@@ -62,12 +62,14 @@ class HomogenizeSettings:
     device: str
     ranks: int
     load: tuple[float, ...] | None
+    element: str = "q1"  # which results of the first format used
     image: str | None = None  # the file that the command read
     axes: str | None = None  # as that file stored them
 
     def stored(self) -> dict[str, object]:
         """As JSON holds them."""
         entries = {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self).items()}
+        del entries["element"]  # the first format has no such entry
         if self.image is None:
             del entries["image"], entries["axes"]
         return entries

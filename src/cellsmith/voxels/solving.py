@@ -1,0 +1,168 @@
+"""The solves of one cell on one grid: their memory, their preconditioner and their precision."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from cellsmith.core.device import Device
+from cellsmith.core.errors import InputError
+from cellsmith.core.memory import check_fits, ranks_on_host
+from cellsmith.core.ranks import Ranks
+from cellsmith.core.timers import Timers
+from cellsmith.voxels.cell import LabelledCell, as_spacing, solver_order
+from cellsmith.voxels.labels import plane_runs
+from cellsmith.voxels.physics.mixture import mix_isotropic
+from cellsmith.voxels.physics.physics import Physics
+from cellsmith.voxels.result import HomogenizeSettings
+from cellsmith.voxels.solver.cg import Convergence
+from cellsmith.voxels.solver.grid import ALONE, Grid
+from cellsmith.voxels.solver.solver import Progress, Solver, solver_bytes
+
+MOST_VOXELS = 2**33
+HOST_BYTES = 16  # a voxel of the whole image, while labels are counted and pieces found
+KEPT_BYTES = 2  # and while the solver runs
+LOCAL_FIELD_COPIES = 4  # the strain and the stress, in the solver's order and in the user's
+SLENDER_CONTRAST = 300  # from here, the stiff phase stands as it would in void
+FFT_CROSSOVER = 4  # C11 / G over the contrast, where the two preconditioners took the same time
+FLOOR = 1e-6  # a diagonal entry below this share of the softest phase has the tolerance of one that large
+
+
+def check_size(
+    shape: Sequence[int],
+    physics: Physics,
+    device: Device,
+    ranks: Ranks = ALONE,
+    *,
+    spacing: Sequence[float] | None = None,
+    fields: bool = False,
+    fft: bool = False,
+) -> None:
+    """Refuse a grid that cannot fit, from its shape alone, with or without local `fields`."""
+    voxels = math.prod(shape)
+    size = " x ".join(map(str, shape))
+    if voxels > MOST_VOXELS:
+        raise InputError(f"the image has {size} voxels, and the limit is {MOST_VOXELS:,}")
+    order = solver_order(shape)
+    edges = as_spacing(spacing, len(shape))
+    grid = Grid.of([shape[axis] for axis in order], device, [edges[axis] for axis in order], ranks)
+    host = device.on_cpu()
+    needs = {device: solver_bytes(grid, physics, fft)}
+    of_one_rank = max(HOST_BYTES * voxels, needs.get(host, 0) + KEPT_BYTES * voxels)
+    needs[host] = ranks_on_host(ranks.size) * of_one_rank
+    if fields:
+        needs[host] += LOCAL_FIELD_COPIES * physics.cases * device.dtype.itemsize * voxels
+    remedy = "crop or coarsen the image, or split it with torchrun"
+    for place, needed in needs.items():
+        check_fits(f"{size} voxels", needed, place.free_bytes(), remedy, place.where.type)
+
+
+def _prefers_fft(cell: LabelledCell) -> bool:
+    """Multigrid slows down as a phase nears incompressibility, and the Green operator as the contrast grows.
+
+    A conductor has C11 / G = 1 here, and so never does.
+    """
+    if cell.has_void:
+        return False
+    axial = cell.tensors[:-1, 0, 0]
+    shear = cell.tensors[:-1, -1, -1]
+    contrast = max(axial.max() / axial.min(), shear.max() / shear.min())
+    return bool((axial / shear).max() >= FFT_CROSSOVER * contrast)
+
+
+class Solved(NamedTuple):
+    solver: Solver | None  # there is none where nothing resists any load
+    convergence: Convergence  # of every case, in the solver's order
+    device: Device
+    preconditioner: str
+
+
+@dataclass(frozen=True)
+class _CellSolve:
+    """How one cell is solved."""
+
+    cell: LabelledCell
+    settings: HomogenizeSettings
+    ranks: Ranks
+    timers: Timers
+    progress: Progress | None
+
+    @property
+    def fft(self) -> bool:
+        return self.settings.preconditioner == "fft"
+
+    def _build(self, device: Device) -> Solver:
+        cell = self.cell
+        grid = Grid.of(cell.index.shape, device, cell.spacing, self.ranks, cell.boundary)
+        field = mix_isotropic(cell.tensors, cell.unit)
+        reference = None
+        if self.fft:
+            reference = np.tensordot(list(cell.fractions.values()), cell.tensors[:-1], 1) / cell.unit
+        slender = cell.has_void or cell.softest * SLENDER_CONTRAST < 1
+        solver = Solver(grid, cell.physics, field.materials, reference=reference, slender=slender)
+        tables = device.tensor(field.scales)
+        for run in plane_runs(grid.slab, grid.shape):
+            local = slice(run.start - grid.slab.start, run.stop - grid.slab.start)
+            planes = torch.from_numpy(cell.index[run])
+            index = device.tensor(planes, planes.dtype).view(-1).int()  # it travels in its own, small type
+            for table, scale in zip(tables, solver.scale, strict=True):
+                torch.index_select(table, 0, index, out=scale[local].view(-1))
+        solver.set_scale()
+        return solver
+
+    def _attempt(self, device: Device) -> Solved:
+        """Solve the cases that something resists."""
+        count = self.cell.physics.cases
+        convergence = Convergence(np.zeros(count, int), np.zeros(count), np.ones(count, bool))
+        cases = np.flatnonzero(self.cell.resisted.any(1))
+        if not len(cases):
+            return Solved(None, convergence, device, self.settings.preconditioner)
+        with self.timers("set-up"):
+            solver = self._build(device)
+        with self.timers("solve"):
+            found = solver.solve(
+                self.settings.tolerance,
+                cases,
+                floor=FLOOR * self.cell.softest,
+                limit=self.settings.max_iterations,
+                impatient=device.precision == "single",
+                progress=self.progress,
+            )
+        for whole, part in zip(convergence, found, strict=True):
+            whole[cases] = part
+        return Solved(solver, convergence, device, self.settings.preconditioner)
+
+    def run(self, device: Device) -> Solved:
+        """In the device's precision and, if single precision stalls, again in double."""
+        solved = self._attempt(device)
+        stalled = ~solved.convergence.converged & (
+            solved.convergence.iterations < self.settings.max_iterations
+        )
+        if device.precision != "single" or not stalled.any():
+            return solved
+        del solved  # its memory is needed
+        cell = self.cell
+        cell.notes.append(
+            "Single precision could not reach the tolerance, so the solve was repeated in double."
+        )
+        double = replace(device, dtype=torch.float64)
+        check_size(cell.index.shape, cell.physics, double, self.ranks, spacing=cell.spacing, fft=self.fft)
+        return self._attempt(double)
+
+
+def solve_cell(
+    cell: LabelledCell,
+    settings: HomogenizeSettings,
+    device: Device,
+    ranks: Ranks,
+    timers: Timers,
+    progress: Progress | None,
+) -> Solved:
+    """Solve every case that something resists."""
+    if settings.preconditioner == "auto":
+        method = "fft" if ranks.size == 1 and _prefers_fft(cell) else "multigrid"
+        settings = replace(settings, preconditioner=method)
+    return _CellSolve(cell, settings, ranks, timers, progress).run(device)
