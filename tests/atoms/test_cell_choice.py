@@ -104,10 +104,23 @@ def test_auto_in_every_basis(make, expected):
     assert not wrong
 
 
-def test_loose_random_crystals_are_free():
-    found = decisions(scattered(100, volume=40, closest=1.6))
-    assert found.count("free") >= 95
-    assert found.count("fixed") <= 1  # by chance, a bonded sheet in vacuum
+@pytest.mark.parametrize("volume", [40, 60, 100])
+def test_loose_random_crystals_are_free_and_never_fixed(volume):
+    found = decisions(scattered(200, volume, closest=1.6, seed=volume))
+    assert found.count("free") >= 190
+    assert all(decision == "free" or "--cell" in decision for decision in found)
+
+
+def test_small_things_in_vacuum_need_no_exact_symmetry():
+    thin = fcc111("Cu", (1, 1, 4), vacuum=3)
+    covered = fcc111("Pt", (2, 2, 3))
+    add_adsorbate(covered, molecule("CH3O"), 2.0, "fcc")
+    covered.center(vacuum=3, axis=2)
+    lopsided = molecule("H2COH", vacuum=3)
+    uneven = mx2("MoS2", vacuum=6)
+    for atoms, amplitude in [(thin, 0.03), (covered, 0.1), (lopsided, 0.03), (uneven, 0.2)]:
+        atoms.rattle(amplitude)
+    assert decisions([periodic(atoms) for atoms in (thin, covered, lopsided, uneven)]) == 4 * ["fixed"]
 
 
 def test_the_quick_test_never_contradicts_the_graph(monkeypatch):
@@ -278,6 +291,13 @@ def test_a_cell_that_was_fixed_stays_so_unless_it_is_plainly_bulk():
     assert decisions(freed) == 3 * ["free"]
     assert decisions(held) == 3 * ["fixed"] + ["free"]
     assert decisions(after(held[0])) == ["fixed"]
+
+
+def test_a_gap_that_closes_in_a_fixed_cell_is_still_vacuum():
+    held = after(periodic(fcc111("Cu", (1, 1, 3), vacuum=2.25)), cell="fixed")
+    held.positions[:, 2] *= 1.3
+    unknown = Atoms(held.numbers, held.positions, cell=held.cell, pbc=True)
+    assert decisions([held, unknown]) == ["fixed", "free"]
 
 
 def test_a_sheet_that_was_freed_in_its_plane_is_no_bulk_crystal():

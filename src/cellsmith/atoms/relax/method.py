@@ -226,7 +226,7 @@ class Relaxation(Method[Posed]):
         projects_centre = self.settings.conventions.projects_centre
         spheres = np.add.reduceat(SPHERES[intake.numbers], intake.sizes.cumsum() - intake.sizes)
         filled = np.where(intake.periodic, spheres, 0.0)
-        is_bulk = _surely_bulk(intake, filled) if rules.choice == "auto" else np.zeros(len(filled), bool)
+        is_bulk = _surely_bulk(intake, filled) if rules.choice != "free" else np.zeros(len(filled), bool)
         each = list(zip(intake.structures, intake.lattices, is_bulk.tolist(), filled.tolist(), strict=True))
 
         def pose(n: int) -> Entry[Posed]:

@@ -15,13 +15,8 @@ from cellsmith.core.errors import InputError
 
 # A result has its volume under the key of what it was taken for, and its number of atoms. While it has both,
 # it is taken for the same. A slab that is cut from a relaxed crystal inherits the keys, but not both numbers.
-# A cell that the user fixed counts as ambiguous: geometry decides anew, and where it cannot, it is vacuum.
 ATOMS_KEY = "cellsmith_atoms"
-VOLUME_KEYS = {
-    Kind.BULK: "cellsmith_bulk_volume",
-    Kind.VACUUM: "cellsmith_box_volume",
-    Kind.AMBIGUOUS: "cellsmith_fixed_volume",
-}
+VOLUME_KEYS = {Kind.BULK: "cellsmith_bulk_volume", Kind.VACUUM: "cellsmith_box_volume"}
 VOLUME_TOLERANCE = 1e-4  # relative; a file's rounding is less
 
 
@@ -62,16 +57,14 @@ def _may_have_been_freed(atoms: Atoms) -> bool:
     return ATOMS_KEY not in atoms.info and _kind_at_this_volume(atoms) is Kind.BULK
 
 
-def _settled(kind: Kind, earlier: Kind | None) -> Kind:
-    """What the geometry shows, unless an earlier run found vacuum, or was told to fix a cell in doubt."""
-    was_fixed_in_doubt = kind is Kind.AMBIGUOUS and earlier is Kind.AMBIGUOUS
-    return Kind.VACUUM if was_fixed_in_doubt or earlier is Kind.VACUUM else kind
-
-
-def _kind_when_fixed(atoms: Atoms) -> Kind | None:
+def _kind_when_fixed(atoms: Atoms, lattice: np.ndarray, surely_bulk: bool) -> Kind | None:
+    """A user who fixes a cell calls its gaps vacuum, unless it is plainly a crystal."""
     if not atoms.pbc.all():
         return None
-    return Kind.VACUUM if _earlier_kind(atoms) is Kind.VACUUM else Kind.AMBIGUOUS
+    if _earlier_kind(atoms) is Kind.VACUUM:
+        return Kind.VACUUM
+    is_bulk = surely_bulk or shape_of(atoms, lattice).kind is Kind.BULK
+    return Kind.BULK if is_bulk else Kind.VACUUM
 
 
 def _kind_when_moved(atoms: Atoms, rules: CellRules) -> Kind | None:
@@ -79,16 +72,14 @@ def _kind_when_moved(atoms: Atoms, rules: CellRules) -> Kind | None:
     has_every_strain = rules.mask == EVERY_STRAIN and not (rules.hydrostatic or rules.constant_volume)
     if rules.choice == "auto" or has_every_strain:
         return Kind.BULK
-    earlier = _earlier_kind(atoms)
-    return None if earlier is Kind.AMBIGUOUS else earlier
+    return _earlier_kind(atoms)
 
 
 def _automatic_kind(atoms: Atoms, lattice: np.ndarray, surely_bulk: bool) -> Kind:
     earlier = _earlier_kind(atoms)
-    if earlier in (Kind.BULK, Kind.VACUUM):
+    if earlier:
         return earlier
     kind = Kind.BULK if surely_bulk else shape_of(atoms, lattice, _may_have_been_freed(atoms)).kind
-    kind = _settled(kind, earlier)
     if kind is Kind.AMBIGUOUS:
         raise InputError(
             "its gaps could be vacuum, or those of a loose crystal: give --cell free or --cell fixed"
@@ -103,7 +94,7 @@ def _periodic_directions(
     known_bulk = surely_bulk or _earlier_kind(atoms) is Kind.BULK
     if rules.choice == "auto" and atoms.pbc.any() and not known_bulk:
         shape = shape_of(atoms, lattice, _may_have_been_freed(atoms))
-        if _settled(shape.kind, _earlier_kind(atoms)) is Kind.VACUUM:
+        if Kind.VACUUM in (shape.kind, _earlier_kind(atoms)):
             return shape.directions
     periodic = atoms.pbc.sum()
     return np.eye(3) if periodic == 3 else np.linalg.svd(lattice[:periodic])[2][:periodic]
@@ -114,7 +105,7 @@ def cell_freedom(
 ) -> Freedom:
     """Raise InputError where the rules cannot be honoured, or do not say enough."""
     if rules.choice == "fixed":
-        return Freedom(None, _kind_when_fixed(atoms))
+        return Freedom(None, _kind_when_fixed(atoms, lattice, surely_bulk))
     rotations = constraints.rotations if constraints else None
     option = rules.option
     if rules.choice == "auto" and not option:

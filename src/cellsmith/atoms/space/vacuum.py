@@ -4,6 +4,7 @@ A structure is bulk if the graph of its contacts is periodic along every periodi
 the width of the gap and the kind of thing that it parts decide. Lengths are in A, between the atoms' centres.
 """
 
+import warnings
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -28,6 +29,13 @@ WIDE_VACUUM = 7.0  # beyond the cutoffs of the models
 REGULAR_SHARE = 0.75  # of the atoms of something that was built
 SHORTEST_BOND = 0.66  # of the sum of the covalent radii; the shortest in those crystals
 METAL_BONDS = 3  # the fewest that a metal atom has at a surface
+
+# One loose random cell in a hundred is by chance a sheet, wire or molecule with vacuum around it.
+MOST_BY_CHANCE = 20  # atoms; 16 was the most among 19,000 such cells
+MOST_WELL_BONDED_BY_CHANCE = 8  # 6 was the most with usual bonds throughout
+WIDEST_BY_CHANCE = 10.0
+SHORTEST_METAL_BOND = 0.8  # like SHORTEST_BOND, between two metals
+SYMMETRY_TOLERANCE = 0.2  # a rattled slab keeps its symmetry within this
 
 
 def _elements(symbols: str) -> np.ndarray:
@@ -147,6 +155,15 @@ class _ContactGraph:
         body = connect(touching, len(self.atoms), self.lattice)
         return body.pieces == 1 and len(body.directions) == dimensions
 
+    def is_well_bonded(self, dimensions: int) -> bool:
+        """Whether bonds alone are periodic in this many directions, and not one is squeezed."""
+        shortest = np.where(self.between(~NONMETALS), SHORTEST_METAL_BOND, SHORTEST_BOND) * self.radii
+        if (self.contacts.length < shortest).any():
+            return False
+        bonds = self.contacts.where(self.contacts.length < self.radii + BOND)
+        periods = connect(bonds, len(self.atoms), self.lattice).directions
+        return len(periods) == dimensions and self.is_built(METAL_BONDS if dimensions else 1)
+
 
 def _is_rectangular(lattice: np.ndarray) -> bool:
     vectors = _reduced(lattice[:, :, None])[:, :, 0]
@@ -154,19 +171,45 @@ def _is_rectangular(lattice: np.ndarray) -> bool:
     return np.allclose(vectors @ vectors.T, np.eye(3), atol=RIGHT_ANGLE)
 
 
-def _has_wide_gap(atoms: Atoms, lattice: np.ndarray) -> bool:
+def _has_gap(atoms: Atoms, lattice: np.ndarray, width: float) -> bool:
     """Along a face of the cell. It spares most slabs the search for long contacts."""
     inverse = np.linalg.inv(lattice)[:, : atoms.pbc.sum()]
     depths = np.sort((atoms.positions @ inverse) % 1, axis=0)
     gaps = np.diff(depths, axis=0, append=depths[:1] + 1) / np.linalg.norm(inverse, axis=0)
-    return bool(gaps.max() >= WIDE_VACUUM)
+    return bool(gaps.max() >= width)
+
+
+def _is_symmetric(atoms: Atoms, lattice: np.ndarray) -> bool:
+    import spglib
+
+    cell = (lattice, atoms.positions @ np.linalg.inv(lattice), atoms.numbers)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            found = spglib.get_symmetry(cell, SYMMETRY_TOLERANCE)
+    except Exception:  # spglib reports atoms that overlap in several ways
+        return False
+    return found is not None and len(found["rotations"]) > 1
+
+
+def _may_be_chance(near: _ContactGraph, dimensions: int) -> bool:
+    """Whether scattered atoms could have left this gap: they are few, and show no order."""
+    atoms = near.atoms
+    if len(atoms) > MOST_BY_CHANCE or not atoms.pbc.all() or _has_gap(atoms, near.lattice, WIDEST_BY_CHANCE):
+        return False
+    bonds_tell = dimensions == 0 or len(atoms) > MOST_WELL_BONDED_BY_CHANCE
+    if bonds_tell and near.is_well_bonded(dimensions):
+        return False
+    if _is_symmetric(atoms, near.lattice):
+        return False
+    return len(_ContactGraph(atoms, near.lattice, WIDEST_BY_CHANCE).directions(WIDEST_BY_CHANCE)) == 3
 
 
 def _kind_across_a_gap(near: _ContactGraph, dimensions: int, was_bulk: bool) -> Kind:
     """For a structure that has NARROW_VACUUM or more."""
     atoms = near.atoms
     is_box = _is_rectangular(near.lattice)
-    far = None if _has_wide_gap(atoms, near.lattice) else _ContactGraph(atoms, near.lattice, WIDE_VACUUM)
+    is_wide = _has_gap(atoms, near.lattice, WIDE_VACUUM)
+    far = None if is_wide else _ContactGraph(atoms, near.lattice, WIDE_VACUUM)
     if not len(near.contacts.length):  # atoms on their own, or a crystal that is far too large
         in_vacuum = far is None or not len(far.contacts.length)
         return Kind.VACUUM if len(atoms) == 1 and is_box and in_vacuum else Kind.AMBIGUOUS
@@ -189,7 +232,10 @@ def shape_of(atoms: Atoms, lattice: np.ndarray, was_bulk: bool = False) -> Shape
             return Shape(Kind.BULK, in_contact)
         directions = near.directions(NARROW_VACUUM)
         if len(directions) < periodic:
-            return Shape(_kind_across_a_gap(near, len(directions), was_bulk), directions)
+            kind = _kind_across_a_gap(near, len(directions), was_bulk)
+            if kind is Kind.VACUUM and _may_be_chance(near, len(directions)):
+                kind = Kind.AMBIGUOUS
+            return Shape(kind, directions)
     except TooDense:  # it will fail as collapsed, or expand
         return Shape(Kind.BULK, np.eye(3))
     built = not was_bulk and near.is_built() and near.is_one_body(len(in_contact))
