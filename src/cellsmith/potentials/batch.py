@@ -83,6 +83,7 @@ class Batch:
         self.status = per_slot(torch.int64)
         self.active = per_slot(torch.bool)  # running, and its neighbours fit this step
         self.opening = per_slot(torch.bool)  # it is being opened up, so atoms may overlap
+        self.ghostly = per_slot(torch.bool)  # its atoms may pass through each other, as an ideal gas's do
         # An evaluation writes these for active slots, and leaves the others as they are.
         self.energy = per_slot(torch.float64)
         self.energies = per_atom(torch.float64)  # each atom's share of the terms that are on the device

@@ -72,6 +72,7 @@ class Value:
     __rand__ = _operator("&", reflected=True)
     __or__ = _operator("|")
     __ror__ = _operator("|", reflected=True)
+    __xor__ = _operator("^")
     __lshift__ = _operator("<<")
     __rshift__ = _operator(">>")
     __lt__ = _operator("<")
@@ -260,6 +261,12 @@ class Trace:
 
     def log(self, value: Value) -> Value:
         return self.unary("log", value)
+
+    def cos(self, value: Value) -> Value:
+        return self.unary("cos", value)
+
+    def sin(self, value: Value) -> Value:
+        return self.unary("sin", value)
 
     def exp(self, value: Value) -> Value:
         if self.triton or value.dtype != torch.float32:
