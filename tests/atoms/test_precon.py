@@ -86,6 +86,16 @@ def test_atoms_that_start_closer_than_any_bond_are_parted(model):
     assert results[-1].get_distance(0, 1) == pytest.approx(0.75, abs=0.02)
 
 
+def test_hydrogens_that_start_too_close_in_a_metal_are_parted(model):
+    starts = scattered(6, volume=10, closest=0.9)
+    for atoms in starts:
+        atoms.numbers = np.resize([1, 1, 22, 25], len(atoms))
+        atoms.set_distance(0, 1, 0.5, fix=0)
+    results = cellsmith.relax(starts, model)
+    assert calls(results) < 80
+    assert all(len(neighbor_list("i", atoms, 0.7)) == 0 for atoms in results)
+
+
 @pytest.mark.parametrize("options", [{"steps": 0}, {"optimizer": "fire"}, {"constraint": FixAtoms([0, 1])}])
 def test_an_overlap_that_is_not_opened_up_fails(model, options):
     atoms = Atoms("O2", [(0, 0, 0), (0, 0, 0.2)], constraint=options.pop("constraint", None))

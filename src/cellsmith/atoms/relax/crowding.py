@@ -23,7 +23,9 @@ from cellsmith.potentials.neighbours import EdgeLists, Neighbours
 TOO_CLOSE = 0.55  # in 500 WBM crystals, the shortest bond is 0.66 long
 STILL_CLOSE = 0.7  # once a start has proved crowded, shorter bonds are parted too: spurious minima reach 0.62
 APART = 0.85  # the length that such a bond is given
-LEAST_APART = 1.1 * CLOSEST  # A
+# In A, for hydrogen, whose covalent radius is less than half of H2. Metal hydrides have spurious minima at 0.6.
+LEAST_CLOSE = 0.68
+LEAST_APART = 0.8
 # A packing is the share of the volume in covalent spheres. Silicon has 0.29, and those crystals up to 1.56.
 TOO_DENSE = 1.7
 SQUEEZED = 0.6  # too dense, if the residual is TOO_STEEP as well
@@ -98,7 +100,8 @@ def _part(
             bond = edges.vector(atom, edge, exists)
             length = k.sqrt(bond[0] ** 2 + bond[1] ** 2 + bond[2] ** 2)
             unit = radii[atom] + radii[edges.partners.load(edge, exists)]
-            close = (length < CLOSEST) | (~condition.too_dense[slot] & (length < limit * unit))
+            short = length < k.maximum(limit * unit, LEAST_CLOSE)
+            close = (length < CLOSEST) | (~condition.too_dense[slot] & short)
             apart = k.maximum(APART * unit, LEAST_APART)
             share = k.where(exists & close, 0.5 * (1 - apart / length), 0.0)
             for axis in range(3):
