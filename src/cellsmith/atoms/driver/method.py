@@ -132,6 +132,10 @@ class Method(ABC, Generic[Preparation]):
         """Its settings, as results and journals record them."""
         return {}
 
+    def explain(self, reason: str, entry: Entry[Preparation], values: Values) -> str:
+        """Add the likely cause to a fault's reason. `entry` leads the group, which has these `values`."""
+        return reason
+
     @abstractmethod
     def entry_maker(self, intake: Intake) -> EntryMaker[Preparation]:
         """Do what suits a whole block. The call that it returns may refuse a structure with InputError."""

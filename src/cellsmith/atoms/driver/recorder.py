@@ -1,13 +1,16 @@
 """The frames of running structures, kept on disk so that memory is flat over any number of steps.
 
-A frame is a record of float64: positions, cell, energy, forces and virial.
+A `Recorder` says which fields it wants, and when. They are downloaded behind those steps and no others.
+`CallRecorder` keeps every force call, as a record of float64: positions, cell, energy, forces and virial.
 """
 
 import itertools
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from ase import Atoms
@@ -17,6 +20,27 @@ from cellsmith.atoms.driver.state import Values
 
 FRAME_FIELDS = ("positions", "cell", "energy", "forces", "virial")
 BUFFER_BYTES = 1 << 15  # of a structure's frames, in memory. A usual relaxation then needs no file
+
+
+class Recorder(ABC):
+    fields: ClassVar[tuple[str, ...]]  # of the state, which make a frame
+    keeps_state: ClassVar[bool] = False  # whether `finish` gets every field, or only those of the results
+
+    @abstractmethod
+    def begin(self, group: Group[Preparation]) -> None:
+        """At each admission. A group that goes on from an earlier state will repeat the frames since."""
+
+    @abstractmethod
+    def add(self, entry: Entry[Preparation], frame: Values) -> int:
+        """Return in how many steps, at the soonest, its next frame is due. It may have sat this step out."""
+
+    @abstractmethod
+    def finish(self, group: Group[Preparation], state: Values) -> None:
+        """The group has ended in this state, well or not. Its results come after this call."""
+
+    @abstractmethod
+    def discard(self, group: Group[Preparation]) -> None:
+        """The group fits in no batch. It may have begun."""
 
 
 @lru_cache(maxsize=256)
@@ -74,11 +98,13 @@ class Steps:
             self._path.unlink()
 
 
-class Recorder:
+class CallRecorder(Recorder):
     """`deliver` gets a group's key with the steps of each member, before its results. It closes them.
 
     `folder` is made when it is first needed. Removing it is the caller's task.
     """
+
+    fields = ("calls", *FRAME_FIELDS)
 
     def __init__(self, folder: Path, deliver: Callable[[int, Steps], None]) -> None:
         self._folder = folder
@@ -87,19 +113,18 @@ class Recorder:
         self._open: dict[object, Steps] = {}  # by entry
 
     def begin(self, group: Group[Preparation]) -> None:
-        """At each admission. A group that goes on from an earlier state will repeat the frames since."""
         for member, entry in enumerate(group.entries):
             if entry not in self._open:
                 self._open[entry] = Steps(entry.atoms, self._folder / str(next(self._numbers)))
             self._open[entry].rewind(0 if group.saved is None else int(group.saved["calls"][member]))
 
-    def add(self, entry: Entry[Preparation], calls: int, frame: Values) -> None:
-        """A step that the structure sat out is no frame."""
+    def add(self, entry: Entry[Preparation], frame: Values) -> int:
         steps = self._open[entry]
-        if calls > steps.calls:
+        if frame["calls"][0] > steps.calls:
             steps.add(frame)
+        return 1
 
-    def finish(self, group: Group[Preparation]) -> None:
+    def finish(self, group: Group[Preparation], state: Values) -> None:
         for entry in group.entries:
             self._deliver(group.key, self._open.pop(entry))
 

@@ -282,13 +282,16 @@ class Runner(Generic[Preparation]):
         while batch.has_arrived():
             departure = batch.leaving[0]
             with np.errstate(all="ignore"):  # an outside model's stress may be NaN
-                self.finished += self._results(departure)
+                self.finished += self._results(batch, departure)
             batch.leaving.popleft()
             if self._recorder:
+                values = departure.values()
                 for tenant in departure.tenants:
-                    self._recorder.finish(tenant.group)
+                    self._recorder.finish(tenant.group, batch.part_of(tenant, values))
 
-    def _results(self, departure: Departure[Preparation]) -> list[tuple[int, list[Atoms]]]:
+    def _results(
+        self, batch: RunningBatch[Preparation], departure: Departure[Preparation]
+    ) -> list[tuple[int, list[Atoms]]]:
         """A fault of one member fails its group. The method makes the results of the others."""
         values = departure.values()
         results = []
@@ -298,6 +301,7 @@ class Runner(Generic[Preparation]):
             if reasons:
                 group = tenant.group
                 reason = _first_reason(reasons, len(group.entries))
+                reason = self.method.explain(reason, group.entries[0], batch.part_of(tenant, values))
                 calls = int(values["calls"][tenant.slots.start])
                 results.append((group.key, self._failures(_inputs(group), reason, calls)))
             else:

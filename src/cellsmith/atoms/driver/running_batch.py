@@ -16,7 +16,7 @@ from cellsmith.atoms.driver.allocator import Allocator, runs
 from cellsmith.atoms.driver.entries import Entry, Group, Preparation
 from cellsmith.atoms.driver.groups import Groups
 from cellsmith.atoms.driver.method import RESULT_FIELDS, Context, Members, Method, Stepper
-from cellsmith.atoms.driver.recorder import FRAME_FIELDS, Recorder
+from cellsmith.atoms.driver.recorder import Recorder
 from cellsmith.atoms.driver.state import State, Values
 from cellsmith.core.kernels.launch import rehearsal
 from cellsmith.core.loop import DeviceLoop, Download, Report
@@ -41,6 +41,7 @@ class Tenant(Generic[Preparation]):
     slots: slice
     rows: slice
     since: int  # steps queued before it came; their reports tell of the last tenant
+    frame_due: int  # the first step after which the recorder may want a frame of it
 
 
 @dataclass
@@ -128,6 +129,8 @@ class RunningBatch(Generic[Preparation]):
         self._queued = 0
         self._reported = 0
         self._last_admission = 0
+        self._frame_due = 0  # the soonest of the tenants'
+        self._frames: deque[Download | None] = deque()  # of each step in flight, if there is a recorder
 
     @property
     def rows(self) -> int:
@@ -152,7 +155,8 @@ class RunningBatch(Generic[Preparation]):
         members = len(group.entries)
         slot = self._slots.take(members)
         row = self._rows.take(group.size)
-        tenant = Tenant(group, slice(slot, slot + members), slice(row, row + group.size), self._queued)
+        rows = slice(row, row + group.size)
+        tenant = Tenant(group, slice(slot, slot + members), rows, self._queued, self._queued + 1)
         self.running[slot] = tenant
         return tenant
 
@@ -170,6 +174,7 @@ class RunningBatch(Generic[Preparation]):
             for tenant in tenants:
                 self._recorder.begin(tenant.group)
         self._last_admission = self._queued
+        self._frame_due = self._queued
         self._step.whole = True
         if step_changes:
             self.settle()
@@ -218,9 +223,7 @@ class RunningBatch(Generic[Preparation]):
         }
 
     def _new_loop(self) -> DeviceLoop:
-        watched = [self._batch.status, self.evaluator.needed]
-        if self._recorder:
-            watched += self._state.tensors(["calls", *FRAME_FIELDS])
+        watched = (self._batch.status, self.evaluator.needed)
         return DeviceLoop(self._step, *watched, waits=not self.evaluator.potential.on_device)
 
     def advance(self) -> np.ndarray | None:
@@ -230,6 +233,9 @@ class RunningBatch(Generic[Preparation]):
         self._step.whole = False
         with self._timers(self._step_stage):
             late = self._loop.advance()
+            if self._recorder:
+                is_due = self._queued >= self._frame_due
+                self._frames.append(self._state.download(self._recorder.fields) if is_due else None)
             reports = [] if late is None else [late]
             if self._queued - self._last_admission >= self._method.most_calls:  # another step would be idle
                 reports += self._loop.drain()
@@ -253,19 +259,25 @@ class RunningBatch(Generic[Preparation]):
 
     def _take_in(self, reports: list[Report]) -> np.ndarray | None:
         needed = None
-        for status, needed, *frames in reports:  # noqa: B007
+        for status, needed in reports:  # noqa: B007
             self._reported += 1
             if self._recorder:
-                self._record(self._recorder, *frames)
+                self._record(self._recorder, self._frames.popleft())
             self._retire(status)
         return needed
 
-    def _record(self, recorder: Recorder, calls: np.ndarray, *arrays: np.ndarray) -> None:
-        values = dict(zip(FRAME_FIELDS, arrays, strict=True))
-        tenants = [tenant for tenant in self.running.values() if tenant.since < self._reported]
-        for entry, slot, rows in zip(*members_of(tenants), strict=True):
-            frame = self._state.part(values, slice(slot, slot + 1), rows)
-            recorder.add(entry, int(calls[slot]), frame)
+    def _record(self, recorder: Recorder, download: Download | None) -> None:
+        if download is None:
+            return
+        values = dict(zip(recorder.fields, download.arrays(), strict=True))
+        for tenant in self.running.values():
+            if tenant.frame_due <= self._reported:
+                waits = [
+                    recorder.add(entry, self._state.part(values, slice(slot, slot + 1), rows))
+                    for entry, slot, rows in zip(*members_of([tenant]), strict=True)
+                ]
+                tenant.frame_due = self._reported + min(waits)
+        self._frame_due = min((tenant.frame_due for tenant in self.running.values()), default=0)
 
     def _retire(self, status: np.ndarray) -> None:
         """Free the places of the groups that have ended, and start the download of their results."""
@@ -279,6 +291,8 @@ class RunningBatch(Generic[Preparation]):
         outside = [] if self.evaluator.potential.on_device else slots.tolist()
         extras = {slot: self.evaluator.extras(slot) for slot in outside}
         names = RESULT_FIELDS + self._method.reported
+        if self._recorder and self._recorder.keeps_state:
+            names = tuple(self._state.names)
         self.leaving.append(
             Departure(tenants, faults, extras, names, self._state.download(names), self._queued)
         )
@@ -287,6 +301,10 @@ class RunningBatch(Generic[Preparation]):
             del self.running[leader]
         self._slots.release(leaders)
         self._rows.release(slots.tolist())
+
+    def part_of(self, tenant: Tenant[Preparation], values: Values) -> Values:
+        """A copy of its share of the whole batch's values."""
+        return self._state.part(values, tenant.slots, tenant.rows)
 
     def has_arrived(self) -> bool:
         """Whether the first departure can be read without idling the device."""
@@ -302,7 +320,7 @@ class RunningBatch(Generic[Preparation]):
         for tenant in self.running.values():
             # A step that broke off may have found a fault, which is then found again from an earlier state.
             if (values["status"][tenant.slots] == Status.RUNNING).all():
-                tenant.group.saved = self._state.part(values, tenant.slots, tenant.rows)
+                tenant.group.saved = self.part_of(tenant, values)
 
     def groups(self) -> list[Group[Preparation]]:
         """All that were admitted, and have not been handed back."""

@@ -18,7 +18,7 @@ import numpy as np
 from ase import Atoms
 from numpy.lib import format as npy
 
-from cellsmith.atoms.driver.recorder import FRAME_FIELDS, Recorder, Steps
+from cellsmith.atoms.driver.recorder import FRAME_FIELDS, CallRecorder, Recorder, Steps
 from cellsmith.atoms.driver.results import result, stresses
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_output, locking, replacing, scratch_path
@@ -139,7 +139,7 @@ def recording(path: Path | None, overwrite: bool) -> Iterator[Recorder | None]:
         check_trajectory(path, overwrite)
         with _scratch_folder(path) as folder, writing(path) as trajectory, ThreadPoolExecutor(1) as thread:
             try:
-                yield Recorder(folder, deliver)
+                yield CallRecorder(folder, deliver)
             except (GeneratorExit, KeyboardInterrupt) as error:
                 interruption = error
             for future in pending:

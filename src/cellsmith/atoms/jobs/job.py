@@ -21,7 +21,7 @@ from ase import Atoms
 from cellsmith.atoms import files
 from cellsmith.atoms.calls import Streamer
 from cellsmith.atoms.driver import trajectory
-from cellsmith.atoms.driver.recorder import Recorder, Steps
+from cellsmith.atoms.driver.recorder import CallRecorder, Steps
 from cellsmith.atoms.driver.results import Provenance
 from cellsmith.atoms.jobs.campaign import Campaign, Sources
 from cellsmith.atoms.jobs.identity import EarlierRun, Identity, identify
@@ -119,7 +119,7 @@ class Job:
         self.device = potential.device
         recorder = None
         if self.outputs.trajectory is not None:
-            recorder = Recorder(self.journal.new_steps_folder(), self._steps.__setitem__)
+            recorder = CallRecorder(self.journal.new_steps_folder(), self._steps.__setitem__)
         streamer = self.task.streamer(potential, self._timers, recorder)
         sources = on_first_rank(self.ranks, lambda: self._take_inputs(listing.files))
         identity = identify(self.task, streamer.provenance, sources)
