@@ -87,10 +87,10 @@ def test_atoms_that_start_closer_than_any_bond_are_parted(model):
 
 
 def test_hydrogens_that_start_too_close_in_a_metal_are_parted(model):
-    starts = scattered(6, volume=10, closest=0.9)
+    starts = scattered(12, volume=10, closest=0.9)[6:]
     for atoms in starts:
-        atoms.numbers = np.resize([1, 1, 22, 25], len(atoms))
-        atoms.set_distance(0, 1, 0.5, fix=0)
+        atoms.numbers = np.resize([1, 1, 25, 1, 25], len(atoms))
+        atoms.set_distance(0, 1, 0.45, fix=0)
     results = cellsmith.relax(starts, model)
     assert calls(results) < 80
     assert all(len(neighbor_list("i", atoms, 0.7)) == 0 for atoms in results)
