@@ -1,7 +1,9 @@
 """What e3nn leaves implicit in its weights: their order and normalization. Also the radial bases."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +27,27 @@ class Unsupported(InputError):
             f"the fused engine does not support {part}. "
             "To run this model, pass its own ASE calculator to cellsmith.relax in Python"
         )
+
+
+class Product(NamedTuple):
+    """Of a block of features with a harmonic."""
+
+    channels: int
+    source: Irrep
+    degree: int
+    target: Irrep
+
+
+def parse(text: str) -> Irreps:
+    blocks = re.findall(r"(?:(\d+)x)?(\d+)([eo])", text)
+    return [(int(n or 1), (int(l), 1 if parity == "e" else -1)) for n, l, parity in blocks]
+
+
+def products(irreps: Irreps, harmonics: list[Irrep]) -> Iterator[Product]:
+    for n, (l1, p1) in irreps:
+        for l2, p2 in harmonics:
+            for l3 in range(abs(l1 - l2), l1 + l2 + 1):
+                yield Product(n, (l1, p1), l2, (l3, p1 * p2))
 
 
 def channels(irreps: Irreps) -> dict[Irrep, int]:

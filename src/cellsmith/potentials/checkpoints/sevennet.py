@@ -4,9 +4,7 @@ x <- gate(mix(convolve(up(x))) / denominator + skip(x)),    energy = scale reado
 """
 
 import math
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ from torch import Tensor
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.checkpoints import conventions
 from cellsmith.potentials.checkpoints.clebsch_gordan import clebsch_gordan
-from cellsmith.potentials.checkpoints.conventions import Irreps, Unsupported, activation, channels
+from cellsmith.potentials.checkpoints.conventions import Irreps, Unsupported, activation, channels, products
 from cellsmith.potentials.engine.network import (
     SCALAR,
     Activation,
@@ -38,15 +36,6 @@ Key = TypeVar("Key")
 SORTED_SINCE = (0, 11, 0)  # earlier releases keep radial weights in the order that paths are found
 
 
-class _Product(NamedTuple):
-    """Of a block of features with a harmonic."""
-
-    channels: int
-    source: Irrep
-    degree: int
-    target: Irrep
-
-
 class SevenNetReader:
     package = "sevenn"
 
@@ -65,11 +54,6 @@ class SevenNetReader:
 
 def _by_number(numbers: dict[Key, int]) -> list[Key]:
     return sorted(numbers, key=numbers.__getitem__)
-
-
-def _parse(text: str) -> Irreps:
-    blocks = re.findall(r"(?:(\d+)x)?(\d+)([eo])", text)
-    return [(int(n or 1), (int(l), 1 if parity == "e" else -1)) for n, l, parity in blocks]
 
 
 class _SevenNetLayers:
@@ -137,24 +121,18 @@ class _SevenNetLayers:
         frequencies = self.weights.get("edge_embedding.basis_function.coeffs", plain)
         return 2 / self.cutoff * conventions.bessel(r, frequencies) * envelope[:, None]
 
-    def products(self, irreps: Irreps) -> Iterator[_Product]:
-        for n, (l1, p1) in irreps:
-            for l2, p2 in self.harmonics:
-                for l3 in range(abs(l1 - l2), l1 + l2 + 1):
-                    yield _Product(n, (l1, p1), l2, (l3, p1 * p2))
-
     def irreps(self, layer: int, before: Irreps) -> Irreps:
         """The features that enter a layer, given those that entered the one before."""
         config = self.config
         if config.get("irreps_manual"):
-            irreps = _parse(config["irreps_manual"][layer])
+            irreps = conventions.parse(config["irreps_manual"][layer])
             if len(channels(irreps)) < len(irreps) or SCALAR not in channels(irreps):
                 raise Unsupported(f"the features {config['irreps_manual'][layer]}")
             return irreps
         if layer in (0, self.layers):
             return [(config["channel"], SCALAR)]
         degree = config["lmax_node"] if config.get("lmax_node", -1) > 0 else config["lmax"]
-        reached = sorted({product.target for product in self.products(before)})
+        reached = sorted({product.target for product in products(before, self.harmonics)})
         return [(config["channel"], (l, parity)) for l, parity in reached if l <= degree]
 
     def convolution(self, x: Affine, layer: int, irreps: Irreps, degree: int) -> Convolution:
@@ -167,7 +145,7 @@ class _SevenNetLayers:
 
         is_last = layer == self.layers - 1
         paths = []
-        for n, source, l, target in self.products(irreps):
+        for n, source, l, target in products(irreps, self.harmonics):
             target_degree, parity = target
             if target_degree <= degree and (parity == 1 or not is_last):
                 coupling = conventions.coupling(source[0], l, target_degree, stored)

@@ -128,6 +128,8 @@ def _open(data: bytes) -> zipfile.ZipFile:
 
 def is_script(data: bytes) -> bool:
     """Whether `torch.jit.save` wrote it."""
+    if not data.startswith(b"PK"):
+        return False
     return any(name.partition("/")[2] == "constants.pkl" for name in _open(data).namelist())
 
 

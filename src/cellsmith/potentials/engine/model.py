@@ -2,6 +2,7 @@
 
 Operation n reads the buffer ("x", n) and writes ("y", n). The gradient of the energy with respect to those is
 ("dx", n) and ("dy", n). A linear layer makes x from earlier y, and its transpose makes dy from later dx.
+Where x is the y just before it, which then has no other reader, the two are one buffer, as are dy and dx.
 """
 
 from collections.abc import Callable
@@ -27,9 +28,11 @@ from cellsmith.potentials.engine.network import (
     Contraction,
     Convolution,
     Gate,
+    LayerNorm,
     Network,
     Operation,
 )
+from cellsmith.potentials.engine.norm import FusedLayerNorm
 from cellsmith.potentials.engine.radial import Tables
 from cellsmith.potentials.engine.stage import Call, FusedStage, Graph, Workspace
 from cellsmith.potentials.neighbours import Neighbours
@@ -55,6 +58,8 @@ def _fuse(layer: Operation, takes: Layout, gives: Layout, device: Device) -> Fus
             return FusedContraction(layer, takes, gives, device)
         case Gate():
             return FusedGate(layer, takes, gives)
+        case LayerNorm():
+            return FusedLayerNorm(layer, takes, device)
     raise TypeError(f"the engine has no kernels for a {type(layer).__name__}")
 
 
@@ -79,14 +84,19 @@ def _schedule(network: Network, device: Device) -> tuple[list[Launch], list[Fuse
         linear = Linear(device, gives[n], sources, None if direct is None else direct[:, :, 0])
         return Launch(linear.bind, gives[n].size, (("dy", n), *(("dx", u) for u in users)))
 
+    joined = {n for n, layer in enumerate(layers) if layer.input.is_output}
+    x = [("y", n - 1) if n in joined else ("x", n) for n in range(len(layers))]
+    dy = [("dx", n + 1) if n + 1 in joined else ("dy", n) for n in range(len(layers))]
     launches = []
     for n, layer in enumerate(layers):
-        launches.append(affine(("x", n), takes[n], layer.input))
-        launches.append(Launch(stages[n].forward, gives[n].size, (("y", n), ("x", n))))
+        if n not in joined:
+            launches.append(affine(x[n], takes[n], layer.input))
+        launches.append(Launch(stages[n].forward, gives[n].size, (("y", n), x[n])))
     launches.append(affine(ENERGY, Layout({SCALAR: (1,)}, device.lanes), Affine(network.energy.terms)))
     for n in reversed(range(len(layers))):
-        launches.append(transpose(n))
-        launches.append(Launch(stages[n].backward, takes[n].size, (("dx", n), ("x", n), ("dy", n))))
+        if n + 1 not in joined:
+            launches.append(transpose(n))
+        launches.append(Launch(stages[n].backward, takes[n].size, (("dx", n), x[n], dy[n])))
     return launches, stages
 
 

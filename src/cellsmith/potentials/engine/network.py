@@ -1,8 +1,8 @@
 """The description that every checkpoint is read into. Tensors are float64, on the host.
 
-A network is a chain of operations: convolutions, gates and symmetric contractions. The input of each, and the
-energy of an atom, is an affine function of earlier operations' outputs. Composing affine functions when the
-file is read folds consecutive linear layers, embeddings and read-outs into one product.
+A network is a chain of operations: convolutions, layer norms, gates and symmetric contractions. The input of
+each, and the energy of an atom, is an affine function of earlier operations' outputs. Composing affine
+functions when the file is read folds consecutive linear layers, embeddings and read-outs into one product.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ def polynomial_envelope(x: Distance, p: int) -> Distance:
 class Affine:
     terms: dict[Operation, Matrices] = field(default_factory=dict)
     bias: Tensor | None = None  # [1 or elements, scalar channels]
+    is_output: bool = False  # of one operation, unchanged
 
     def then(self, matrices: Matrices, bias: Tensor | None = None) -> Affine:
         """This function, followed by a linear layer."""
@@ -66,7 +67,7 @@ class Operation:
     @property
     def output(self) -> Affine:
         eyes = {irrep: torch.eye(sum(runs), dtype=torch.float64)[None] for irrep, runs in self.gives.items()}
-        return Affine({self: eyes})
+        return Affine({self: eyes}, is_output=True)
 
 
 @dataclass(frozen=True)
@@ -99,10 +100,34 @@ class Convolution(Operation):
         return {target: tuple(p.channels for p in self.paths if p.target == target) for target in targets}
 
 
+@dataclass(eq=False)
+class LayerNorm(Operation):
+    """out[m, c] = gains[c] x[m, c] / sqrt(epsilon + sum over irreps of share x sum_{m, c} x[m, c]^2)."""
+
+    space: Space
+    gains: dict[Irrep, Tensor]
+    shares: dict[Irrep, float]
+    epsilon: float
+
+    @property
+    def takes(self) -> Space:
+        return self.space
+
+    @property
+    def gives(self) -> Space:
+        return self.space
+
+
 @dataclass(frozen=True)
 class Activation:
     name: str
     gain: float
+
+
+def with_gates(channels: dict[Irrep, int]) -> Space:
+    """What a gate takes, to give these channels."""
+    gates = tuple(count for (l, _), count in channels.items() if l > 0)
+    return {irrep: (count,) for irrep, count in channels.items()} | {SCALAR: (channels[SCALAR], *gates)}
 
 
 @dataclass(eq=False)
@@ -117,8 +142,7 @@ class Gate(Operation):
 
     @property
     def takes(self) -> Space:
-        gates = tuple(count for (l, _), count in self.channels.items() if l > 0)
-        return self.gives | {SCALAR: (self.channels[SCALAR], *gates)}
+        return with_gates(self.channels)
 
     @property
     def gives(self) -> Space:
