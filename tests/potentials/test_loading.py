@@ -6,11 +6,14 @@ import os
 import pickle
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,18 +22,21 @@ from support import command
 from support.make_sevennet import random_sevennet
 
 import cellsmith
-from cellsmith.potentials.catalogue import ALIASES, MODELS, Hosted, locate
+from cellsmith.potentials import downloads
+from cellsmith.potentials.catalogue import ALIASES, MODELS, holds_dispersion, locate
+from cellsmith.potentials.downloads import Hosted, MaceFile
 
 NAME = "2023-12-10-a_b.model"
 
 
 @pytest.fixture
 def served(tmp_path, monkeypatch):
-    """Yield the address and checksum of a model on a loopback server. Both caches are empty."""
+    """Yield the address and checksum of a model on a loopback server. All caches are empty."""
     (tmp_path / "site").mkdir()
     path = shutil.copy(locate("sevennet-0")[1], tmp_path / "site" / NAME)
     monkeypatch.setenv("CELLSMITH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=path.parent)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -62,10 +68,50 @@ def test_a_failed_download_says_where_to_put_the_file(served, tmp_path):
 def test_the_copy_of_mace_torch_is_reused_if_it_is_whole(served, tmp_path):
     (tmp_path / "xdg/mace").mkdir(parents=True)
     theirs = (tmp_path / "site" / NAME).rename(tmp_path / "xdg/mace/20231210a_bmodel")
-    assert Hosted(served[0], "MIT", served[1]).fetch() == theirs
+    assert MaceFile(served[0], "MIT", served[1]).fetch() == theirs
     theirs.write_bytes(b"cut short")
     with pytest.raises(cellsmith.InputError, match="checksum"):
-        Hosted(served[0], "MIT", served[1]).fetch()
+        MaceFile(served[0], "MIT", served[1]).fetch()
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"), [("nequix-oam-1", "nequix/models"), ("sevennet-omni", "sevennet/SevenNet_omni")]
+)
+def test_the_copies_of_nequix_and_sevenn_are_reused(served, tmp_path, name, folder):
+    (tmp_path / "home/.cache" / folder).mkdir(parents=True)
+    theirs = (tmp_path / "site" / NAME).rename(tmp_path / "home/.cache" / folder / NAME)
+    assert replace(MODELS[name], url=served[0], sha256=served[1]).fetch() == theirs
+
+
+@pytest.fixture
+def without_sevenn(served, monkeypatch):
+    """The default model keeps its checksum, but its address is the loopback server's."""
+    monkeypatch.setattr(downloads, "find_spec", lambda _: None)
+    monkeypatch.setitem(MODELS, "sevennet-0", replace(MODELS["sevennet-0"], url=served[0]))
+
+
+def test_without_sevenn_the_default_model_is_downloaded(model, without_sevenn, tmp_path):
+    assert cellsmith.load_model().describe() == model.describe()
+    assert locate("7net-0")[1] == tmp_path / "cache/models" / NAME
+
+
+def test_without_sevenn_a_changed_default_model_is_refused(without_sevenn, tmp_path):
+    shutil.copy(random_sevennet(tmp_path / "other.pth"), tmp_path / "site" / NAME)
+    with pytest.raises(cellsmith.InputError, match="did not arrive with the published checksum"):
+        cellsmith.load_model()
+
+
+def test_offline_the_error_gives_both_ways_to_the_default_model(without_sevenn, tmp_path, monkeypatch):
+    with socket.socket() as silent:  # it is bound, and does not listen
+        silent.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/{NAME}"
+        monkeypatch.setitem(MODELS, "sevennet-0", replace(MODELS["sevennet-0"], url=url))
+        with pytest.raises(cellsmith.InputError, match=r"the connection failed.*pip install sevenn") as error:
+            cellsmith.load_model()
+    assert url in str(error.value)
+    saved = Path(re.search("save it as (.*), or", str(error.value))[1])
+    shutil.copy(tmp_path / "site" / NAME, saved)
+    assert locate("sevennet-0")[1] == saved
 
 
 def test_the_list_of_models():
@@ -80,7 +126,7 @@ def test_the_list_of_models():
 
 
 def test_every_download_has_its_own_checksum():
-    sums = [model.sha256 for model in MODELS.values() if isinstance(model, Hosted)]
+    sums = [model.sha256 for model in MODELS.values()]
     assert all(re.fullmatch("[0-9a-f]{64}", checksum) for checksum in sums)
     assert len(set(sums)) == len(sums) > 0
     assert set(ALIASES.values()) <= MODELS.keys()
@@ -90,7 +136,28 @@ def test_every_download_has_its_own_checksum():
 def test_the_makers_names_lead_to_the_makers_files(name):
     from sevenn.util import pretrained_name_to_path
 
-    assert locate(name)[1].samefile(pretrained_name_to_path(name))
+    ours, path = locate(name)
+    assert path.samefile(pretrained_name_to_path(name))
+    assert hashlib.sha256(path.read_bytes()).hexdigest() == MODELS[ours].sha256
+
+
+@pytest.mark.parametrize("name", ["sevennet-mf-ompa", "sevennet-omat", "sevennet-omni"])
+def test_the_newer_sevennets_are_where_sevenn_says(name):
+    from sevenn._const import CHECKPOINT_DOWNLOAD_LINKS
+
+    assert CHECKPOINT_DOWNLOAD_LINKS[str(MODELS[name].makers_copies()[0])] == MODELS[name].url
+
+
+def test_dispersion_is_known_by_checksum_and_head():
+    assert holds_dispersion(MODELS["mace-off23-small"].sha256, None)
+    assert holds_dispersion(MODELS["sevennet-omni"].sha256, "odac23")
+    assert not holds_dispersion(MODELS["sevennet-omni"].sha256, "mpa")
+    assert not holds_dispersion(MODELS["sevennet-0"].sha256, None)
+
+
+def test_mace_mh_1_is_refused_before_any_download():
+    with pytest.raises(cellsmith.InputError, match=r"does not support MACE-MH-1.*mace-mh-0"):
+        cellsmith.load_model("MACE-MH-1")
 
 
 def test_a_file_goes_before_a_makers_name(tmp_path, monkeypatch):
