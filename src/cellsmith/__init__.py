@@ -30,6 +30,7 @@ _HOMES = {
     "export": "topology.files.export",
     "Design": "topology.result",
     "DesignProblem": "topology.derivatives",
+    "read_image": "voxels.files.images",
 }
 __all__ = [
     "Calculator",
@@ -52,6 +53,7 @@ __all__ = [
     "homogenize",
     "join",
     "load_model",
+    "read_image",
     "relax",
     "relax_files",
     "relax_stream",
@@ -72,6 +74,7 @@ if TYPE_CHECKING:  # editors and type checkers see each name, and no name beside
     from cellsmith.topology.design import MissedTarget, design
     from cellsmith.topology.files.export import export
     from cellsmith.topology.result import Design
+    from cellsmith.voxels.files.images import read_image
     from cellsmith.voxels.homogenize import homogenize
     from cellsmith.voxels.result import Homogenized
 else:
