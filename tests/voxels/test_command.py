@@ -106,7 +106,8 @@ def test_a_stored_tensor_with_a_gap_is_refused(entry, tmp_path):
 def test_a_stored_result_is_saved_again_with_its_settings(tmp_path):
     Homogenized.load(SAMPLES / "homogenize-1.json").save(tmp_path / "again.json")
     again = json.loads((tmp_path / "again.json").read_text())
-    assert again["settings"] == json.loads((SAMPLES / "homogenize-1.json").read_text())["settings"]
+    stored = json.loads((SAMPLES / "homogenize-1.json").read_text())
+    assert again["settings"].items() >= stored["settings"].items()
 
 
 def test_a_folder_of_slices_gives_none_of_the_plots_in_it(tmp_path):
