@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.boundary import PERIODIC, Boundary
 from cellsmith.voxels.connectivity import find_pieces, resisted
+from cellsmith.voxels.geometry.mixed import MixedImage, Mixtures
 from cellsmith.voxels.labels import count_labels, index_labels, look_up
 from cellsmith.voxels.physics.phases import Material, label_name
 from cellsmith.voxels.physics.physics import AXES, physics_of
@@ -80,37 +81,63 @@ def _check_phases(fractions: Mapping[int, float], phases: Mapping[int, Material]
         raise InputError("every phase is void; give at least one a stiffness or a conductivity")
 
 
+def _indexed(image: np.ndarray | MixedImage, order: Sequence[int]) -> tuple[MixedImage, np.ndarray]:
+    """With its axes in this order, and only the rows that occur. And the number of voxels in each row."""
+    voxels = image.voxels if isinstance(image, MixedImage) else image
+    values, counts = count_labels(voxels)
+    if isinstance(image, MixedImage):
+        rows = Mixtures(*(part[values] for part in image.rows))
+    else:
+        _check_values(values)
+        rows = Mixtures(values[:, None], np.ones((len(values), 1)))
+    return MixedImage(index_labels(voxels.transpose(order), values), rows), counts
+
+
 class LabelledCell:
-    """`index`, in the solver's order of axes, gives each voxel's row of `tensors`. The last row is void."""
+    """`index` gives each voxel's row of `tensors`: a phase or a mixture of phases. The last row is void.
+
+    The index and the tensors have the solver's order of axes. `shares` are the other rows' of the volume, and
+    `fractions` the labels'.
+    """
 
     def __init__(
         self,
-        labels: np.ndarray,
+        image: np.ndarray | MixedImage,
         phases: Mapping[int, Material],
         spacing: Sequence[float],
         plane: str,
         boundary: Boundary = PERIODIC,
     ) -> None:
-        values, counts = count_labels(labels)
-        _check_values(values)
-        self.fractions = {int(v): n / labels.size for v, n in zip(values, counts.tolist(), strict=True)}
-        _check_phases(self.fractions, phases)
-        self.physics = physics_of(phases.values(), labels.ndim)
+        self.order = solver_order(image.shape)
+        self.spacing = [spacing[axis] for axis in self.order]
         self.boundary = boundary
-        materials = [*(phases[label] for label in self.fractions), Material()]
-        self.tensors = np.array([self.physics.tensor(material, plane) for material in materials])
+        self.physics = physics_of(phases.values(), len(self.order))
+        self.cases = self._solver_cases()
+        (self.index, rows), counts = _indexed(image, self.order)
+        self.shares = counts / self.index.size
+        labels, slots = np.unique(rows.labels, return_inverse=True)
+        self._mixtures = Mixtures(slots.reshape(rows.shares.shape), rows.shares)
+        volumes = np.bincount(slots.ravel(), (self.shares[:, None] * rows.shares).ravel())
+        self.fractions = dict(zip(map(int, labels), volumes.tolist(), strict=True))
+        _check_phases(self.fractions, phases)
+        materials = [phases[label] for label in self.fractions]
+        back = np.argsort(self.cases)
+        pure = np.array([self.physics.tensor(material, plane) for material in materials])[:, back][..., back]
+        self.tensors = self._of_rows(pure)
         self.solid = self.tensors[:, 0, 0] > 0
-        self.unit = self.tensors.max() or 1.0
-        self.softest = self.tensors[self.solid, -1, -1].min(initial=self.unit) / self.unit
+        self.unit = pure.max() or 1.0
+        self.softest = np.linalg.eigvalsh(pure[pure[:, 0, 0] > 0])[:, 0].min(initial=self.unit) / self.unit
         if not self.softest * MOST_CONTRAST >= LEAST_SHEAR:
             raise InputError(f"the phases differ by more than {MOST_CONTRAST:g} times; make the softest void")
-        self.order = solver_order(labels.shape)
-        self.spacing = [spacing[axis] for axis in self.order]
-        self.index = index_labels(labels.transpose(self.order), values)
-        self.cases = self._solver_cases()
+        self.has_void = any(material.void for material in materials)
         unused = [label for label in phases if label not in self.fractions]
         self.notes = [f"Label {label_name(label)} is not in the image." for label in unused]
         self.resisted = np.eye(self.physics.cases)
+
+    def _of_rows(self, of_phases: np.ndarray) -> np.ndarray:
+        """A property that mixes linearly, from [phase, ...] to [row, ...]."""
+        mixed = np.einsum("rs,rs...->r...", self._mixtures.shares, of_phases[self._mixtures.labels])
+        return np.concatenate([mixed, np.zeros_like(mixed[:1])])
 
     def _solver_cases(self) -> list[int]:
         """The solver's load case for each of the user's."""
@@ -120,10 +147,6 @@ class LabelledCell:
             letters = sorted(users_axis[letter] for letter in name)
             renamed.append("".join(letters))
         return [renamed.index(name) for name in self.physics.names]
-
-    @property
-    def has_void(self) -> bool:
-        return not self.solid[:-1].all()
 
     def drop_islands(self) -> None:
         """Make void what carries no load, and find the loads that nothing resists."""
