@@ -47,14 +47,17 @@ def plain_name(path: Path) -> str:
     return path.stem if is_compressed(path) else path.name
 
 
-def open_bytes(path: Path, mode: str = "rb") -> IO[bytes]:
+@contextmanager
+def open_bytes(path: Path, mode: str = "rb") -> Iterator[IO[bytes]]:
     """Compressed if its suffix says so."""
-    return _compressed(path, path.suffix.lower(), mode) if is_compressed(path) else path.open(mode)
+    with path.open(mode, _COPIED_AT_ONCE) as file:
+        with _compressed(file, path.suffix.lower(), mode) if is_compressed(path) else file as stream:
+            yield stream
 
 
-def _compressed(file: Path | IO[bytes], suffix: str, mode: str) -> IO[bytes]:
-    if suffix == ".gz":
-        return cast(IO[bytes], gzip.open(file, mode, compresslevel=_GZIP_LEVEL))
+def _compressed(file: IO[bytes], suffix: str, mode: str) -> IO[bytes]:
+    if suffix == ".gz":  # with no name or time in its header, so that a job's bytes repeat
+        return cast(IO[bytes], gzip.GzipFile("", mode, _GZIP_LEVEL, file, mtime=0))
     if suffix == ".bz2":
         return cast(IO[bytes], bz2.open(file, mode))
     return cast(IO[bytes], lzma.open(file, mode))

@@ -42,7 +42,7 @@ class Summary:
             "enthalpy_eV": atoms.info.get("enthalpy"),
             **dict(zip(_STRESSES, stress.tolist(), strict=True)),
         }
-        self._table.writerow([_cell(row.get(column)) for column in _COLUMNS])
+        self._table.writerow([table_cell(row.get(column)) for column in _COLUMNS])
 
 
 def _max_force(atoms: Atoms, forces: np.ndarray) -> float:
@@ -54,7 +54,7 @@ def _max_force(atoms: Atoms, forces: np.ndarray) -> float:
     return float(np.linalg.norm(left, axis=1).max())
 
 
-def _cell(value: object) -> str | float:
+def table_cell(value: object) -> str | float:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
