@@ -25,6 +25,13 @@ class CellRules(NamedTuple):
     may_rotate: bool
 
 
+def as_strain_mask(given: object) -> tuple[int, ...]:
+    mask = np.array(given, object)
+    if mask.shape != (6,) or not all(np.isscalar(flag) and flag in (0, 1) for flag in mask):
+        raise InputError("the strain mask must be six times 0 or 1, for xx yy zz yz xz xy")
+    return tuple(map(int, mask))
+
+
 def _forbidden_strains(rules: CellRules, periodic: np.ndarray) -> np.ndarray:
     """A sum of projectors. `periodic` is the projector on the directions along which the cell may change."""
     mask = np.array(rules.mask)[voigt.PLACES]

@@ -1,0 +1,1 @@
+"""Molecular dynamics and swap Monte Carlo, as a method on the device loop."""

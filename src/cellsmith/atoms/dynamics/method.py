@@ -1,0 +1,97 @@
+"""Dynamics as a method: its results, and the likely cause of a failure."""
+
+import numpy as np
+from ase import Atoms
+
+from cellsmith.atoms.driver.entries import Entry, EntryMaker, Intake
+from cellsmith.atoms.driver.method import Context, Ended, Method, Stepper
+from cellsmith.atoms.driver.state import Values
+from cellsmith.atoms.dynamics.integrator import Outcome
+from cellsmith.atoms.dynamics.preparation import Prepared, default_timestep_fs, prepare_run
+from cellsmith.atoms.dynamics.settings import DynamicsSettings
+from cellsmith.atoms.dynamics.stepper import Mover
+from cellsmith.potentials.evaluator import LARGEST_GROWTH
+
+RESULT_KEYS = ("steps", "time_fs", "timestep_fs", "degrees_of_freedom", "swap_acceptance")  # of `info`
+EARLY_STEPS = 20  # within which a failure comes from the start, more likely than from the dynamics
+HOT_K = 5000.0  # above which the default time step may be too long, and few models were trained
+
+
+def _likely_cause(run: Prepared, step: int, temperature_k: float) -> str:
+    """Of a failure in the step after `step`, at which the structure had this temperature."""
+    usual_fs = default_timestep_fs(run.mechanics)
+    if run.timestep_fs > usual_fs:
+        return f"the time step of {run.timestep_fs:g} fs is likely too long; try {usual_fs:g} fs"
+    shorter = f"a time step under {run.timestep_fs:g} fs"
+    if step < EARLY_STEPS and run.conditions.temperature_k < HOT_K:
+        return f"the start is likely far from equilibrium; relax it first, or use {shorter}"
+    if temperature_k > HOT_K:
+        return f"at {temperature_k:,.0f} K it likely needs {shorter}, or is beyond what the model knows"
+    return f"the model is likely unsound for this structure, or its energy is not smooth; or try {shorter}"
+
+
+class Dynamics(Method[Prepared]):
+    stage = "integrator"
+    reported = ("step", "momenta", "temperature_k", "outcome", "jump", "swaps_tried", "swaps_accepted")
+    needs_stress = True  # for the pressure
+    bytes_per_atom = 700
+
+    def __init__(self, settings: DynamicsSettings) -> None:
+        self.settings = settings
+        if not (settings.swap or settings.ensemble == "npt"):
+            self.most_calls = settings.steps + 1
+
+    def stored(self) -> dict[str, object]:
+        return self.settings.stored()
+
+    def entry_maker(self, intake: Intake) -> EntryMaker[Prepared]:
+        return lambda n: intake.entry(n, prepare_run(intake.structures[n], intake.lattices[n], self.settings))
+
+    def bind(self, context: Context) -> Stepper[Prepared]:
+        return Mover(context, self.settings)
+
+    def explain(self, reason: str, entry: Entry[Prepared], values: Values) -> str:
+        step = values["step"].item()
+        if step < 0:  # the input itself is at fault
+            return reason
+        if self.settings.swap_only:
+            return f"in step {step + 1:,}, {reason}"
+        cause = _likely_cause(entry.preparation, step, values["temperature_k"].item())
+        return f"in step {step + 1:,}, {reason}: {cause}"
+
+    def results(self, ended: Ended[Prepared]) -> list[Atoms]:
+        structures = ended.structures(["finished"] * len(ended.entries))
+        for n, outcome in enumerate(ended.by_slot("outcome").tolist()):
+            if outcome == Outcome.FINISHED:
+                self._complete(structures[n], ended, n)
+            else:
+                structures[n] = ended.failure(n, self._reason(Outcome(outcome), ended, n))
+        return structures
+
+    def _complete(self, atoms: Atoms, ended: Ended[Prepared], n: int) -> None:
+        run = ended.entries[n].preparation
+        slot = ended.slots[n]
+        steps = int(ended.values["step"][slot])
+        atoms.info.pop("swap_acceptance", None)
+        atoms.info["steps"] = steps
+        atoms.info["time_fs"] = steps * run.timestep_fs
+        atoms.info["timestep_fs"] = run.timestep_fs
+        atoms.info["degrees_of_freedom"] = run.degrees_of_freedom
+        tried = ended.values["swaps_tried"][slot].sum()
+        if tried:
+            atoms.info["swap_acceptance"] = float(ended.values["swaps_accepted"][slot].sum() / tried)
+        if self.settings.swap_only:  # an outside model's other results may be those of a rejected swap
+            atoms.calc.results = {name: atoms.calc.results[name] for name in ("energy", "forces", "stress")}
+        else:
+            atoms.arrays["momenta"] = ended.values["momenta"][ended.rows[n]].copy()
+
+    def _reason(self, outcome: Outcome, ended: Ended[Prepared], n: int) -> str:
+        entry = ended.entries[n]
+        values = {name: np.asarray(ended.by_slot(name)[n]) for name in ("step", "temperature_k", "jump")}
+        if outcome == Outcome.EVAPORATED:
+            return (
+                f"in step {values['step'] + 1:,}, its volume had grown {LARGEST_GROWTH:.0f} times: "
+                "it has likely boiled or torn, and then only a pressure above zero can hold it"
+            )
+        verb = "jumped" if outcome == Outcome.JUMPED else "had drifted"
+        return self.explain(f"the conserved energy {verb} by {values['jump']:.3g} eV", entry, values)
