@@ -16,7 +16,7 @@ from support import ROOT, command, data
 from support.structures import attached
 
 import cellsmith
-from cellsmith.topology.inputs.crystals import read_crystal
+from cellsmith.topology.inputs.targets import parse_solid
 from cellsmith.voxels.physics.phases import parse_material
 
 pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
@@ -118,7 +118,7 @@ def test_each_stored_version_gives_a_design_its_solid(version):
     path = ROOT / f"tests/samples/elastic-{version}.json"
     (stored,) = json.loads(path.read_text())["results"]
     moduli = {"K": stored["bulk_modulus_gpa"]["hill"], "G": stored["shear_modulus_gpa"]["hill"]}
-    assert read_crystal(path, "") == parse_material(moduli)
+    assert parse_solid(path) == parse_material(moduli)
 
 
 def test_the_command_writes_what_the_stored_sample_holds(tmp_path):

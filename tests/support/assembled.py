@@ -31,20 +31,44 @@ def strain_matrix(point, spacing, elastic):
     return table.reshape(len(table), -1)
 
 
+def assumed_stresses(point, elastic):
+    """Pian's stresses [Voigt component, parameter]: each is multilinear in the axes that it does not involve."""
+    d = len(point)
+    components = [(a,) for a in range(d)] + (SHEARS[d] if elastic else [])
+    columns = []
+    for row, axes in enumerate(components):
+        factors = [(1.0,) if a in axes else (1.0, point[a] - 0.5) for a in range(d)]
+        columns += [np.eye(len(components))[row] * np.prod(term) for term in itertools.product(*factors)]
+    return np.transpose(columns)
+
+
+def hybrid_strains(b, stresses, materials):
+    """The strains [voxel, point, ...] of the assumed stress that does the same work as the strains `b`."""
+    solid = materials.any((1, 2))[:, None, None]
+    compliances = np.linalg.inv(np.where(solid, materials, np.eye(materials.shape[-1])))
+    flexibility = np.einsum("gvp,evw,gwq->epq", stresses, compliances, stresses, optimize=True)
+    parameters = np.linalg.solve(flexibility, np.einsum("gvp,gvi->pi", stresses, b))
+    return np.einsum("evw,gwp,epi->egvi", compliances, stresses, parameters, optimize=True)
+
+
 class Assembled:
     """`materials` is [x, y, (z,) case, case], and fields are [case, component, x, ...]."""
 
-    def __init__(self, materials, spacing, elastic):
+    def __init__(self, materials, spacing, elastic, hybrid=False):
         self.shape = shape = materials.shape[:-2]
         d, cases = len(shape), materials.shape[-1]
         self.components = n = d if elastic else 1
-        points = itertools.product((0.5 - 0.5 / 3**0.5, 0.5 + 0.5 / 3**0.5), repeat=d)
-        self.strains = b = np.array([strain_matrix(point, spacing, elastic) for point in points])
+        points = list(itertools.product((0.5 - 0.5 / 3**0.5, 0.5 + 0.5 / 3**0.5), repeat=d))
+        b = np.array([strain_matrix(point, spacing, elastic) for point in points])
         self.materials = materials.reshape(-1, cases, cases)
+        self.strains = np.broadcast_to(b, (len(self.materials), *b.shape))
+        if hybrid:
+            stresses = np.array([assumed_stresses(point, elastic) for point in points])
+            self.strains = hybrid_strains(b, stresses, self.materials)
         nodes = np.arange(np.prod(shape)).reshape(shape)
         corners = [np.roll(nodes, [-c for c in at], range(d)).ravel() for at in np.ndindex(*[2] * d)]
         self.dofs = (np.array(corners).T[:, :, None] + nodes.size * np.arange(n)).reshape(nodes.size, -1)
-        blocks = np.einsum("gvi,evw,gwj->eij", b, self.materials, b, optimize=True) / len(b)
+        blocks = (self.strains.mT @ self.materials[:, None] @ self.strains).mean(1)
         rows, columns = np.broadcast_arrays(self.dofs[:, :, None], self.dofs[:, None, :])
         self.matrix = scipy.sparse.csc_array((blocks.ravel(), (rows.ravel(), columns.ravel())))
         self.loads = np.zeros((n * nodes.size, cases))
@@ -56,14 +80,14 @@ class Assembled:
 
     def gauss_strains(self, u, affine=True):
         """[voxel, Gauss point, Voigt component, case]."""
-        strains = np.einsum("gvi,cei->egvc", self.strains, u.reshape(len(u), -1)[:, self.dofs])
+        strains = np.einsum("egvi,cei->egvc", self.strains, u.reshape(len(u), -1)[:, self.dofs])
         return strains + np.eye(strains.shape[2]) if affine else strains
 
     def products(self, u, v=None):
         """u_i K_e v_j as [i, j, x, ...]. Without v, both are u with its unit strains."""
         left = self.gauss_strains(u)
         right = left if v is None else self.gauss_strains(v, affine=False)
-        q = np.einsum("egvi,evw,egwj->ije", left, self.materials, right, optimize=True) / len(self.strains)
+        q = np.einsum("egvi,evw,egwj->ije", left, self.materials, right, optimize=True) / left.shape[1]
         return q.reshape(*q.shape[:2], *self.shape)
 
     def tensor(self):

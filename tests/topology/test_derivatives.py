@@ -67,7 +67,7 @@ def test_the_objective_is_that_of_assembled_elements(dimension, density, physics
     problem, rho = problem_of(dimension, density, physics), fields(shape)[0]
     scale = 1e-6 + (1 - 1e-6) * (corners(rho).mean(0) if density == "nodal" else rho) ** 2
     solid = hooke(dimension, 1, 0.3) if elastic else np.eye(dimension)
-    tensor = Assembled(scale[..., None, None] * solid, spacing, elastic).tensor()
+    tensor = Assembled(scale[..., None, None] * solid, spacing, elastic, hybrid=False).tensor()
     normal = np.arange(len(solid)) < dimension
     target = 0.3 * np.eye(dimension)
     if elastic:

@@ -1,6 +1,4 @@
-"""The solver takes its materials, its loads and its boundary from the caller."""
-
-from dataclasses import dataclass
+"""The solver takes its materials and its loads from the caller."""
 
 import numpy as np
 import pytest
@@ -8,15 +6,11 @@ import torch
 from support.assembled import Assembled
 
 from cellsmith.core.device import choose_device
-from cellsmith.core.kernels.launch import kernel
-from cellsmith.voxels.boundary import PERIODIC, Periodic
-from cellsmith.voxels.connectivity import find_pieces
 from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.physics.phases import Material
 from cellsmith.voxels.physics.physics import Conduction, LinearElasticity, isotropic
 from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.solver import Solver
-from cellsmith.voxels.solver.stencil import Box
 
 DOUBLE = choose_device("cpu", "double")
 PHYSICS = [LinearElasticity(2), LinearElasticity(3), Conduction(2), Conduction(3)]
@@ -42,10 +36,14 @@ def test_an_anisotropic_material_keeps_its_couplings(physics, shape, fft):
     material = anisotropic(physics.cases, random)
     scale = random.uniform(0.01, 1, shape)
     spacing = (1, 1.5, 1.2)[: len(shape)]
-    solver = Solver(Grid.of(shape, DOUBLE, spacing), physics, [material], reference=material if fft else None)
+    solver = Solver(
+        Grid.of(shape, DOUBLE, spacing), physics, [material], hybrid=True, reference=material if fft else None
+    )
     solver.set_scale(torch.tensor(scale))
     assert solver.solve(1e-11, limit=100).converged.all()
-    expected = Assembled(scale[..., None, None] * material, spacing, isinstance(physics, LinearElasticity))
+    expected = Assembled(
+        scale[..., None, None] * material, spacing, isinstance(physics, LinearElasticity), hybrid=True
+    )
     np.testing.assert_allclose(solver.tensor(), expected.tensor(), atol=1e-10)
 
 
@@ -87,56 +85,3 @@ def test_a_solve_answers_the_strains_that_it_is_given_and_forgets_them():
     strains = random.normal(size=(3, 3))
     np.testing.assert_allclose(solution(strains=strains), np.tensordot(strains, unit, 1), atol=1e-6)
     np.testing.assert_allclose(solution(), unit, atol=1e-6)
-
-
-@dataclass(frozen=True)
-class Clamped(Periodic):
-    """Beyond a face lies that face again."""
-
-    def before_first(self, count):
-        return 0
-
-    def after_last(self, count):
-        return count - 1
-
-    def image(self, index, count):
-        return np.clip(index, 0, count - 1)
-
-    def cell_of(self, index, count):
-        return np.zeros_like(index)
-
-
-@kernel
-def _diagonal_neighbours(k, above, below, field, tiling, *, indexing):
-    box = Box(k, tiling, k.program, indexing)
-    for row in box.rows():
-        for run in box.runs():
-            run.store(above, row.starts[0], run.load(field, row.starts[-1], 1))
-    for row in box.rows(below=1, above=-1):
-        for run in box.runs():
-            run.store(below, row.starts[-1], run.load(field, row.starts[0], -1))
-
-
-@pytest.mark.parametrize(("boundary", "mode"), [(PERIODIC, "wrap"), (Clamped(), "edge")])
-def test_a_stencil_asks_the_boundary(boundary, mode):
-    grid = Grid.of((3, 4, 19), DOUBLE, boundary=boundary)
-    field = torch.arange(grid.voxels, dtype=torch.float64).view(grid.shape)
-    above = grid.field()
-    below = grid.field()
-    tiling = grid.tiling()
-    _diagonal_neighbours(tiling.tiles, above, below, field, tiling, indexing=grid.indexing)
-    padded = np.pad(field, 1, mode)
-    np.testing.assert_array_equal(above, padded[2:, 2:, 2:])
-    np.testing.assert_array_equal(below, padded[:-2, :-2, :-2])
-    assert grid.coarser().boundary == boundary
-
-
-def test_pieces_join_only_where_the_boundary_joins_them():
-    solid = np.zeros((5, 6), bool)
-    solid[[0, -1]] = True
-    joined = find_pieces(solid)
-    assert joined.count == 1
-    assert abs(joined.periods[1]).tolist() == [[0, 1]]
-    apart = find_pieces(solid, boundary=Clamped())
-    assert apart.count == 2
-    assert not apart.periods

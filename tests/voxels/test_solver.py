@@ -19,7 +19,7 @@ def random_cell(shape, spacing, elastic):
     physics = LinearElasticity(len(shape)) if elastic else Conduction(len(shape))
     solver = Solver(Grid.of(shape, choose_device("cpu", "double"), spacing), physics, [solid])
     solver.set_scale(torch.tensor(scale))
-    return solver, lambda s=scale: Assembled(s[..., None, None] * solid, spacing, elastic)
+    return solver, lambda s=scale: Assembled(s[..., None, None] * solid, spacing, elastic, hybrid=False)
 
 
 @pytest.mark.parametrize("cell", CELLS)

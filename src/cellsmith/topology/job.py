@@ -12,11 +12,11 @@ from cellsmith.core.ranks import Ranks
 from cellsmith.core.signals import StopRequest
 from cellsmith.core.timers import Timers
 from cellsmith.topology.design import described, run_design
-from cellsmith.topology.inputs.crystals import crystal_choice
 from cellsmith.topology.inputs.options import DesignOptions
 from cellsmith.topology.inputs.starts import as_start
 from cellsmith.topology.result import Design
 from cellsmith.topology.running.logbook import Progress
+from cellsmith.voxels.physics.crystals import crystal_choice
 
 
 @dataclass(frozen=True)

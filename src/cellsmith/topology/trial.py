@@ -57,7 +57,8 @@ def place_design(recipe: Recipe, device: Device, ranks: Ranks) -> Device:
     voxels = math.prod(settings.grid)
     coarse = min(voxels, COARSEST[physics.dimension] ** physics.dimension)
     seconds = homogenizing.core_seconds(physics, FULL_SOLVES * voxels + COARSE_SOLVES * coarse)
-    trials = [homogenizing.trial(physics, 1), trial(recipe, second_order=settings.optimizer == "newton")]
+    cell = homogenizing.CellKind(physics, hybrid=settings.binary)
+    trials = [homogenizing.trial(cell), trial(recipe, second_order=settings.optimizer == "newton")]
     return place(device, trials, seconds, ranks)
 
 

@@ -1,15 +1,15 @@
 """Local fields under one macroscopic load, as means over each voxel."""
 
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.cell import LabelledCell
-from cellsmith.voxels.labels import plane_runs
+from cellsmith.voxels.labels import cached_runs, plane_runs
 from cellsmith.voxels.physics.physics import Physics
-from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.solver import Solver
 from cellsmith.voxels.solver.stencil import butterflies
 
@@ -32,10 +32,10 @@ def as_load(load: object, physics: Physics) -> np.ndarray:
     return values
 
 
-def _corners(grid: Grid, u: torch.Tensor) -> list[torch.Tensor]:
+def _corners(u: torch.Tensor) -> list[torch.Tensor]:
     """The values at each corner of the voxels, from u [component, planes + 1, ...]."""
-    for axis, count in enumerate(grid.shape[1:], start=2):
-        beyond = u.narrow(axis, grid.boundary.after_last(count), 1)
+    for axis in range(2, u.ndim):
+        beyond = u.narrow(axis, 0, 1)
         u = torch.cat([u, beyond], axis)
     corners = [u]
     for axis in range(1, u.ndim):
@@ -44,33 +44,28 @@ def _corners(grid: Grid, u: torch.Tensor) -> list[torch.Tensor]:
     return corners
 
 
-def _strains(solver: Solver, load: np.ndarray) -> np.ndarray:
-    """[case, x, ...] on this rank's planes."""
+def voxel_strains(solver: Solver, load: np.ndarray) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Runs of this rank's planes, each with its strain [case, x, ...]."""
     grid = solver.grid
     weights = grid.device.tensor(load)
     macroscopic = weights.view(-1, *[1] * grid.dimension)
     mean_strain = grid.device.tensor(solver.element.strain(grid.spacing))
-    parts = []
     for run in plane_runs(slice(0, grid.owned), grid.shape):
         planes = grid.stored_plane(torch.arange(run.start, run.stop + 1, device=weights.device))
         u = torch.tensordot(weights, solver.u.index_select(2, planes), 1)
-        modes = butterflies(_corners(grid, u))
-        strains = torch.tensordot(mean_strain, torch.cat(modes), 1) + macroscopic
-        parts.append(strains.cpu().numpy())
-    return np.concatenate(parts, 1)
+        modes = butterflies(_corners(u))
+        yield run, torch.tensordot(mean_strain, torch.cat(modes), 1) + macroscopic
 
 
-def _isotropic_response(cell: LabelledCell, strain: np.ndarray) -> np.ndarray:
-    """The stress or flux [x, ..., case]. Of an isotropic tensor, only the diagonal and C12 are needed."""
-    d = cell.physics.dimension
+def _response(cell: LabelledCell, strain: np.ndarray) -> np.ndarray:
+    """The stress or flux [x, ..., case], from the entries that some phase has."""
     tensors = cell.physics.response_sign * cell.tensors
-    response = np.empty_like(strain)
-    for run in plane_runs(slice(0, len(strain)), cell.index.shape):
-        index = cell.index[run]
-        normal = strain[run, ..., :d]
-        lame = tensors[:, 0, 1][index][..., None]
-        response[run] = strain[run] * tensors.diagonal(0, 1, 2)[index]
-        response[run, ..., :d] += lame * (normal.sum(-1, keepdims=True) - normal)
+    entries = np.argwhere(tensors.any(0))
+    response = np.zeros_like(strain)
+    for run in cached_runs(cell.index):
+        index = cell.index[run].astype(np.intp)
+        for i, j in entries:
+            response[run, ..., i] += tensors[:, i, j][index] * strain[run, ..., j]
     return response
 
 
@@ -82,13 +77,16 @@ def local_fields(cell: LabelledCell, solver: Solver | None, load: np.ndarray) ->
     if solver is None:
         slabs = [np.zeros((len(load), *cell.index.shape))]
     else:
-        slabs = solver.grid.ranks.gather(_strains(solver, arranged))
+        runs = [strains.cpu().numpy() for _, strains in voxel_strains(solver, arranged)]
+        slabs = solver.grid.ranks.gather(np.concatenate(runs, 1))
+        del runs
     if not slabs:
         return {}
     strain = np.moveaxis(slabs[0] if len(slabs) == 1 else np.concatenate(slabs, 1), 0, -1)
+    strain = strain[tuple(map(slice, cell.index.shape))]  # a mirrored grid has one more layer
     for run in plane_runs(slice(0, len(strain)), cell.index.shape):
         strain[run] *= cell.solid[cell.index[run]][..., None]
-    fields = (strain, _isotropic_response(cell, strain))
+    fields = (strain, _response(cell, strain))
     users_axes = (*np.argsort(cell.order), cell.physics.dimension)
     arrays = [field[..., cell.cases].transpose(users_axes) for field in fields]
     return dict(zip(cell.physics.field_names, arrays, strict=True))

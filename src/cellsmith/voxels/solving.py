@@ -14,11 +14,10 @@ from cellsmith.core.memory import check_fits, ranks_on_host
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
 from cellsmith.voxels.cell import LabelledCell, as_spacing, solver_order
-from cellsmith.voxels.labels import plane_runs
-from cellsmith.voxels.physics.mixture import mix_isotropic
 from cellsmith.voxels.physics.physics import Physics
 from cellsmith.voxels.result import HomogenizeSettings
 from cellsmith.voxels.solver.cg import Convergence
+from cellsmith.voxels.solver.filling import filled_solver
 from cellsmith.voxels.solver.grid import ALONE, Grid
 from cellsmith.voxels.solver.solver import Progress, Solver, solver_bytes
 
@@ -97,21 +96,16 @@ class _CellSolve:
     def _build(self, device: Device) -> Solver:
         cell = self.cell
         grid = Grid.of(cell.index.shape, device, cell.spacing, self.ranks, cell.boundary)
-        field = mix_isotropic(cell.tensors, cell.unit)
-        reference = None
-        if self.fft:
-            reference = np.tensordot(list(cell.fractions.values()), cell.tensors[:-1], 1) / cell.unit
-        slender = cell.has_void or cell.softest * SLENDER_CONTRAST < 1
-        solver = Solver(grid, cell.physics, field.materials, reference=reference, slender=slender)
-        tables = device.tensor(field.scales)
-        for run in plane_runs(grid.slab, grid.shape):
-            local = slice(run.start - grid.slab.start, run.stop - grid.slab.start)
-            planes = torch.from_numpy(cell.index[run])
-            index = device.tensor(planes, planes.dtype).view(-1).int()  # it travels in its own, small type
-            for table, scale in zip(tables, solver.scale, strict=True):
-                torch.index_select(table, 0, index, out=scale[local].view(-1))
-        solver.set_scale()
-        return solver
+        tensors = cell.tensors / cell.unit
+        return filled_solver(
+            grid,
+            cell.physics,
+            tensors,
+            cell.index,
+            hybrid=False,
+            reference=np.tensordot(cell.shares, tensors[:-1], 1) if self.fft else None,
+            slender=cell.has_void or cell.softest * SLENDER_CONTRAST < 1,
+        )
 
     def _attempt(self, device: Device) -> Solved:
         """Solve the cases that something resists."""

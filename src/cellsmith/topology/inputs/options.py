@@ -13,16 +13,17 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.options import as_choice, as_positive, as_whole_number, check_function
 from cellsmith.core.output import is_stream
 from cellsmith.topology.inputs import defaults
-from cellsmith.topology.inputs.crystals import crystal_choice
 from cellsmith.topology.inputs.starts import GivenStart
 from cellsmith.topology.inputs.targets import GivenSolid, GivenTarget, check_target, parse_solid, parse_target
 from cellsmith.topology.measures import MODULI, nearest_isotropic, relative_error
 from cellsmith.topology.problem.objectives import TensorFunction
 from cellsmith.topology.settings import DesignSettings
 from cellsmith.voxels.cell import as_spacing
-from cellsmith.voxels.homogenize import MOST_VOXELS, as_plane
+from cellsmith.voxels.homogenize import as_plane
+from cellsmith.voxels.physics.crystals import crystal_choice
 from cellsmith.voxels.physics.phases import Material
 from cellsmith.voxels.physics.physics import LinearElasticity, physics_of
+from cellsmith.voxels.solving import MOST_VOXELS
 
 GOALS = ("target", "maximize", "minimize", "objective")
 FILE_OPTIONS = ("start", "target", "solid")

@@ -14,11 +14,10 @@ from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
 from cellsmith.core.voigt import NAMES
+from cellsmith.voxels.physics.crystals import MIB, MOST_JSON_BYTES, limited_text
 
 FORMS = "K=...,G=... or E=...,nu=... or k=... or a file with the tensor"
-MIB = 1 << 20
 MOST_TEXT_BYTES = MIB
-MOST_JSON_BYTES = 256 * MIB  # it may hold the results of a campaign
 HEAD_BYTES = 256  # enough to tell a file's kind
 ORDERS = [["x", "y"], ["x", "y", "z"], list(NAMES[2]), list(NAMES[3])]
 SEMICOLONS = re.compile(r'\d[)" ]*[;\t][;\s]*[^;\s]')  # or tabs, between a number and another cell
@@ -49,10 +48,7 @@ def _is_json(path: Path) -> bool:
 
 
 def read_text(path: Path) -> str:
-    most = MOST_JSON_BYTES if _is_json(path) else MOST_TEXT_BYTES
-    if path.stat().st_size > most:
-        raise InputError(f"it is larger than {most // MIB} MiB")
-    return path.read_text(encoding="utf-8-sig")
+    return limited_text(path, MOST_JSON_BYTES if _is_json(path) else MOST_TEXT_BYTES)
 
 
 def _number(cell: str) -> float | None:

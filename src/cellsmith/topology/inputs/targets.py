@@ -10,13 +10,13 @@ import torch
 from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
-from cellsmith.topology.inputs.crystals import crystal_choice, read_crystal
 from cellsmith.topology.inputs.tables import FORMS, read_tensor
 from cellsmith.topology.measures import upper_bounds
+from cellsmith.voxels.physics.anisotropy import check_definite, symmetrized
+from cellsmith.voxels.physics.crystals import crystal_choice, read_crystal
 from cellsmith.voxels.physics.phases import Material, parse_material, parse_values
 from cellsmith.voxels.physics.physics import LinearElasticity, Physics, from_lame, isotropic
 
-ASYMMETRY = 1e-3  # of the largest entry: what rounding to three digits leaves
 FAINTEST = 1e-5  # of the solid, for the tensor's smallest eigenvalue; void is 1e-6 while a cell is shaped
 ROUNDING = 1e-9  # by which a target may pass a bound
 MOST_LISTED = 9  # rows, in a message
@@ -42,18 +42,6 @@ def _as_matrix(given: ArrayLike, dimension: int) -> np.ndarray:
     except (TypeError, ValueError):
         raise InputError(f"the target is not a table of numbers; give {FORMS}") from None
     raise InputError(f"the tensor is {' x '.join(map(str, shape)) or 'one number'}; {wanted}")
-
-
-def _symmetrized(tensor: np.ndarray) -> np.ndarray:
-    if not np.isfinite(tensor).all():
-        raise InputError("the tensor has an entry that is not a finite number")
-    i, j = np.unravel_index(abs(tensor - tensor.T).argmax(), tensor.shape)
-    if abs(tensor[i, j] - tensor[j, i]) > ASYMMETRY * abs(tensor).max():
-        raise InputError(
-            f"the tensor is not symmetric: entry {i + 1},{j + 1} is {tensor[i, j]:g} and entry"
-            f" {j + 1},{i + 1} is {tensor[j, i]:g}"
-        )
-    return (tensor + tensor.T) / 2
 
 
 def _from_constants(
@@ -88,19 +76,20 @@ def parse_target(given: GivenTarget, dimension: int, solid: Material | None, pla
         return _from_constants(given, dimension, solid, plane)
     if isinstance(given, torch.Tensor):
         given = given.tolist()
-    return _symmetrized(_as_matrix(given, dimension))
+    return symmetrized(_as_matrix(given, dimension))
 
 
 def parse_solid(given: GivenSolid) -> Material:
-    """A material, or FILE.json or FILE.json:ID."""
+    """An isotropic material, or FILE.json or FILE.json:ID for a crystal's Hill moduli."""
     if isinstance(given, str | Path):
-        choice = crystal_choice(given)
-        name = str(given).removesuffix(choice).strip()
+        name = str(given).removesuffix(crystal_choice(given)).strip()
         if name.lower().endswith(".json") or os.path.isfile(name):
-            return read_crystal(Path(name), choice.removeprefix(":").strip())
+            given = read_crystal(given).hill_moduli
     solid = parse_material(given)
     if solid.void:
         raise InputError("the solid cannot be void")
+    if solid != Material(solid.young, solid.poisson, solid.conductivity):
+        raise InputError("a design's solid is isotropic, without an orientation or alpha")
     return solid
 
 
@@ -125,9 +114,7 @@ def _broken_bound(physics: Physics, target: np.ndarray, solid: np.ndarray, volum
 
 
 def check_target(physics: Physics, target: np.ndarray, solid: np.ndarray, volume: float | None) -> None:
-    least = np.linalg.eigvalsh(target)[0]
-    if least <= 0:
-        raise InputError(f"the target tensor is not positive definite: it has the eigenvalue {least:.6g}")
+    check_definite(target, "the target tensor")
     cause = _broken_bound(physics, target, solid, volume)
     if cause:
         raise InputError(f"no cell of this solid can have the target: {cause}")

@@ -56,6 +56,7 @@ class Formulation:
     taps: Sequence[Taps] = ()
     interface_weight: float = 0.0
     nodal: bool = False
+    hybrid: bool = False  # the element
 
 
 class Cost(NamedTuple):
@@ -100,7 +101,9 @@ class GridProblem:
         self.physics = physics
         self.timers = timers or Timers(grid.device.where)
         self.realizations = formulation.realizations  # as many others may replace them
-        self.solvers = [Solver(grid, physics, [formulation.solid]) for _ in range(count)]
+        self.solvers = [
+            Solver(grid, physics, [formulation.solid], hybrid=formulation.hybrid) for _ in range(count)
+        ]
         self.objective = Objective(formulation.goal, grid.device, count)
         self.filter = Filter(grid, formulation.taps)
         self.symmetry = Symmetry(formulation.group, grid, physics, formulation.nodal)

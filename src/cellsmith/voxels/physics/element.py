@@ -4,27 +4,32 @@ Along each axis, the two corner values become their sum and their difference. Th
 one bit of m for each axis (the last axis is bit 0), and u(t) = 2^-d sum_m X_m prod_a t_a^(m_a) on [-1, 1]^d.
 Powers of t are orthogonal, so twice the mean energy density is X^T H X with
 
-    H = sum_n 3^-|n| B_n^T C B_n,    B_n[v, (n + bit a, i)] = G[v, i, a] 2^(1 - d) / h_a,
+    H = sum_n 3^-|n| B_n^T C_n B_n,    B_n[v, (n + bit a, i)] = G[v, i, a] 2^(1 - d) / h_a,
 
-where G is the physics' gradient table. For isotropic elasticity in 3D, 45 of H's 576 entries are not zero.
-A mode's components are adjacent.
+where G is the physics' gradient table. A mode's components are adjacent.
+
+The plain element, q1, has C_n = C, and for isotropic elasticity in 3D, 45 of H's 576 entries are not zero. It
+locks: its higher modes (n > 0) cannot bend without shear or a change of volume. In Pian's hybrid element, a
+stress varies only along axes that it does not involve, so C_n is C with all other components left free.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from cellsmith.voxels.physics.physics import Physics
+from cellsmith.voxels.physics.physics import AXES, Physics, relaxed
 
 Spacing = tuple[float, ...]
+Materials = Sequence[np.ndarray] | np.ndarray
 Entries = tuple[tuple[int, int], ...]
 GENERIC_SPACING = (1.0, 1.3, 1.7)  # unequal, so that no entry vanishes by chance
 ROUNDING = 1e-12  # of an entry of a table made from numbers near 1
 KEPT_SPACINGS = 32  # more than a multigrid has levels
 ZERO_PIVOT = 1e-13  # a pivot that has fallen to this share of its first value belongs to a rigid motion
+PACKED_AT_ONCE = 256  # materials, whose whole matrices then stay in the cache
 
 
 class Sparsity(NamedTuple):
@@ -41,11 +46,12 @@ class Element:
 
     physics: Physics
     isotropic: bool = False  # it serves only isotropic materials, and leaves out the couplings of others
+    hybrid: bool = False
 
     @classmethod
-    def for_materials(cls, physics: Physics, materials: Iterable[np.ndarray]) -> "Element":
+    def for_materials(cls, physics: Physics, materials: Materials, hybrid: bool = False) -> "Element":
         """The cheapest one that keeps every coupling."""
-        return cls(physics, all(physics.is_isotropic(material) for material in materials))
+        return cls(physics, physics.is_isotropic(np.asarray(materials)), hybrid)
 
     @property
     def corners(self) -> int:
@@ -72,9 +78,20 @@ class Element:
                 table[:, mode] = physics.gradient[..., axis] * 2.0 ** (1 - physics.dimension) / edge
         return table.reshape(physics.cases, -1)
 
+    def _material_of(self, material: np.ndarray, power: int) -> np.ndarray:
+        """C_n."""
+        if not self.hybrid:
+            return material
+        varied = {AXES[axis] for axis in range(self.physics.dimension) if power & self.bit(axis)}
+        return relaxed(
+            material, [case for case, name in enumerate(self.physics.names) if varied.isdisjoint(name)]
+        )
+
     def matrix(self, material: np.ndarray, spacing: Spacing) -> np.ndarray:
+        """H, for a material or an array of them."""
         strains = _strains(self, spacing)
-        return np.sum([b.T @ material @ b / 3 ** n.bit_count() for n, b in enumerate(strains)], axis=0)
+        terms = [b.T / 3 ** n.bit_count() @ self._material_of(material, n) for n, b in enumerate(strains)]
+        return np.concatenate(terms, -1) @ np.concatenate(strains)
 
     def affine(self, spacing: Spacing) -> np.ndarray:
         """The modes [case, unknown] of the unit macroscopic strains."""
@@ -87,33 +104,42 @@ class Element:
     def factor(self, material: np.ndarray, spacing: Spacing) -> np.ndarray:
         """The upper triangle R with H = R^T R. Through it, rounding gives a rotation no energy."""
         rest = self.matrix(material, spacing)
-        noise = ZERO_PIVOT * rest.diagonal()
+        noise = ZERO_PIVOT * rest.diagonal(0, -2, -1).copy()
         upper = np.zeros_like(rest)
-        for row in range(len(rest)):
-            if rest[row, row] > noise[row]:
-                upper[row, row:] = rest[row, row:] / np.sqrt(rest[row, row])
-                rest = rest - np.outer(upper[row], upper[row])
+        for row in range(self.unknowns):
+            pivot = rest[..., row, row, None]
+            is_elastic = pivot > noise[..., row, None]
+            line = np.where(is_elastic, rest[..., row, row:], 0) / np.sqrt(np.where(is_elastic, pivot, 1))
+            upper[..., row, row:] = line
+            rest[..., row:, row:] -= line[..., None] * line[..., None, :]
         return upper
 
-    def packed_matrices(self, materials: Sequence[np.ndarray], spacing: Spacing) -> np.ndarray:
+    def packed_matrices(self, materials: Materials, spacing: Spacing) -> np.ndarray:
         """H [material, entry of `sparsity.matrix`]."""
         return self._packed(self.matrix, self.sparsity.matrix, materials, spacing)
 
-    def packed_factors(self, materials: Sequence[np.ndarray], spacing: Spacing) -> np.ndarray:
+    def packed_factors(self, materials: Materials, spacing: Spacing) -> np.ndarray:
         """R [material, entry of `sparsity.factor`]."""
         return self._packed(self.factor, self.sparsity.factor, materials, spacing)
+
+    @property
+    def higher_factors(self) -> list[bool]:
+        """The entries of `sparsity.factor` that give the energy beyond that of the element's mean strain."""
+        return [(row // self.physics.components).bit_count() > 1 for row, _ in self.sparsity.factor]
 
     def _packed(
         self,
         table: Callable[[np.ndarray, Spacing], np.ndarray],
         entries: Entries,
-        materials: Sequence[np.ndarray],
+        materials: Materials,
         spacing: Spacing,
     ) -> np.ndarray:
-        if self.isotropic and not all(self.physics.is_isotropic(material) for material in materials):
+        tensors = np.asarray(materials)
+        if self.isotropic and not self.physics.is_isotropic(tensors):
             raise ValueError("an isotropic element would lose the couplings of an anisotropic material")
         rows, columns = np.transpose(entries)
-        return np.array([table(material, spacing)[rows, columns] for material in materials])
+        batches = np.split(tensors, range(PACKED_AT_ONCE, len(tensors), PACKED_AT_ONCE))
+        return np.concatenate([table(batch, spacing)[:, rows, columns] for batch in batches])
 
     def corner_matrix(self, matrix: np.ndarray) -> np.ndarray:
         """From the Hadamard basis to the corners."""

@@ -9,14 +9,17 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import ClassVar
 
 import numpy as np
 
 from cellsmith.core import voigt
+from cellsmith.core.errors import InputError
 from cellsmith.voxels import defaults
-from cellsmith.voxels.physics.phases import Material
+from cellsmith.voxels.physics import anisotropy
+from cellsmith.voxels.physics.bounds import enclosing_moduli, shifted_mean
+from cellsmith.voxels.physics.material import Material, Rows
 
 AXES = "xyz"
 SINGULAR = 1e-13  # eigenvalues below this share of the largest belong to loads that nothing resists
@@ -67,9 +70,58 @@ class Physics(ABC):
         """Whether there is a choice between plane strain and plane stress."""
         return False
 
-    @abstractmethod
     def tensor(self, material: Material, plane: str = defaults.PLANE) -> np.ndarray:
-        """C."""
+        return self.tensors([material], plane)[0]
+
+    def tensors(self, materials: Sequence[Material], plane: str = defaults.PLANE) -> np.ndarray:
+        """C [material, case, case], in the image's axes."""
+        if self.dimension == 3 and any(material.planar for material in materials):
+            rows = self.cases
+            raise InputError(f"a phase has a 2D {self.tensor_name}, and a 3D cell needs {rows} x {rows}")
+        tensors = np.empty((len(materials), self.cases, self.cases))
+        crystals = []
+        for place, material in enumerate(materials):
+            if material.stiffness or material.conductivities:
+                crystals.append(place)
+            else:
+                tensors[place] = self._isotropic_tensor(material, plane)
+        if crystals:
+            whole = self._in_space([materials[place] for place in crystals], plane)
+            tensors[crystals] = whole[:, self._in_cell][:, :, self._in_cell]
+        return tensors
+
+    @property
+    def _in_cell(self) -> list[int]:
+        """The cases of a 3D cell that this one has."""
+        return list(range(self.cases)) if self.dimension == 3 else anisotropy.IN_PLANE[self.cases]
+
+    def _in_space(self, materials: Sequence[Material], plane: str) -> np.ndarray:
+        """The 3D tensors, in the image's axes. Under plane stress, they have no response out of the plane."""
+        space = type(self)(3)
+
+        @cache  # thousands of grains share one
+        def own(rows: Rows) -> np.ndarray:
+            return anisotropy.in_space(np.array(rows), space.cases)
+
+        tensors = []
+        for material in materials:
+            rows = material.stiffness or material.conductivities
+            tensors.append(own(rows) if rows else space._isotropic_tensor(material, plane))
+        whole = _in_image_axes(tensors, materials)
+        return relaxed(whole, self._in_cell) if self.planar and plane == "stress" else whole
+
+    def thermal_stresses(self, materials: Sequence[Material], plane: str = defaults.PLANE) -> np.ndarray:
+        """beta [material, case], in the image's axes: the stress is C strain - beta dT."""
+        alphas = _in_image_axes([np.array(m.expansion or np.zeros((3, 3))) for m in materials], materials)
+        strains = np.einsum("vij,mij->mv", LinearElasticity(3).gradient, alphas)
+        return np.einsum("mvw,mw->mv", self._in_space(materials, plane), strains)[:, self._in_cell]
+
+    def as_matrix(self, strain: np.ndarray) -> np.ndarray:
+        """The symmetric gradient [component, axis] of a strain."""
+        return np.tensordot(strain, self.unit_loads, 1)
+
+    @abstractmethod
+    def _isotropic_tensor(self, material: Material, plane: str) -> np.ndarray: ...
 
     @abstractmethod
     def isotropic_parts(self) -> dict[str, np.ndarray]:
@@ -98,34 +150,48 @@ class Physics(ABC):
     def _shifts(self, reference: Moduli) -> Moduli:
         """Hashin and Shtrikman's shift of each modulus, for a reference material."""
 
-    def is_isotropic(self, tensor: np.ndarray) -> bool:
-        """To within rounding."""
-        parts = self.isotropic_parts()
-        mean = sum(modulus * parts[name] for name, modulus in self.mean_moduli(tensor).items())
-        return bool(abs(tensor - mean).max() <= SINGULAR * abs(tensor).max())
+    @cached_property
+    def _projections(self) -> np.ndarray:
+        """[modulus, case, case]: a mean modulus is the sum of these times the tensor's entries."""
+        entries = np.eye(self.cases**2).reshape(-1, self.cases, self.cases)
+        return np.array([list(self.mean_moduli(entry).values()) for entry in entries]).T.reshape(
+            -1, *entries[0].shape
+        )
+
+    def _from_moduli(self, moduli: np.ndarray) -> np.ndarray:
+        """Isotropic tensors from [..., modulus]."""
+        return np.tensordot(moduli, np.array(list(self.isotropic_parts().values())), 1)
+
+    def isotropic_means(self, tensors: np.ndarray) -> np.ndarray:
+        """The averages of tensors [..., case, case] over all orientations."""
+        return self._from_moduli(np.einsum("mij,...ij->...m", self._projections, tensors))
+
+    def is_isotropic(self, tensors: np.ndarray) -> bool:
+        """Whether all of [..., case, case] are, to within rounding."""
+        departures = abs(tensors - self.isotropic_means(tensors)).max((-2, -1))
+        return bool((departures <= SINGULAR * abs(tensors).max((-2, -1))).all())
 
     def bounds(self, tensors: Sequence[np.ndarray], fractions: Sequence[float]) -> dict[str, Moduli]:
-        """Bounds on each modulus, from the phases' isotropic tensors.
+        """Bounds on each mean modulus, from the phases' tensors.
 
-        Those of Hashin and Shtrikman, in Walpole's form for any number of phases, hold where the cell's
-        response is isotropic.
+        Those of Hashin and Shtrikman, in Walpole's form for any number of phases, hold where the phases are
+        arranged isotropically.
         """
-        present = np.flatnonzero(fractions).tolist()
+        present = np.flatnonzero(fractions)
         shares = np.array(fractions)[present]
-        phases = [self.mean_moduli(tensors[phase]) for phase in present]
-        moduli = {name: np.array([phase[name] for phase in phases]) for name in phases[0]}
-        shifts = {
-            "reuss": dict.fromkeys(moduli, 0.0),
-            "hashin_shtrikman_lower": self._shifts({name: values.min() for name, values in moduli.items()}),
-            "hashin_shtrikman_upper": self._shifts({name: values.max() for name, values in moduli.items()}),
-            "voigt": dict.fromkeys(moduli, np.inf),
+        phases = np.array(tensors)[present]
+        softest, stiffest = enclosing_moduli(phases, self.isotropic_parts())
+        means = {
+            "reuss": shifted_mean(phases, shares, np.zeros_like(phases[0])),
+            "hashin_shtrikman_lower": shifted_mean(phases, shares, self._shift(softest)),
+            "hashin_shtrikman_upper": shifted_mean(phases, shares, self._shift(stiffest)),
+            "voigt": np.tensordot(shares, phases, 1),
         }
-        bounds = {}
-        for name, values in moduli.items():
-            bounds[name] = {
-                kind: _shifted_mean(values, shares, shift[name]) for kind, shift in shifts.items()
-            }
-        return bounds
+        moduli = {kind: self.mean_moduli(mean) for kind, mean in means.items()}
+        return {name: {kind: moduli[kind][name] for kind in means} for name in self.isotropic_parts()}
+
+    def _shift(self, reference: Moduli) -> np.ndarray:
+        return self._from_moduli(np.array(list(self._shifts(reference).values())))
 
 
 @dataclass(frozen=True)
@@ -155,7 +221,7 @@ class LinearElasticity(Physics):
     def planar(self) -> bool:
         return self.dimension == 2
 
-    def tensor(self, material: Material, plane: str = defaults.PLANE) -> np.ndarray:
+    def _isotropic_tensor(self, material: Material, plane: str) -> np.ndarray:
         return isotropic(self.dimension, material.young, material.poisson, plane)
 
     def isotropic_parts(self) -> dict[str, np.ndarray]:
@@ -220,7 +286,7 @@ class Conduction(Physics):
     def gradient(self) -> np.ndarray:
         return np.eye(self.dimension)[:, None, :]
 
-    def tensor(self, material: Material, plane: str = defaults.PLANE) -> np.ndarray:
+    def _isotropic_tensor(self, material: Material, plane: str) -> np.ndarray:
         return material.conductivity * np.eye(self.dimension)
 
     def isotropic_parts(self) -> dict[str, np.ndarray]:
@@ -248,9 +314,26 @@ class Conduction(Physics):
         return {"k": (self.dimension - 1) * reference["k"]}
 
 
+def _in_image_axes(tensors: Sequence[np.ndarray], materials: Sequence[Material]) -> np.ndarray:
+    return anisotropy.in_image_axes(np.array(tensors), [m.euler or (0, 0, 0) for m in materials])
+
+
+def relaxed(tensors: np.ndarray, kept: Sequence[int]) -> np.ndarray:
+    """[..., case, case], where only these cases have a response: the inverse of the compliance's block.
+
+    It comes from eliminating the others, which needs no inverse of a nearly incompressible tensor.
+    """
+    for case in set(range(tensors.shape[-1])) - set(kept):
+        column = tensors[..., case, None]
+        pivot = column[..., case, None, :]
+        tensors = tensors - column * (column / np.where(pivot > 0, pivot, 1)).mT
+        tensors[..., case, :] = tensors[..., :, case] = 0
+    return tensors
+
+
 def physics_of(materials: Iterable[Material], dimension: int) -> Physics:
     """The one for which these materials have constants."""
-    if any(material.young for material in materials):
+    if any(material.elastic for material in materials):
         return LinearElasticity(dimension)
     return Conduction(dimension)
 
@@ -276,12 +359,3 @@ def _inverse(tensor: np.ndarray) -> np.ndarray:
 
 def _or_zero(moduli: np.ndarray, tensor: np.ndarray) -> np.ndarray:
     return np.where(moduli > max(NEGLIGIBLE * tensor.max(), 1e-290), moduli, 0.0)
-
-
-def _shifted_mean(values: np.ndarray, fractions: np.ndarray, shift: float) -> float:
-    """<1 / (v + shift)>^-1 - shift: the Reuss mean for no shift, and the Voigt mean for an infinite one."""
-    if shift == np.inf:
-        return float(fractions @ values)
-    if not (values + shift).all():
-        return 0.0
-    return float(1 / (fractions @ (1 / (values + shift))) - shift)

@@ -23,7 +23,7 @@ from cellsmith.core.loop import DeviceLoop
 from cellsmith.voxels.solver import pointwise
 from cellsmith.voxels.solver.grid import Launch
 from cellsmith.voxels.solver.multigrid import Level
-from cellsmith.voxels.solver.operator import Coefficients, Fused, Operands, Smoother
+from cellsmith.voxels.solver.operator import Coefficients, Fused, Operands, Operator, Smoother
 
 RUNNING, CONVERGED, STALLED = range(3)
 MEMORY = 64  # steps that the estimate looks back; a longer solve has a longer tail, and scales it up
@@ -260,9 +260,9 @@ def _update(
 class ConjugateGradients:
     """Five work fields a slot, shared by every system that is solved with this operator."""
 
-    def __init__(self, level: Level, preconditioner: Preconditioner) -> None:
+    def __init__(self, operator: Operator, level: Level, preconditioner: Preconditioner) -> None:
+        self.operator = operator
         self.level = level
-        operator = level.operator
         device = operator.grid.device
         slots = operator.slots
 
@@ -297,10 +297,10 @@ class ConjugateGradients:
 
     def forced_loop(self, u: Tensor, b: Tensor) -> DeviceLoop:
         """The iteration for K u = b."""
-        return self._loop(Fused.FORCED, Operands(self.work.r, u, b), self.level.operator.coefficients)
+        return self._loop(Fused.FORCED, Operands(self.work.r, u, b), self.operator.coefficients)
 
     def _loop(self, fused: Fused, fields: Operands[Tensor], coefficients: Coefficients[Tensor]) -> DeviceLoop:
-        operator = self.level.operator
+        operator = self.operator
         grid = operator.grid
         fresh = self.cases.fresh
         residual = operator.bind(fused, fields, fresh, sums=self.sums.residual, coefficients=coefficients)
@@ -333,7 +333,7 @@ class ConjugateGradients:
     ) -> Standing[np.ndarray]:
         """Solve one case a slot, and return how each ended."""
         packed = sum((case + 1) << CASE_BITS * slot for slot, case in enumerate(cases))
-        slots = self.level.operator.slots
+        slots = self.operator.slots
         wanted = Stop(*map(float, stop))
         _begin(
             slots,

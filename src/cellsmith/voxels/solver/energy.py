@@ -6,7 +6,7 @@ field's modes are first turned into Y = R X, and then q_ij = Y_i . Y_j.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Generic, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ class Solutions(NamedTuple, Generic[Array]):
     u: Array  # [case, component, ...]
     affine: Array  # [case, unknown]: the modes of the unit strains
     factors: Array  # R [material, entry]
+    material: Array  # [voxel], where the voxels are indexed
 
 
 def pairs(cases: int) -> list[tuple[int, int]]:
@@ -40,7 +41,7 @@ class _Roots(NamedTuple):
     box: Box
     row: Row
     run: Lanes
-    material: Number = 0
+    factors: Sequence[Value] = ()  # those of the lanes' materials, unless all have the first
 
     def of_field(self, fields: Pointer, number: Number) -> list[Number]:
         """For one of the fields [number, component, ...]."""
@@ -61,16 +62,17 @@ class _Roots(NamedTuple):
 
     def _of_modes(self, modes: list[Value]) -> list[Number]:
         entries = self.element.sparsity.factor
+        factors = self.factors or self.solutions.factors
         y: dict[int, Number] = defaultdict(int)
         for position, (i, j) in enumerate(entries):
-            y[i] += self.solutions.factors[self.material * len(entries) + position] * modes[j]
+            y[i] += factors[position] * modes[j]
         return list(y.values())
 
 
 class _Share(NamedTuple):
     """The products that one program makes of a tile."""
 
-    tile: Value  # counted through the materials
+    tile: Value  # counted through the terms
     cases: list[Number]
     pairs: list[tuple[Number, int, int]]  # the place in the upper triangle, and two items of `cases`
 
@@ -98,20 +100,24 @@ def _products(
     element: Element,
     indexing: Indexing,
     summed: bool,
+    indexed: bool,
 ) -> None:
-    """Store q [pair, voxel], or add s q over the tile for one material."""
+    """Store q [pair, voxel], or add s q over the tile for one term."""
     cases = element.physics.cases
     share = _share(k, cases)
     box = Box(k, tiling, share.tile % tiling.tiles, indexing)
-    material = share.tile // tiling.tiles
+    term = share.tile // tiling.tiles
+    entries = len(element.sparsity.factor)
     sums = [k.variable(0, torch.float64, wide=True) for _ in share.pairs]
     for row in box.rows():
         for run in box.runs():
-            roots = _Roots(element, solutions, box, row, run, material)
+            material = run.load(solutions.material, row.starts[0]) if indexed else term
+            factors = [solutions.factors[material * entries + position] for position in range(entries)]
+            roots = _Roots(element, solutions, box, row, run, factors)
             y = [roots.of_case(case) for case in share.cases]
             for running, (place, i, j) in zip(sums, share.pairs, strict=True):
                 if summed:
-                    running += run.load(scale, material * box.size + row.starts[0]) * dot(y[i], y[j])
+                    running += run.load(scale, term * box.size + row.starts[0]) * dot(y[i], y[j])
                 else:
                     run.store(out, place * stride + row.starts[0], dot(y[i], y[j]))
     if summed:
@@ -167,38 +173,48 @@ class Energies:
         self.grid = grid = operator.grid
         self.element = element = operator.element
         factors = grid.device.tensor(element.packed_factors(operator.materials, grid.spacing))
-        self._solutions = Solutions(u, operator.coefficients.affine, factors)
+        self._solutions = Solutions(u, operator.coefficients.affine, factors, operator.material)
+        self._higher = self._solutions._replace(factors=factors * grid.device.tensor(element.higher_factors))
         self._tiling = grid.tiling()
         cases = element.physics.cases
-        self._sums = grid.device.zeros(len(factors) * self._tiling.tiles, cases, cases, dtype=torch.float64)
+        tiles = len(operator.scale) * self._tiling.tiles
+        self._sums = grid.device.zeros(tiles, cases, cases, dtype=torch.float64)
 
-    def _multiply(self, tiles: int, out: Tensor, scale: Tensor, summed: bool) -> None:
+    def _multiply(
+        self, tiles: int, out: Tensor, solutions: Solutions[Tensor], scale: Tensor, summed: bool
+    ) -> None:
         grid = self.grid
         programs = tiles * len(pairs(self.element.physics.cases)) if grid.device.triton else tiles
         launch = _products.bind(
             programs,
             out,
-            self._solutions,
+            solutions,
             scale,
             self._tiling,
             out.stride(0),
             element=self.element,
             indexing=grid.indexing,
             summed=summed,
+            indexed=self.operator.indexed,
             **grid.options(),
         )
         launch()
 
     def tensor(self, scale: Tensor | None = None) -> Tensor:
         """mean_e(s_e q_ij,e) in float64, over all ranks. `scale` stands in for the operator's."""
-        if scale is None:
-            scale = self.operator.scale
-        self._multiply(len(self._sums), self._sums, scale, summed=True)
+        return self._mean(self._solutions, self.operator.scale if scale is None else scale)
+
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        """The effective tensor, and the part of it that is in the higher modes."""
+        return self.tensor(), self._mean(self._higher, self.operator.scale)
+
+    def _mean(self, solutions: Solutions[Tensor], scale: Tensor) -> Tensor:
+        self._multiply(len(self._sums), self._sums, solutions, scale, summed=True)
         return self.grid.ranks.sum_(self._sums.sum(0)) / self.grid.voxels
 
     def per_voxel(self, out: Tensor) -> Tensor:
         """out[pair, voxel] = q_ij,e of the first material, for the upper triangle's pairs, row by row."""
-        self._multiply(self._tiling.tiles, out, self.operator.scale, summed=False)
+        self._multiply(self._tiling.tiles, out, self._solutions, self.operator.scale, summed=False)
         return out
 
     def contract(self, weights: Tensor, out: Tensor, v: Tensor, add: bool = False) -> Tensor:

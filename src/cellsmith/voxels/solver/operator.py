@@ -1,8 +1,9 @@
 """The stiffness operator K = sum_e sum_t s_te K_t, fused with what follows it. Nothing is assembled.
 
-A voxel mixes one or two materials t, with the scales s [t, voxel]. A lane owns a node of a row along z and
-computes both elements that meet there, so lanes never talk: the scaled modes of the two are added first, and
-H is applied once. Across x and y, forces are added up in the output, in an order that needs no atomics.
+A voxel mixes one or two materials t, with the scales s [t, voxel], or has one scale and the index of its
+material. A lane owns a node of a row along z and computes both elements that meet there, so lanes never talk:
+the scaled modes of the two are added first, and H is applied once. Across x and y, forces are added up in the
+output, in an order that needs no atomics.
 
 A kernel serves several *slots*, each with its own fields. `cases[slot]` is its load case, or -1 to skip it.
 """
@@ -12,17 +13,15 @@ from enum import StrEnum, auto
 from functools import partial
 from typing import Generic, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value, Variable
-from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.element import Element, Materials
+from cellsmith.voxels.solver.forces import ElementPair, Reaction, Sides, Table
 from cellsmith.voxels.solver.grid import Grid, Indexing, Launch, Tiling
 from cellsmith.voxels.solver.stencil import Box, Lanes, Row, butterflies, pair_modes
-
-Table = Pointer | list[Value]  # numbers in memory, or already loaded
 
 
 class Fused(StrEnum):
@@ -48,7 +47,8 @@ class Operands(NamedTuple, Generic[Array]):
 
 
 class Coefficients(NamedTuple, Generic[Array]):
-    scale: Array  # [material, voxel]
+    scale: Array  # [term, voxel]
+    material: Array  # [voxel], where the voxels are indexed
     matrices: Array  # [material, entry]
     affine: Array  # [case, unknown]: the modes of each case's macroscopic strain
 
@@ -69,7 +69,8 @@ class OperatorKind(NamedTuple):
     """What the kernel is compiled for."""
 
     element: Element
-    materials: int
+    terms: int
+    indexed: bool
     fused: Fused
 
 
@@ -97,9 +98,9 @@ class _Stencil:
         self.box = box
         self.fields = fields
         self.scale = coefficients.scale
+        self.material = coefficients.material
         self.smoother = smoother
-        self.element, self.materials, self.fused = kind
-        self.entries = self.element.sparsity.matrix
+        self.element, self.terms, self.indexed, self.fused = kind
         self.reads = self._components(case if self.fused in BY_CASE else slot)
         self.writes = self._components(slot)
         self.affine = self._affine(coefficients.affine, case) if self.fused is Fused.STRAINED else None
@@ -127,41 +128,23 @@ class _Stencil:
             run.prefetch(self.fields.out, [first + start for first in self.writes])
         if self.fused is not Fused.STRAINED:
             run.prefetch(self.fields.b, [first + here for first in self.reads])
-        run.prefetch(self.scale, [t * self.box.size + here for t in range(self.materials)])
+        run.prefetch(self.scale, [t * self.box.size + here for t in range(self.terms)])
+        if self.indexed:
+            run.prefetch(self.material, [here])
         if self.fused is Fused.SMOOTH:
             run.prefetch(self.smoother.weight, [here])
 
-    def _scales(self, row: Row, run: Lanes, material: int) -> tuple[Value, Value]:
-        """Of the voxels below and above each node."""
-        start = material * self.box.size + row.starts[0]
-        return run.load(self.scale, start, -1), run.load(self.scale, start)
+    def _react(self, row: Row, run: Lanes) -> Reaction:
+        def sides(field: Pointer, term: int = 0) -> Sides:
+            start = term * self.box.size + row.starts[0]
+            return Sides(run.load(field, start, -1), run.load(field, start))
 
-    def _forces(self, pair: list[list[Value]], scales: list[tuple[Value, Value]]) -> list[list[Number]]:
-        """The forces [component][line] on a row's lines of nodes."""
-        n = self.element.physics.components
-        modes_below, modes_above = pair
-        forces: list[list[Number]] = [[0] * (self.element.corners // 2) for _ in range(n)]
-        for material, (scale_below, scale_above) in enumerate(scales):
-            for position, (row, column) in enumerate(self.entries):
-                mode, i = divmod(row, n)
-                below = scale_below * modes_below[column]
-                above = scale_above * modes_above[column]
-                both = below - above if mode & 1 else below + above  # the node is the low corner of `above`
-                forces[i][mode >> 1] += self.matrices[material * len(self.entries) + position] * both
-        return [butterflies(modes, back=True) for modes in forces]
-
-    def _energy(self, modes: list[Value], scales: list[Value]) -> Number:
-        """X^T H X, from H's upper triangle."""
-        energy: Number = 0
-        for material, scale in enumerate(scales):
-            form: Number = 0
-            for position, (row, column) in enumerate(self.entries):
-                if row <= column:
-                    entry = self.matrices[material * len(self.entries) + position]
-                    term = entry * (modes[row] * modes[column])
-                    form += term if row == column else term * 2
-            energy += scale * form
-        return energy
+        modes = pair_modes(partial(self._nodes, row, run), self.affine)
+        pair = ElementPair(self.element, self.matrices, modes, with_energy=self.fused is Fused.STRAINED)
+        scales = [sides(self.scale, term) for term in range(self.terms)]
+        if self.indexed:
+            return pair.indexed(self.box.k, scales[0], sides(self.material))
+        return pair.mixed(scales)
 
     def _lines(self, run: Lanes, starts: list[Value], shift: int) -> list[list[Value]]:
         return [[run.load(self.fields.u, first + start, shift) for start in starts] for first in self.reads]
@@ -189,11 +172,11 @@ class _Stencil:
     def apply(self, row: Row, run: Lanes, masks: list[Value]) -> tuple[Number, Number]:
         """Store the row's first line of nodes. Return its u.Ku, or its strained energy, and its u.b."""
         self._prefetch(row, run)
-        pair = pair_modes(partial(self._nodes, row, run), self.affine)
-        scales = [self._scales(row, run, material) for material in range(self.materials)]
+        reaction = self._react(row, run)
         works = []
         products = []
-        for i, forces in enumerate(self._forces(pair, scales)):
+        for i, modes in enumerate(reaction.forces):
+            forces = butterflies(modes, back=True)
             places = [self.writes[i] + start + run.index for start in row.starts]
             force = self._scatter(i, places, forces, masks)
             value, load, weight = self._own(row, run, i)
@@ -204,7 +187,7 @@ class _Stencil:
             works.append(load * value)
             products.append(force * value)
         if self.fused is Fused.STRAINED:
-            return self._energy(pair[1], [above for _, above in scales]), 0
+            return reaction.energy, 0
         return sum(products), sum(works)
 
 
@@ -225,7 +208,8 @@ class _SlidingStencil(_Stencil):
 
         self._lower = {shift: registers() for shift in (-1, 0, 1)}
         self._carried = registers()
-        self.matrices = [self.matrices[i] for i in range(self.materials * len(self.entries))]
+        if self.element.isotropic and not self.indexed:  # other tables would not fit the registers
+            self.matrices = [self.matrices[i] for i in range(self.terms * len(self.element.sparsity.matrix))]
         if self.fused is Fused.SMOOTH:
             self.damping = [self.damping[i] for i in components]
 
@@ -311,15 +295,19 @@ def _operator(
 class Operator:
     """K on one grid, for `slots` fields at a time. It gives launches with their tensors fixed."""
 
-    def __init__(self, grid: Grid, element: Element, materials: Sequence[np.ndarray], slots: int) -> None:
+    def __init__(
+        self, grid: Grid, element: Element, materials: Materials, slots: int, indexed: bool = False
+    ) -> None:
         self.grid = grid
         self.element = element
         self.materials = materials
         self.slots = slots
-        self.scale = grid.field(len(materials))
+        self.indexed = indexed
+        self.scale = grid.field(1 if indexed else len(materials))
+        self.material = grid.field(dtype=torch.int32) if indexed else self.scale
         matrices = grid.device.tensor(element.packed_matrices(materials, grid.spacing))
         unit_strains = grid.device.tensor(element.affine(grid.spacing))
-        self.coefficients = Coefficients(self.scale, matrices, unit_strains)
+        self.coefficients = Coefficients(self.scale, self.material, matrices, unit_strains)
         # Planes that read no ghost come first, and run while the ghosts are on their way.
         planes = range(grid.owned)
         inner = planes[1:-1]
@@ -360,7 +348,7 @@ class Operator:
                 TileSums(flat_sums[first:], tiles),
                 cases,
                 Tiling(self._boxes[first:], last - first, *grid.extents),
-                kind=OperatorKind(self.element, len(self.materials), fused),
+                kind=OperatorKind(self.element, len(self.scale), self.indexed, fused),
                 indexing=grid.indexing,
                 **grid.options(self.slots),
             )

@@ -4,7 +4,7 @@ Lengths are in units of the shortest voxel edge, and K is scaled by the voxel's 
 tensor is the mean over voxels of s_e u_i^T K_e u_j. Everything is allocated once.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cellsmith.core.loop import DeviceLoop
-from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.element import Element, Materials
 from cellsmith.voxels.physics.physics import Physics
 from cellsmith.voxels.solver.cg import (
     CONVERGED,
@@ -37,6 +37,7 @@ FLOOR = 1e-9  # of a diagonal entry, likewise: far below that of any connected c
 NO_FLOOR = 1e-150  # its square is still a number
 KEPT_LOOPS = 8  # of forced solves; on a GPU each holds a graph
 LEVEL_SCALARS = 3  # fields on every level: the scales of two materials, and the smoother's weight
+INDEXED_SCALARS = 2  # more fields on the finest: the index of each voxel's material, and its scale
 COARSE_FIELDS = 3  # of a slot: the residual, the correction and scratch
 TRANSFORM_SCRATCH = 3  # scalar fields, beside the spectrum
 
@@ -46,10 +47,10 @@ def slots_for(grid: Grid, physics: Physics) -> int:
 
 
 def solver_bytes(grid: Grid, physics: Physics, fft: bool = False) -> int:
-    """The memory of a `Solver` with two materials."""
+    """The memory of a `Solver` with any number of materials."""
     field = slots_for(grid, physics) * physics.components
     solutions = physics.cases * physics.components
-    items = (solutions + len(WorkFields._fields) * field + LEVEL_SCALARS) * grid.size
+    items = (solutions + len(WorkFields._fields) * field + LEVEL_SCALARS + INDEXED_SCALARS) * grid.size
     if fft:
         items += (field + TRANSFORM_SCRATCH) * grid.size
     else:
@@ -60,6 +61,9 @@ def solver_bytes(grid: Grid, physics: Physics, fft: bool = False) -> int:
 class Solver:
     """`materials` are one or two tensors C, of a size near 1, which `scale` mixes in each voxel.
 
+    With `stand_ins` there may be any number, of which `operator.material` picks one for each voxel. The
+    preconditioner then works on a mixture of the stand-ins, with the scales `mixed.scale`.
+
     The preconditioner is multigrid or, given a `reference` material, that material's Green operator.
     `slender` gives multigrid a stronger cycle, which pays for struts and foams in void or in a soft matrix.
     """
@@ -68,26 +72,35 @@ class Solver:
         self,
         grid: Grid,
         physics: Physics,
-        materials: Sequence[np.ndarray],
+        materials: Materials,
         *,
+        hybrid: bool = False,
+        stand_ins: Materials | None = None,
         reference: np.ndarray | None = None,
         slender: bool = False,
     ) -> None:
         self.grid = grid
         self.physics = physics
-        self.element = Element.for_materials(physics, materials)
-        self.operator = Operator(grid, self.element, materials, slots_for(grid, physics))
+        self.element = Element.for_materials(physics, materials, hybrid)
+        slots = slots_for(grid, physics)
+        self.operator = self.mixed = Operator(
+            grid, self.element, materials, slots, indexed=stand_ins is not None
+        )
+        filled = [self.operator.scale]
+        if stand_ins is not None:
+            self.mixed = Operator(grid, Element.for_materials(physics, stand_ins, hybrid), stand_ins, slots)
+            filled += [self.operator.material, self.mixed.scale]
         self.scale = self.operator.scale
         self.u = self.operator.field(physics.cases)
         self.energies = Energies(self.operator, self.u)
-        level = Level(self.operator)
+        level = Level(self.mixed)
         preconditioner: Preconditioner
         if reference is None:
             preconditioner = Multigrid(level, slender)
         else:
-            preconditioner = Green(grid, Element.for_materials(physics, [reference]), reference)
-        self._setup = [grid.halo(self.scale).fill, *preconditioner.setup]
-        self.cg = ConjugateGradients(level, preconditioner)
+            preconditioner = Green(grid, Element.for_materials(physics, [reference], hybrid), reference)
+        self._setup = [*(grid.halo(field).fill for field in filled), *preconditioner.setup]
+        self.cg = ConjugateGradients(self.operator, level, preconditioner)
         self._strains = np.eye(physics.cases)  # those that the last solve was for
         self._load = self.operator.coefficients.affine.clone()  # their modes
         self._forced_loops: dict[tuple[int, int], DeviceLoop] = {}  # the last used comes last

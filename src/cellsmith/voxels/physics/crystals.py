@@ -1,17 +1,19 @@
-"""A solid from the results of `cellsmith elastic`: FILE.json, or FILE.json:ID to choose one of several."""
+"""A crystal from the results of `cellsmith elastic`: FILE.json, or FILE.json:ID to choose one of several."""
 
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
+
+import numpy as np
 
 from cellsmith.core.errors import InputError
-from cellsmith.core.stored import ELASTIC
-from cellsmith.topology.inputs.tables import read_text
-from cellsmith.voxels.physics.phases import Material, parse_material
+from cellsmith.core.stored import DAMAGE, ELASTIC, cause_of
 
 MOST_LISTED = 20  # in a message
+MIB = 1 << 20
+MOST_JSON_BYTES = 256 * MIB  # it may hold the results of a campaign
 
 
 class _StoredCrystal(TypedDict):
@@ -19,8 +21,22 @@ class _StoredCrystal(TypedDict):
     formula: str
     status: str
     stable: bool
+    stiffness_gpa: list[list[float]]
     bulk_modulus_gpa: dict[str, float]
     shear_modulus_gpa: dict[str, float]
+
+
+class ElasticCrystal(NamedTuple):
+    """In GPa."""
+
+    stiffness: np.ndarray  # in the axes of the structure that was strained
+    hill_moduli: dict[str, float]
+
+
+def limited_text(path: Path, most_bytes: int) -> str:
+    if path.stat().st_size > most_bytes:
+        raise InputError(f"it is larger than {most_bytes // MIB} MiB")
+    return path.read_text(encoding="utf-8-sig")
 
 
 def crystal_choice(solid: str | Path) -> str:
@@ -51,18 +67,18 @@ def _chosen(path: Path, results: Sequence[_StoredCrystal], choice: str) -> _Stor
     )
 
 
-def read_crystal(path: Path, choice: str) -> Material:
-    """Its Hill moduli, in GPa."""
+def read_crystal(given: str | Path) -> ElasticCrystal:
+    choice = crystal_choice(given)
+    path = Path(str(given).removesuffix(choice).strip())
     try:
-        stored = json.loads(read_text(path))
+        stored = json.loads(limited_text(path, MOST_JSON_BYTES))
         ELASTIC.check(stored)
-        crystal = _chosen(path, stored["results"], choice)
+        crystal = _chosen(path, stored["results"], choice.removeprefix(":").strip())
         if crystal["status"] != "converged":
             raise InputError(f"the status of {crystal['id']} is {crystal['status']}, not converged")
         if not crystal["stable"]:
             raise InputError(f"{crystal['id']} is elastically unstable")
         moduli = {"K": crystal["bulk_modulus_gpa"]["hill"], "G": crystal["shear_modulus_gpa"]["hill"]}
-        return parse_material(moduli)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"cannot take the solid from {path}: {cause}") from error
+        return ElasticCrystal(np.array(crystal["stiffness_gpa"], float).reshape(6, 6), moduli)
+    except DAMAGE as error:
+        raise InputError(f"cannot take the solid from {path}: {cause_of(error)}") from error
