@@ -36,7 +36,7 @@ DRIFT_SHARE = 0.5  # of the largest K: the most that a run without a thermostat 
 TOTALS = ("potential_energy", "kinetic_energy", "temperature_k", "volume", "pressure_gpa")
 
 
-class Outcome(IntEnum):
+class RunEnd(IntEnum):
     """Of a slot that is DONE."""
 
     FINISHED = 0
@@ -73,7 +73,7 @@ class Measures(NamedTuple, Generic[Array]):
     jump: Array  # of the conserved energy, where that ended the run
 
 
-class _Lanes:
+class _AtomLanes:
     """Atoms of a slot, one in each lane. A lane beyond them has no freedom and no momentum."""
 
     def __init__(self, k: Trace, particles: Particles[Pointer], row: Value, exists: Value) -> None:
@@ -102,7 +102,7 @@ class _Lanes:
         return position + scaled(momentum, time / self.mass)
 
 
-class _Sum:
+class _VectorSum:
     """Of a vector, over the atoms."""
 
     def __init__(self, k: Trace, length: int) -> None:
@@ -121,9 +121,9 @@ def _centre_acceleration(
     k: Trace, forces: Pointer, particles: Particles[Pointer], members: Membership[Pointer]
 ) -> np.ndarray:
     """What is taken from the atoms to hold their centre, or zero."""
-    net = _Sum(k, 3)
+    net = _VectorSum(k, 3)
     for row, exists in own_atoms(k, members):
-        atoms = _Lanes(k, particles, row, exists)
+        atoms = _AtomLanes(k, particles, row, exists)
         net.add(atoms.free @ atoms.load(forces))
     acceleration = load_matrix(particles.inverse_mass, k.program) @ net.total()
     return array(k.where(particles.holds_centre[k.program], item, 0.0) for item in acceleration)
@@ -145,9 +145,9 @@ def _finish_langevin(
 ) -> Value:
     """Friction and noise, and the second half of the drift. Return the heat."""
     heat = k.variable(0, torch.float64, wide=True)
-    net = _Sum(k, 3)
+    net = _VectorSum(k, 3)
     for row, exists in own_atoms(k, members):
-        atoms = _Lanes(k, particles, row, exists)
+        atoms = _AtomLanes(k, particles, row, exists)
         momentum = atoms.load(particles.momenta)
         normals = atoms.free @ bath.noise.normals(row - members.start[k.program])
         noise = scaled(normals, k.sqrt((1 - bath.decay**2) * bath.kt * atoms.mass))
@@ -157,7 +157,7 @@ def _finish_langevin(
     of_centre = load_matrix(particles.inverse_mass, k.program) @ net.total()
     k.barrier()
     for row, exists in own_atoms(k, members):
-        atoms = _Lanes(k, particles, row, exists)
+        atoms = _AtomLanes(k, particles, row, exists)
         momentum = atoms.load(particles.momenta) - atoms.share(of_centre)
         heat += atoms.kinetic(momentum)
         atoms.store(particles.momenta, momentum)
@@ -199,7 +199,7 @@ def begin_step(
         drift_time = bath.timestep / 2 if kind == "langevin" else bath.timestep
         gained = k.variable(0, torch.float64, wide=True)
         for row, exists in own_atoms(k, members):
-            atoms = _Lanes(k, particles, row, exists)
+            atoms = _AtomLanes(k, particles, row, exists)
             position = atoms.load(now.positions)
             momentum = atoms.load(particles.momenta)
             if scales:
@@ -232,10 +232,10 @@ def _last_kick(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the total momentum, and the sum of p p^T / m."""
     of_centre = _centre_acceleration(k, forces, particles, members)
-    total = _Sum(k, 3)
-    flux = _Sum(k, 9)
+    total = _VectorSum(k, 3)
+    flux = _VectorSum(k, 9)
     for row, exists in own_atoms(k, members):
-        atoms = _Lanes(k, particles, row, exists)
+        atoms = _AtomLanes(k, particles, row, exists)
         momentum = atoms.kicked(atoms.load(particles.momenta), forces, of_centre, time)
         atoms.store(particles.momenta, momentum)
         total.add(momentum)
@@ -292,16 +292,16 @@ def end_step(
         largest_kinetic = k.maximum(kinetic, measures.largest_kinetic[slot])
         jump = k.where(is_first, 0.0, conserved - measures.conserved_energy[slot])
         largest_jump = _largest_jump(k, energy, measures, degrees)
-        outcome: Number = Outcome.FINISHED
+        outcome: Number = RunEnd.FINISHED
         if ensemble == "nve":
             drift = abs(conserved - first_conserved)
-            outcome = k.where(drift > largest_jump + DRIFT_SHARE * largest_kinetic, Outcome.DRIFTED, outcome)
+            outcome = k.where(drift > largest_jump + DRIFT_SHARE * largest_kinetic, RunEnd.DRIFTED, outcome)
         if ensemble == "npt":
             has_grown = volume > LARGEST_GROWTH * barostat.first_volume[slot]
-            outcome = k.where(has_grown & (barostat.target_pressure[slot] <= 0), Outcome.EVAPORATED, outcome)
-        outcome = k.where(abs(jump) > largest_jump, Outcome.JUMPED, outcome)
+            outcome = k.where(has_grown & (barostat.target_pressure[slot] <= 0), RunEnd.EVAPORATED, outcome)
+        outcome = k.where(abs(jump) > largest_jump, RunEnd.JUMPED, outcome)
         is_finite = abs(conserved) < LARGEST_NUMBER
-        is_good = is_finite & (outcome == Outcome.FINISHED)
+        is_good = is_finite & (outcome == RunEnd.FINISHED)
         status = k.where(is_good & (step < steps), Status.RUNNING, Status.DONE)
         terms = array([energy, kinetic, temperature, volume, pressure])
         totals = load_vector(measures.totals, slot, length=len(TOTALS)) + terms
@@ -309,7 +309,7 @@ def end_step(
         k.barrier()
         members.status[slot] = k.where(is_finite, status, Status.NOT_FINITE)
         measures.outcome[slot] = outcome
-        measures.jump[slot] = k.where(outcome == Outcome.DRIFTED, conserved - first_conserved, jump)
+        measures.jump[slot] = k.where(outcome == RunEnd.DRIFTED, conserved - first_conserved, jump)
         with k.when(is_good):
             matrices.store(measures.totals, slot, totals, ~is_first)
             matrices.store(measures.flux, slot, flux)

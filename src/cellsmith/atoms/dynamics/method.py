@@ -6,7 +6,7 @@ from ase import Atoms
 from cellsmith.atoms.driver.entries import Entry, EntryMaker, Intake
 from cellsmith.atoms.driver.method import Context, Ended, Method, Stepper
 from cellsmith.atoms.driver.state import Values
-from cellsmith.atoms.dynamics.integrator import Outcome
+from cellsmith.atoms.dynamics.integrator import RunEnd
 from cellsmith.atoms.dynamics.preparation import Prepared, default_timestep_fs, prepare_run
 from cellsmith.atoms.dynamics.settings import DynamicsSettings
 from cellsmith.atoms.dynamics.stepper import Mover
@@ -62,10 +62,10 @@ class Dynamics(Method[Prepared]):
     def results(self, ended: Ended[Prepared]) -> list[Atoms]:
         structures = ended.structures(["finished"] * len(ended.entries))
         for n, outcome in enumerate(ended.by_slot("outcome").tolist()):
-            if outcome == Outcome.FINISHED:
+            if outcome == RunEnd.FINISHED:
                 self._complete(structures[n], ended, n)
             else:
-                structures[n] = ended.failure(n, self._reason(Outcome(outcome), ended, n))
+                structures[n] = ended.failure(n, self._reason(RunEnd(outcome), ended, n))
         return structures
 
     def _complete(self, atoms: Atoms, ended: Ended[Prepared], n: int) -> None:
@@ -85,13 +85,13 @@ class Dynamics(Method[Prepared]):
         else:
             atoms.arrays["momenta"] = ended.values["momenta"][ended.rows[n]].copy()
 
-    def _reason(self, outcome: Outcome, ended: Ended[Prepared], n: int) -> str:
+    def _reason(self, outcome: RunEnd, ended: Ended[Prepared], n: int) -> str:
         entry = ended.entries[n]
         values = {name: np.asarray(ended.by_slot(name)[n]) for name in ("step", "temperature_k", "jump")}
-        if outcome == Outcome.EVAPORATED:
+        if outcome == RunEnd.EVAPORATED:
             return (
                 f"in step {values['step'] + 1:,}, its volume had grown {LARGEST_GROWTH:.0f} times: "
                 "it has likely boiled or torn, and then only a pressure above zero can hold it"
             )
-        verb = "jumped" if outcome == Outcome.JUMPED else "had drifted"
+        verb = "jumped" if outcome == RunEnd.JUMPED else "had drifted"
         return self.explain(f"the conserved energy {verb} by {values['jump']:.3g} eV", entry, values)

@@ -54,13 +54,13 @@ def find_candidates(numbers: np.ndarray, is_free: np.ndarray, pairs: list[list[i
     return Candidates(order, ranges, np.argsort(~possible, kind="stable"), int(possible.sum()))
 
 
-class _Trial(NamedTuple):
+class _Exchange(NamedTuple):
     pair: Value  # its place in the tallies
     rows: list[Value]
     uniform: Value  # for its acceptance
 
 
-def _trial(k: Trace, swaps: Swaps[Pointer, Value], clock: Clock[Pointer], start: Value) -> _Trial:
+def _trial(k: Trace, swaps: Swaps[Pointer, Value], clock: Clock[Pointer], start: Value) -> _Exchange:
     slot = k.program
     uniforms = Noise(k, clock.random_key, clock.coming_step(k), Purpose.SWAP).uniforms(0)
     choice = (uniforms[2] * swaps.swap_choice_count[slot]).to(torch.int64)
@@ -69,7 +69,7 @@ def _trial(k: Trace, swaps: Swaps[Pointer, Value], clock: Clock[Pointer], start:
     for side in range(2):
         first, count = load_vector(swaps.swap_ranges, 2 * pair + side, length=2)
         rows.append(start + swaps.swap_order[start + first + (uniforms[side] * count).to(torch.int64)])
-    return _Trial(pair, rows, uniforms[3])
+    return _Exchange(pair, rows, uniforms[3])
 
 
 @kernel
