@@ -29,6 +29,7 @@ ACTING = {
     "atoms": (SILICON.copy(), {}),
     "model": ("sevennet-l3i5", {}),
     "head": ("R2SCAN", HEADED),
+    "d3": ("pbe", {}),
     "precision": ("double", {}),
     "optimizer": ("fire", {}),
     "fmax": (10.0, {}),

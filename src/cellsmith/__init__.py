@@ -11,6 +11,7 @@ _HOMES = {
     "UntrustedGPU": "core.trust",
     "join": "core.ranks",
     "load_model": "potentials.loading",
+    "D3": "potentials.dispersion.d3",
     "LennardJones": "potentials.pairs",
     "Morse": "potentials.pairs",
     "Sum": "potentials.sums",
@@ -33,6 +34,7 @@ _HOMES = {
     "read_image": "voxels.files.images",
 }
 __all__ = [
+    "D3",
     "Calculator",
     "Design",
     "DesignProblem",
@@ -67,6 +69,7 @@ if TYPE_CHECKING:  # editors and type checkers see each name, and no name beside
     from cellsmith.core.errors import InputError, NotConverged
     from cellsmith.core.ranks import join
     from cellsmith.core.trust import UntrustedGPU
+    from cellsmith.potentials.dispersion.d3 import D3
     from cellsmith.potentials.loading import load_model
     from cellsmith.potentials.pairs import LennardJones, Morse
     from cellsmith.potentials.sums import Sum

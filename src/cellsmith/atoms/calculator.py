@@ -17,7 +17,7 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.potentials.extras import same_extras
 
-OPTIONS = ("device", "precision", "head")
+OPTIONS = ("device", "precision", "head", "d3")
 
 
 class Calculator(calculator.Calculator):
@@ -36,19 +36,24 @@ class Calculator(calculator.Calculator):
         device: str | torch.device | None = None,
         precision: str | None = None,
         head: str | None = None,
+        d3: str | None = None,
         atoms: Atoms | None = None,
     ) -> None:
         self._model = model.absolute() if isinstance(model, Path) else model
         super().__init__()
-        self._use(device=device, precision=precision, head=head)
+        self._use(device=device, precision=precision, head=head, d3=d3)
         if atoms is not None:
             atoms.calc = self
 
     def _use(
-        self, device: str | torch.device | None = None, precision: str | None = None, head: str | None = None
+        self,
+        device: str | torch.device | None = None,
+        precision: str | None = None,
+        head: str | None = None,
+        d3: str | None = None,
     ) -> None:
-        self.potential = placed(self._model, device, precision, head, settings=None)
-        options = {"device": device, "precision": precision, "head": head}
+        self.potential = placed(self._model, device, precision, head, settings=None, d3=d3)
+        options = {"device": device, "precision": precision, "head": head, "d3": d3}
         given = {name: str(value) for name, value in options.items() if value is not None}
         self.parameters = calculator.Parameters(given)
         self._runner: Runner[None] | None = None  # kept, so that a call allocates nothing
@@ -57,7 +62,7 @@ class Calculator(calculator.Calculator):
         self.reset()
 
     def set(self, **options: str | None) -> dict[str, str | None]:
-        """Load the model anew with another device, precision or head. Return the options that changed."""
+        """Load the model anew with another device, precision, head or d3. Return the options that changed."""
         unknown = sorted(options.keys() - set(OPTIONS))
         if unknown:
             raise InputError(f"unknown option {', '.join(unknown)}; the options are {', '.join(OPTIONS)}")

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from operator import itemgetter
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from ase import Atoms
@@ -153,6 +153,29 @@ def _relaxed(
         yield from run(Runner(potential, Relaxation(settings), recorder=recorder), items)
 
 
+def _relaxing(
+    structures: object,
+    model: object,
+    *,
+    trajectory: str | Path | None,
+    overwrite: bool,
+    format: str | None,
+    types: Sequence[str] | None,
+    device: str | torch.device | None,
+    precision: str | None,
+    head: str | None,
+    d3: str | None,
+    **choices: Any,
+) -> Generator[tuple[int, Atoms], None, None]:
+    """From all the arguments of `relax` or `relax_stream`. Bad ones are refused at the call."""
+    settings = Settings(**choices)
+    path = _checked_trajectory(trajectory, overwrite)
+    items = structures_of(structures, format, types, path)
+    seconds, items = sized(items, expected_calls(settings), model, device)
+    potential = placed(model, device, precision, head, settings, seconds, d3=d3)
+    return _relaxed(items, potential, settings, path, overwrite)
+
+
 @known_keywords
 def relax(
     structures: object,
@@ -175,30 +198,16 @@ def relax(
     device: str | torch.device | None = None,
     precision: str | None = None,
     head: str | None = None,
+    d3: str | None = None,
 ) -> list[Atoms]:
     """Relax structures, and return copies in input order, each with its `info["status"]`.
 
     structures: ASE, pymatgen or phonopy objects, or paths; one, or any iterable of them.
     model: a name or file, a loaded model, an ASE calculator, a TorchSim model or a batched PyTorch model.
+    d3: adds dispersion to the model, for the functional that it was trained on, such as "pbe".
     A pressure, strain mask, hydrostatic strain or constant volume means that the cell moves.
     """
-    settings = Settings(
-        optimizer=optimizer,
-        fmax=fmax,
-        steps=steps,
-        pressure_gpa=pressure_gpa,
-        cell=cell,
-        cell_filter=cell_filter,
-        keep_symmetry=keep_symmetry,
-        strain_mask=strain_mask,
-        hydrostatic_strain=hydrostatic_strain,
-        constant_volume=constant_volume,
-    )
-    path = _checked_trajectory(trajectory, overwrite)
-    items = structures_of(structures, format, types, path)
-    seconds, items = sized(items, expected_calls(settings), model, device)
-    potential = placed(model, device, precision, head, settings, seconds)
-    return collect(_relaxed(items, potential, settings, path, overwrite))
+    return collect(_relaxing(**locals()))
 
 
 @known_keywords
@@ -223,25 +232,10 @@ def relax_stream(
     device: str | torch.device | None = None,
     precision: str | None = None,
     head: str | None = None,
+    d3: str | None = None,
 ) -> Iterator[tuple[int, Atoms]]:
     """Like `relax`, but yield (place in the input, result) as each finishes. Memory stays flat."""
-    settings = Settings(
-        optimizer=optimizer,
-        fmax=fmax,
-        steps=steps,
-        pressure_gpa=pressure_gpa,
-        cell=cell,
-        cell_filter=cell_filter,
-        keep_symmetry=keep_symmetry,
-        strain_mask=strain_mask,
-        hydrostatic_strain=hydrostatic_strain,
-        constant_volume=constant_volume,
-    )
-    path = _checked_trajectory(trajectory, overwrite)
-    items = structures_of(structures, format, types, path)
-    seconds, items = sized(items, expected_calls(settings), model, device)
-    potential = placed(model, device, precision, head, settings, seconds)
-    return _warning_once(_relaxed(items, potential, settings, path, overwrite))
+    return _warning_once(_relaxing(**locals()))
 
 
 @known_keywords
@@ -254,9 +248,10 @@ def evaluate(
     device: str | torch.device | None = None,
     precision: str | None = None,
     head: str | None = None,
+    d3: str | None = None,
 ) -> list[Atoms]:
     """Copies of the structures, in input order, with their energy, forces and stress. Nothing moves."""
     items = structures_of(structures, format, types)
     seconds, items = sized(items, 1, model, device)
-    potential = placed(model, device, precision, head, None, seconds)
+    potential = placed(model, device, precision, head, None, seconds, d3=d3)
     return collect(run(Runner(potential, SinglePoint()), items))

@@ -1,7 +1,7 @@
 """Where a job of atoms runs, and the tiny cases that a GPU must first compute as the CPU does."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -21,22 +21,24 @@ from cellsmith.atoms.relax.settings import Settings
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.trust import Trial, place, too_small
 from cellsmith.potentials.choosing import as_potential
+from cellsmith.potentials.dispersion.d3 import D3
 from cellsmith.potentials.engine.model import Model
 from cellsmith.potentials.pairs import Morse
-from cellsmith.potentials.potential import Potential
+from cellsmith.potentials.potential import Potential, Term
 
 CALL_SECONDS = 8e-5  # of one core for one atom, with the default model
 PRECON_CALLS = 6  # of a typical relaxation
 OTHER_CALLS = 25  # and of one with another optimizer
 BOND = 2.5  # A, in the trials' crystals
 RATTLE = 0.05  # A
+DISPERSIVE_NUMBERS = [6, 14, 29]  # elements whose C6 changes with the coordination there
 NAME_LETTERS = 24  # of each part of a model's description, in a trial's name
 STEPS = 3  # one is launched plainly, and the others are replayed
 
 Item = TypeVar("Item")
 
 
-def _crystals(numbers: list[int]) -> list[Atoms]:
+def trial_crystals(numbers: list[int]) -> list[Atoms]:
     """Of 4 and of 48 atoms, which is more than a warp has lanes."""
     rng = np.random.default_rng(0)
     corners = [(0, 0, 0), (0, 0.5, 0.5), (0.5, 0, 0.5), (0.5, 0.5, 0)]
@@ -53,17 +55,21 @@ def _results(runner: Runner[Preparation], crystals: list[Atoms]) -> list[np.ndar
     return [np.array(finished[n].calc.results[name]) for n in range(len(crystals)) for name in properties]
 
 
-def _evaluate(model: Model, device: Device) -> list[np.ndarray]:
+def _evaluate(term: Term, crystals: list[Atoms], device: Device) -> list[np.ndarray]:
     """Twice, since the first step of a batch is no graph."""
-    runner = Runner(model.on_cpu() if device.where.type == "cpu" else model, SinglePoint())
-    crystals = _crystals(model.numbers[:: max(len(model.numbers) // 3, 1)])
+    runner = Runner(term.on_cpu() if device.where.type == "cpu" else term, SinglePoint())
     return _results(runner, crystals) + _results(runner, crystals)
 
 
+def trial_potential(device: Device) -> Morse:
+    return Morse(r0=BOND, rcut1=1.5, rcut2=1.8, device=device, precision=device.precision)
+
+
 def _relax(optimizer: str, device: Device) -> list[np.ndarray]:
-    morse = Morse(r0=BOND, rcut1=1.5, rcut2=1.8, device=device, precision=device.precision)
     settings = Settings(optimizer=optimizer, steps=STEPS, fmax=1e-9, cell="free")
-    return _results(Runner(morse, Relaxation(settings)), _crystals([atomic_numbers["Cu"]]))
+    return _results(
+        Runner(trial_potential(device), Relaxation(settings)), trial_crystals([atomic_numbers["Cu"]])
+    )
 
 
 def trials(potential: Potential, settings: Settings | None) -> list[Trial]:
@@ -76,7 +82,12 @@ def trials(potential: Potential, settings: Settings | None) -> list[Trial]:
     for term in potential.terms:
         if isinstance(term, Model):
             name = " ".join(str(value)[:NAME_LETTERS] for value in term.describe().values())
-            found.append(Trial(f"the model {name}", partial(_evaluate, term)))
+            crystals = trial_crystals(term.numbers[:: max(len(term.numbers) // 3, 1)])
+            found.append(Trial(f"the model {name}", partial(_evaluate, term, crystals)))
+        elif isinstance(term, D3):
+            small, large = trial_crystals(DISPERSIVE_NUMBERS)
+            crystals = [small, large * (1, 2, 1)]  # one for each way to walk the pairs
+            found.append(Trial(f"the term {term.name}", partial(_evaluate, term, crystals)))
     return found
 
 
@@ -112,14 +123,19 @@ def placed(
     head: str | None,
     settings: Settings | None,
     core_seconds: float = math.inf,
+    *,
+    d3: str | None = None,
+    more_trials: Sequence[Trial] = (),
 ) -> Potential:
     """Whatever `relax` takes as a model, on a device that suits the job and is trusted with it."""
     asked = choose_device(device)
     if asked.automatic and too_small(core_seconds):
         device = "cpu"
-    potential = as_potential(model, device, precision, head)
+    potential = as_potential(model, device, precision, head, d3)
     if potential.device.where.type == "cpu":
         return potential
     may_move = asked.automatic and potential.device.automatic
-    chosen = place(replace(potential.device, automatic=may_move), trials(potential, settings))
+    chosen = place(
+        replace(potential.device, automatic=may_move), [*trials(potential, settings), *more_trials]
+    )
     return potential if chosen == potential.device else potential.on_cpu()

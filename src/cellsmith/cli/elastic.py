@@ -41,6 +41,7 @@ def elastic(
     output: structures.Output = Path(defaults.ELASTIC_FILE),
     model: structures.ModelOption = MODEL,
     head: structures.HeadOption = None,
+    d3: structures.D3Option = None,
     strain: Annotated[
         float, typer.Option(help="The strain of the central differences.")
     ] = defaults.ELASTIC_STRAIN,
@@ -72,6 +73,7 @@ def elastic(
         types=structures.symbols(types),
         model=model,
         head=head,
+        d3=d3,
         device=device,
         precision=precision,
         resume=resume,

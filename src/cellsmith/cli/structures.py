@@ -28,6 +28,12 @@ Inputs = Annotated[
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where the results go; - is standard output.")]
 ModelOption = Annotated[str, typer.Option(help="A name from `cellsmith models`, or a checkpoint file.")]
 HeadOption = Annotated[str | None, typer.Option(help="The head of a model that has several.")]
+D3Option = Annotated[
+    str | None,
+    typer.Option(
+        "--d3", metavar="FUNCTIONAL", help="Add D3 dispersion for the model's functional, as pbe or pbe-zero."
+    ),
+]
 FormatOption = Annotated[str | None, typer.Option(help="The input's format, where its name does not tell.")]
 TypesOption = Annotated[
     str | None, typer.Option(metavar="EL...", help="The elements of LAMMPS types 1, 2, ..., as in Bi Te.")
@@ -45,7 +51,7 @@ FmaxOption = Annotated[float, typer.Option(help="Converged below this force, in 
 StepsOption = Annotated[int, typer.Option(help="The most steps for one structure.")]
 CellOption = Annotated[str, typer.Option(help="free, fixed, or auto: free for bulk crystals only.")]
 SymmetryOption = Annotated[
-    bool, typer.Option("--keep-symmetry", help="Keep the space examples found within 0.01 A.")
+    bool, typer.Option("--keep-symmetry", help="Keep the space group found within 0.01 A.")
 ]
 SHOWN = 10  # structures that the closing text names, of each kind
 SYMBOLS = re.compile(r"[A-Za-z]{0,2}(,[A-Za-z]{0,2})*")

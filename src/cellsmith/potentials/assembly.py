@@ -4,9 +4,11 @@ With G = dE/dv on the edge v from atom i to atom j, F_i gains G, F_j loses it, a
 Each atom fetches what its neighbours owe it, so there are no atomic additions and the order is fixed.
 """
 
+from collections.abc import Callable
 from typing import Generic, NamedTuple
 
 import torch
+from torch import Tensor
 
 from cellsmith.core.kernels.launch import Array, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
@@ -71,22 +73,27 @@ def _forces(
 
 @kernel
 def _totals(
-    k: Trace, total: Observables[Pointer], term: Contribution[Pointer], members: Membership[Pointer]
+    k: Trace, total: Observables[Pointer], energies: Pointer, virials: Pointer, members: Membership[Pointer]
 ) -> None:
     slot = k.program
     with k.when(members.active[slot]):
         energy = k.variable(0, torch.float64, wide=True)
         virial = [k.variable(0, torch.float64, wide=True) for _ in range(9)]
         for atom, exists in span(k, members.start[slot], members.size[slot]):
-            energy += term.energies.load(atom, exists)
+            energy += energies.load(atom, exists)
             for i in range(9):
-                virial[i] += term.virials.load(9 * atom + i, exists)
+                virial[i] += virials.load(9 * atom + i, exists)
         new_energy = total.energy[slot] + k.sum(energy)
         new_virial = [total.virial[9 * slot + i] + k.sum(virial[i]) for i in range(9)]
         k.barrier()
         total.energy[slot] = new_energy
         for i in range(9):
             total.virial[9 * slot + i] = new_virial[i]
+
+
+def bind_totals(batch: Batch, energies: Tensor, virials: Tensor) -> Callable[[], None]:
+    """The call that adds a term's energies and virials of atoms to those of their slots."""
+    return _totals.bind(batch.slots, batch.observables, energies, virials, batch.members, threaded=None)
 
 
 class Assembly:
@@ -98,7 +105,7 @@ class Assembly:
         self.term = term
         total = batch.observables
         self._forces = _forces.bind(batch.atoms, total, term, neighbours.edges, batch.members, threaded=None)
-        self._totals = _totals.bind(batch.slots, total, term, batch.members, threaded=None)
+        self._totals = bind_totals(batch, term.energies, virials)
 
     def __call__(self) -> None:
         self._forces()

@@ -9,6 +9,7 @@ from cellsmith.core.defaults import PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.adapters import AseCalculator, adapt
+from cellsmith.potentials.dispersion.d3 import with_d3
 from cellsmith.potentials.loading import load_model
 from cellsmith.potentials.potential import Potential
 
@@ -52,10 +53,11 @@ def as_potential(
     device: str | torch.device | Device | None = None,
     precision: str | None = None,
     head: str | None = None,
+    d3: str | None = None,
 ) -> Potential:
     """Whatever `relax` takes as a model. A name or a file is loaded, by default in single precision."""
     if isinstance(model, str | Path):
-        return load_model(model, device, PRECISION if precision is None else precision, head)
+        return load_model(model, device, PRECISION if precision is None else precision, head, d3)
     potential = adapt(model)
     _refuse_conflicts(potential, device, precision, head)
-    return potential
+    return potential if d3 is None else with_d3(potential, d3)

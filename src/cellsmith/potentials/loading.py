@@ -4,6 +4,7 @@ import hashlib
 import re
 from functools import partial
 from pathlib import Path
+from typing import overload
 
 import torch
 
@@ -14,7 +15,9 @@ from cellsmith.core.trust import place
 from cellsmith.potentials.catalogue import locate
 from cellsmith.potentials.checkpoints.readers import reader_for
 from cellsmith.potentials.checkpoints.unpickle import is_script
+from cellsmith.potentials.dispersion.d3 import D3
 from cellsmith.potentials.engine.model import Model
+from cellsmith.potentials.sums import Sum
 
 # What a reader meets in a file that is whole, but holds other things than it expects.
 UNEXPECTED = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RuntimeError)
@@ -57,14 +60,7 @@ def _refuse_script(data: bytes, path: Path) -> None:
     raise InputError(f"it is compiled to TorchScript; give {original}, which the same training wrote")
 
 
-def load_model(
-    model: str | Path = MODEL,
-    device: str | torch.device | Device | None = None,
-    precision: str = PRECISION,
-    head: str | None = None,
-) -> Model:
-    """Load a SevenNet or MACE model, by name or from a file. No code in the file is run."""
-    chosen = place(choose_device(device, precision), [])
+def _load(model: str | Path, head: str | None, chosen: Device) -> Model:
     name, path = locate(model)
     try:
         data = path.read_bytes()
@@ -81,5 +77,44 @@ def load_model(
         raise InputError(f"cannot load {model}: it lacks the entry {error.args[0]}") from error
     except UNEXPECTED as error:
         raise InputError(
-            f"cannot load {model}: its settings and weights do not fit together as SevenNet or MACE save them"
+            f"cannot load {model}: its settings and weights do not fit together "
+            "as SevenNet, Nequix or MACE save them"
         ) from error
+
+
+@overload
+def load_model(
+    model: str | Path = ...,
+    device: str | torch.device | Device | None = ...,
+    precision: str = ...,
+    head: str | None = ...,
+    d3: None = ...,
+) -> Model: ...
+
+
+@overload
+def load_model(
+    model: str | Path = ...,
+    device: str | torch.device | Device | None = ...,
+    precision: str = ...,
+    head: str | None = ...,
+    d3: str | None = ...,
+) -> Model | Sum: ...
+
+
+def load_model(
+    model: str | Path = MODEL,
+    device: str | torch.device | Device | None = None,
+    precision: str = PRECISION,
+    head: str | None = None,
+    d3: str | None = None,
+) -> Model | Sum:
+    """Load a SevenNet, Nequix or MACE model, by name or from a file. No code in the file is run.
+
+    `d3` adds the dispersion correction for that functional, such as "pbe" or "pbe-zero".
+    """
+    chosen = place(choose_device(device, precision), [])
+    if d3 is None:
+        return _load(model, head, chosen)
+    correction = D3(d3, device=chosen, precision=precision)  # a wrong name is refused before a download
+    return _load(model, head, chosen) + correction

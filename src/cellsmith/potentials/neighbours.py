@@ -246,6 +246,7 @@ class _Evidence(NamedTuple, Generic[Array]):
     nearest: Array
     positions: Array
     opening: Array
+    ghostly: Array
 
 
 @kernel
@@ -266,7 +267,8 @@ def _judge(
         nearer = k.minimum(distance, seen.nearest.load(atom, exists))
         distance.set(k.where(exists & (count > 0), nearer, distance))
     shortest = -k.max(-distance)
-    overlap = (shortest < COINCIDENT) | ((shortest < CLOSEST) & ~seen.opening[slot])
+    too_close = (shortest < COINCIDENT) | ((shortest < CLOSEST) & ~seen.opening[slot])
+    overlap = too_close & ~seen.ghostly[slot]
     gone = k.variable(0, torch.int32, wide=True)
     for item, exists in span(k, 3 * start, 3 * size):
         gone += (~(abs(seen.positions.load(item, exists)) < FARTHEST)).to(torch.int32)
@@ -313,7 +315,7 @@ class Neighbours:
         self._search = _search.bind(
             atoms, self.edges, self.nearest, self._sorted, self._order, members, self.cutoff, threaded=None
         )
-        seen = _Evidence(self.counts, self.nearest, batch.positions, batch.opening)
+        seen = _Evidence(self.counts, self.nearest, batch.positions, batch.opening, batch.ghostly)
         self._judge = _judge.bind(batch.slots, survey, members, seen, most_neighbours(cutoff), threaded=None)
 
     def update(self) -> None:

@@ -69,6 +69,7 @@ class Term(Potential):
     """A potential that is no sum of others."""
 
     cutoff: float | None = None  # of the neighbour list that it asks for
+    is_dispersion = False  # a correction, which no other term of its sum may include
     bytes_per_atom = 0
     bytes_per_edge = 0  # of the list that it is bound to
 

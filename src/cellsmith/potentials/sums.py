@@ -8,6 +8,7 @@ import torch
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
 from cellsmith.potentials.adapters import adapt
+from cellsmith.potentials.dispersion.twice import refuse_double_counting
 from cellsmith.potentials.potential import Description, Potential, Term
 
 CHECKPOINT_KEYS = ("model_sha256", "head")
@@ -48,6 +49,7 @@ class Sum(Additive, Potential):
 
     def __init__(self, first: object, *others: object) -> None:
         terms = _on_one_device(tuple(term for model in (first, *others) for term in _terms(model)))
+        refuse_double_counting(terms)
         self._terms = terms
         self.name = " + ".join(term.name for term in terms)
         self.on_device = all(term.on_device for term in terms)

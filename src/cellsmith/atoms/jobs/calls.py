@@ -11,7 +11,7 @@ from cellsmith.atoms import defaults, files
 from cellsmith.atoms.calls import CALLER
 from cellsmith.atoms.jobs.job import Job, Outcome, Request
 from cellsmith.atoms.jobs.outputs import Outputs
-from cellsmith.atoms.jobs.tasks import Evaluating, Relaxing, Straining, Task
+from cellsmith.atoms.jobs.tasks import Evaluating, Relaxing, Straining
 from cellsmith.atoms.relax.settings import Settings
 from cellsmith.core.defaults import MODEL
 from cellsmith.core.errors import InputError, NotConverged
@@ -21,15 +21,15 @@ from cellsmith.core.options import as_flag
 FileName = str | os.PathLike[str]
 
 
-def _path(name: str, given: object) -> Path:
+def as_path(name: str, given: object) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"{name} must be a path, not of type {type(given).__name__}")
     return Path(given)
 
 
-def _inputs(given: FileName | Iterable[FileName]) -> list[Path]:
+def input_paths(given: FileName | Iterable[FileName]) -> list[Path]:
     each = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    paths = [_path("each of the inputs", item) for item in each]
+    paths = [as_path("each of the inputs", item) for item in each]
     if not paths:
         raise InputError("inputs names no file")
     return paths
@@ -39,17 +39,17 @@ def _outputs(
     output: FileName, summary: FileName | None = None, trajectory: FileName | None = None
 ) -> Outputs:
     return Outputs(
-        results=_path("output", output),
-        summary=None if summary is None else _path("summary", summary),
-        trajectory=None if trajectory is None else _path("trajectory", trajectory),
+        results=as_path("output", output),
+        summary=None if summary is None else as_path("summary", summary),
+        trajectory=None if trajectory is None else as_path("trajectory", trajectory),
     )
 
 
-def _run(task: Task, request: Request) -> Outcome | None:
+def run_job(job: Job) -> Outcome | None:
     """Warn once of all that the command's exit status 1 stands for, and of each remark that it prints."""
-    as_flag("resume", request.resume)
-    as_flag("overwrite", request.overwrite)
-    with Job(task, request) as job:
+    as_flag("resume", job.request.resume)
+    as_flag("overwrite", job.request.overwrite)
+    with job:
         outcome = job.run()
     if outcome is None:
         return None
@@ -90,10 +90,11 @@ def relax_files(
     device: str | torch.device | None = None,
     precision: str | None = None,
     head: str | None = None,
+    d3: str | None = None,
 ) -> Outcome | None:
     """Do what `cellsmith relax` does, with any model that `relax` takes. Ranks but the first get None."""
     request = Request(
-        inputs=_inputs(inputs),
+        inputs=input_paths(inputs),
         outputs=_outputs(output, summary, trajectory),
         output_format=output_format,
         resume=resume,
@@ -104,6 +105,7 @@ def relax_files(
         device=device,
         precision=precision,
         head=head,
+        d3=d3,
     )
     settings = Settings(
         optimizer=optimizer,
@@ -117,7 +119,7 @@ def relax_files(
         hydrostatic_strain=hydrostatic_strain,
         constant_volume=constant_volume,
     )
-    return _run(Relaxing(settings), request)
+    return run_job(Job(Relaxing(settings), request))
 
 
 @known_keywords
@@ -135,10 +137,11 @@ def evaluate_files(
     device: str | torch.device | None = None,
     precision: str | None = None,
     head: str | None = None,
+    d3: str | None = None,
 ) -> Outcome | None:
     """Do what `cellsmith evaluate` does, as `relax_files`."""
     request = Request(
-        inputs=_inputs(inputs),
+        inputs=input_paths(inputs),
         outputs=_outputs(output, summary),
         output_format=output_format,
         resume=resume,
@@ -149,8 +152,9 @@ def evaluate_files(
         device=device,
         precision=precision,
         head=head,
+        d3=d3,
     )
-    return _run(Evaluating(), request)
+    return run_job(Job(Evaluating(), request))
 
 
 @known_keywords
@@ -171,10 +175,11 @@ def elastic_files(
     device: str | torch.device | None = None,
     precision: str | None = None,
     head: str | None = None,
+    d3: str | None = None,
 ) -> Outcome | None:
     """Do what `cellsmith elastic` does, as `relax_files`."""
     request = Request(
-        inputs=_inputs(inputs),
+        inputs=input_paths(inputs),
         outputs=_outputs(output),
         resume=resume,
         overwrite=overwrite,
@@ -184,6 +189,7 @@ def elastic_files(
         device=device,
         precision=precision,
         head=head,
+        d3=d3,
     )
     settings = Settings(fmax=fmax, steps=steps, cell=cell, keep_symmetry=keep_symmetry)
-    return _run(Straining(settings, strain), request)
+    return run_job(Job(Straining(settings, strain), request))

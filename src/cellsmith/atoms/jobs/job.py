@@ -53,6 +53,7 @@ class Request:
     output_format: str | None = None
     model: object  # whatever `relax` takes
     head: str | None
+    d3: str | None = None
     device: str | torch.device | None
     precision: str | None
     resume: bool
@@ -144,7 +145,9 @@ class Job:
         request = self.request
         device = self.device if isinstance(request.model, str | Path) else request.device
         seconds = self._core_seconds(paths)
-        return placed(request.model, device, request.precision, request.head, self.task.settings, seconds)
+        return placed(
+            request.model, device, request.precision, request.head, self.task.settings, seconds, d3=request.d3
+        )
 
     def _core_seconds(self, paths: list[Path]) -> float:
         """A job on several ranks counts as large, and so does a pipe, which cannot be read twice."""
