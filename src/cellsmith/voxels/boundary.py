@@ -1,86 +1,57 @@
-"""What lies beyond the faces of a cell. Stencils, transfers, halos, the Green operator, the local fields and
-the search for connected pieces all ask a `Boundary`, and none of them wraps an index by itself.
+"""What lies beyond the faces of an image: the image again, or its reflection.
 
-An index counts the nodes or voxels along one axis, or the ranks that share the first. A kernel takes the
-boundary as a constant, so asking it costs nothing at run time. Exporting a design needs only its pieces, so
-importing this module does not import PyTorch.
+Kernels always wrap around. A mirrored grid therefore ends in one more layer of voxels along each axis, which
+is void: it parts the opposite faces, and its nodes are those of the far face. By symmetry, each component of
+a load case's solution is then either free on a face, or zero there (see `solver.fixed`).
+
+Exporting a design needs only its pieces, so importing this module does not import PyTorch.
 """
-
-from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import ClassVar
 
 import numpy as np
-
-if TYPE_CHECKING:
-    import torch
-
-    from cellsmith.core.kernels.launch import Count
-
-Index = TypeVar("Index", int, np.ndarray, "torch.Tensor")
 
 
 @dataclass(frozen=True)
 class Boundary(ABC):
-    @abstractmethod
-    def before_first(self, count: Count) -> Count | int:
-        """The index that stands for -1. Kernels may ask."""
+    name: ClassVar[str]
+    margin: ClassVar[int]  # layers of void after the image's last, on a grid
 
     @abstractmethod
-    def after_last(self, count: Count) -> Count | int:
-        """The index that stands for `count`. Kernels may ask."""
+    def image(self, index: np.ndarray, count: int) -> np.ndarray:
+        """The voxel of the image that stands for any other along an axis."""
 
-    @abstractmethod
-    def image(self, index: Index, count: int) -> Index:
-        """The index inside the cell that stands for any other."""
+    def after_last(self, count: int) -> int:
+        return 0
 
-    @abstractmethod
-    def cell_of(self, index: np.ndarray, count: int) -> np.ndarray:
-        """The copy of the cell in which an index lies: 0 for the cell itself."""
-
-    @abstractmethod
-    def longest_wave(self, count: int) -> int:
-        """The voxels after which the longest wave that fits the boundary repeats."""
-
-    @abstractmethod
-    def to_waves(self, field: torch.Tensor, spectrum: torch.Tensor, dimension: int) -> None:
-        """Expand a field in those waves, along its last axes."""
-
-    @abstractmethod
-    def from_waves(self, spectrum: torch.Tensor, field: torch.Tensor, dimension: int) -> None:
-        """The inverse of `to_waves`, times the number of voxels."""
+    def padded(self, voxels: np.ndarray, void: float) -> np.ndarray:
+        """An image's voxels as a grid holds them."""
+        return np.pad(voxels, (0, self.margin), constant_values=void) if self.margin else voxels
 
 
 @dataclass(frozen=True)
 class Periodic(Boundary):
-    """The cell repeats, so opposite faces are joined."""
+    """The image repeats, so opposite faces are joined."""
 
-    def before_first(self, count: Count) -> Count:
-        return count - 1
+    name = "periodic"
+    margin = 0
 
-    def after_last(self, count: Count) -> int:
-        return 0
-
-    def image(self, index: Index, count: int) -> Index:
+    def image(self, index: np.ndarray, count: int) -> np.ndarray:
         return index % count
 
-    def cell_of(self, index: np.ndarray, count: int) -> np.ndarray:
-        return index // count
 
-    def longest_wave(self, count: int) -> int:
-        return count
+@dataclass(frozen=True)
+class Mirror(Boundary):
+    """The image is reflected in each face, so it repeats after twice its length."""
 
-    def to_waves(self, field: torch.Tensor, spectrum: torch.Tensor, dimension: int) -> None:
-        from torch.fft import rfftn
+    name = "mirror"
+    margin = 1
 
-        rfftn(field, dim=tuple(range(-dimension, 0)), out=spectrum)
-
-    def from_waves(self, spectrum: torch.Tensor, field: torch.Tensor, dimension: int) -> None:
-        from torch.fft import irfftn
-
-        irfftn(spectrum, field.shape[-dimension:], tuple(range(-dimension, 0)), "forward", out=field)
+    def image(self, index: np.ndarray, count: int) -> np.ndarray:
+        return np.minimum(index % (2 * count), (-1 - index) % (2 * count))
 
 
 PERIODIC = Periodic()
+MIRROR = Mirror()

@@ -9,7 +9,7 @@ from typing import Literal
 import cc3d
 import numpy as np
 
-from cellsmith.voxels.boundary import PERIODIC, Boundary
+from cellsmith.voxels.boundary import MIRROR, PERIODIC, Boundary
 from cellsmith.voxels.labels import CACHED_VOXELS, look_up, plane_runs
 from cellsmith.voxels.physics.physics import Physics
 
@@ -62,23 +62,23 @@ def part_sizes(parts: np.ndarray, count: int) -> np.ndarray:
     return sizes
 
 
-def _beyond(parts: np.ndarray, axis: int, boundary: Boundary) -> tuple[np.ndarray, np.ndarray]:
+def _beyond(parts: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
     """The layer past the far face along an axis, with a rim one voxel wide, and the shifts of its cells."""
     indices = [np.arange(-1, count + 1) for count in parts.shape]
     indices[axis] = np.array([parts.shape[axis]])
     images = []
     shifts = []
     for direction, (index, count) in enumerate(zip(indices, parts.shape, strict=True)):
-        images.append(boundary.image(index, count))
-        shifts.append(boundary.cell_of(index, count) * SHIFT_BASE**direction)
+        images.append(index % count)
+        shifts.append(index // count * SHIFT_BASE**direction)
     layer = parts[np.ix_(*images)]
     return layer.squeeze(axis), np.reshape(sum(np.ix_(*shifts)), layer.shape).squeeze(axis)
 
 
-def _joints(parts: np.ndarray, axis: int, faces: bool, boundary: Boundary) -> Iterator[tuple[int, int, int]]:
+def _joints(parts: np.ndarray, axis: int, faces: bool) -> Iterator[tuple[int, int, int]]:
     """Parts that touch across the cell's far face along an axis, and the shift of the second one's cell."""
     near = np.moveaxis(parts, axis, 0)[-1].copy()
-    beyond, shifts = _beyond(parts, axis, boundary)
+    beyond, shifts = _beyond(parts, axis)
     places = np.ravel_multi_index(np.nonzero(near), beyond.shape)
     here = near[near > 0]
     found = []
@@ -126,12 +126,25 @@ def _basis(loops: set[int], dimension: int) -> np.ndarray:
     return np.array(basis)
 
 
+def _mirrored_pieces(parts: np.ndarray, count: int) -> Pieces:
+    """A part meets only its own reflections. It runs on along each axis whose two faces it touches."""
+    axes = defaultdict(list)
+    for axis in range(parts.ndim):
+        planes = np.moveaxis(parts, axis, 0)
+        for part in np.setdiff1d(np.intersect1d(planes[0], planes[-1]), 0).tolist():
+            axes[part].append(axis)
+    shifts = 2 * np.eye(parts.ndim, dtype=int)
+    return Pieces(parts, np.arange(count + 1), count, {part: shifts[along] for part, along in axes.items()})
+
+
 def find_pieces(solid: np.ndarray, faces: bool = False, boundary: Boundary = PERIODIC) -> Pieces:
     """Voxels are joined by `faces` only or, as finite elements are, by any shared node."""
     parts, count = find_parts(solid, faces)
+    if boundary == MIRROR:
+        return _mirrored_pieces(parts, count)
     links: Links = defaultdict(list)
     for axis in range(solid.ndim):
-        for part, other, shift in _joints(parts, axis, faces, boundary):
+        for part, other, shift in _joints(parts, axis, faces):
             links[part].append((other, shift))
             links[other].append((part, -shift))
     roots: dict[int, int] = {}

@@ -283,9 +283,11 @@ class ConjugateGradients:
         noise = ROUNDING_MARGIN * torch.finfo(device.dtype).eps ** 2
         state = (self.standing, self.recurrence, self.past, self.stop, cases)
         self._middle: list[Launch] = [
+            *level.fixed.zero(work.r, cases.fresh),
             level.jacobi(work.t, work.r, cases.fresh),
             *preconditioner.bind(work.z, work.r, work.t, cases.active),
             *operator.bind(Fused.PRODUCT, product, cases.active, sums=self.sums.product),
+            *level.fixed.zero(work.t, cases.active),
             _add_tiles.bind(totals.numel(), totals, sums, sums.shape[-1], lanes=MEMORY, threaded=False),
             lambda: operator.grid.ranks.sum_(totals),
             _decide.bind(slots, *state, Totals(*totals), noise=noise, lanes=MEMORY, threaded=False),

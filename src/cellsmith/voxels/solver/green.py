@@ -7,26 +7,26 @@ is built and inverted as it is needed.
 
 import itertools
 from collections import defaultdict
-from functools import partial
 from typing import Generic, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, kernel
 from cellsmith.core.kernels.matrices import dot
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
+from cellsmith.voxels.boundary import MIRROR
 from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.solver.grid import Grid, Indexing, Launch
 from cellsmith.voxels.solver.stencil import Lanes, Sharing, plane_part
+from cellsmith.voxels.solver.waves import Expansion, standing_waves, travelling_waves
 
 TINY = 1e-30  # its inverse is still finite in single precision
 
 
 class Waves(NamedTuple, Generic[Array]):
-    """2 cos(t / 2) and 2 sin(t / 2) of the waves along x, then y, then z."""
+    """2 cos(t / 2) and 2 sin(t / 2) of the waves along x, then y, then z, over the roots of their weights."""
 
     cosines: Array
     sines: Array
@@ -66,16 +66,17 @@ def _divide(
     element: Element,
     indexing: Indexing,
 ) -> None:
-    """`spectrum` is [slot, component, nx, ny, nz], where nz counts real and imaginary parts."""
+    """`spectrum` is [slot, component, nx, ny, nz]."""
     n = element.physics.components
     nx, ny, _ = sharing
     slot, x, y0, y1 = plane_part(k, sharing)
     for y in k.range(y0, y1):
         for z in k.range(0, nz, k.lanes):
-            run = Lanes(k, z, nz, indexing.boundary)
+            run = Lanes(k, z, nz)
             across = [x] if indexing.dimension == 2 else [x, nx + y]
+            along_z = nx if indexing.dimension == 2 else nx + ny
             wave = [(waves.cosines[i], waves.sines[i]) for i in across]
-            wave.append((run.load(waves.cosines, nx + ny), run.load(waves.sines, nx + ny)))
+            wave.append((run.load(waves.cosines, along_z), run.load(waves.sines, along_z)))
             symbol = _symbol(element, matrix, wave)
             trace = symbol.trace()
             unit = k.where(trace > 0, 1 / k.maximum(trace, TINY), 0)  # the mean is dropped
@@ -96,34 +97,30 @@ class Green:
         self.setup: list[Launch] = []
         (matrix,) = element.packed_matrices([reference], grid.spacing)
         self._matrix = grid.device.tensor(matrix * grid.voxels)  # with the inverse transform's factor
-        nx, ny, nz = grid.extents
-        longest = grid.boundary.longest_wave
-        along_z = np.arange(nz // 2 + 1).repeat(2)  # for the real and the imaginary part
-        turns = [np.arange(nx) / longest(nx), np.arange(ny) / longest(ny), along_z / longest(nz)]
-        half_angles = np.pi * np.concatenate(turns)
-        cosines = grid.device.tensor(2 * np.cos(half_angles))
-        self._waves = Waves(cosines, grid.device.tensor(2 * np.sin(half_angles)))
+
+    def _waves(self, expansion: Expansion) -> Waves[Tensor]:
+        half_angles = np.concatenate(expansion.half_angles)
+        size = 2 / np.sqrt(np.concatenate(expansion.weights))
+        device = self.grid.device
+        return Waves(device.tensor(size * np.cos(half_angles)), device.tensor(size * np.sin(half_angles)))
 
     def bind(self, z: Tensor, r: Tensor, t: Tensor, cases: Tensor) -> list[Launch]:
-        """z = M r. One slot goes a component at a time, which keeps the transforms' own scratch small."""
+        """z = M r."""
         grid = self.grid
-        nx, ny, nz = grid.extents
-        slots, components = r.shape[:2]
-        waves_z = nz // 2 + 1
-        real_parts = grid.device.zeros(*r.shape[:-1], waves_z, 2)
-        spectrum = torch.view_as_complex(real_parts)
+        nx, ny, _ = grid.extents
+        if grid.boundary == MIRROR:
+            expansion = standing_waves(grid, self.element.physics, z, r, t, cases)
+        else:
+            expansion = travelling_waves(grid, z, r)
         divide = _divide.bind(
-            slots * nx * grid.plane_programs,
-            real_parts,
+            len(r) * nx * grid.plane_programs,
+            expansion.spectrum,
             self._matrix,
-            self._waves,
+            self._waves(expansion),
             Sharing(nx, ny, grid.plane_programs),
-            2 * waves_z,
+            expansion.spectrum.shape[-1],
             element=self.element,
             indexing=grid.indexing,
-            **grid.options(slots),
+            **grid.options(len(r)),
         )
-        groups = [slice(None)] if slots > 1 else [(0, i) for i in range(components)]
-        forward = [partial(grid.boundary.to_waves, r[g], spectrum[g], grid.dimension) for g in groups]
-        back = [partial(grid.boundary.from_waves, spectrum[g], z[g], grid.dimension) for g in groups]
-        return [*forward, divide, *back]
+        return [*expansion.forward, divide, *expansion.back]

@@ -1,15 +1,15 @@
 """A grid, and this rank's slab of it along x. Node i is the low corner of voxel i.
 
-A field is a contiguous tensor [..., planes, (ny,) nz]. One rank stores just its nx planes, and the boundary
-says what lies beyond them. With more ranks, two ghost planes follow a rank's own: the plane above its slab,
-and then the one below. Kernels call the last axis z.
+A field is a contiguous tensor [..., planes, (ny,) nz]. One rank stores just its nx planes, and every axis
+wraps around. With more ranks, two ghost planes follow a rank's own: the plane above its slab, and then the
+one below. Kernels call the last axis z.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypedDict
+from typing import Generic, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 import torch
@@ -18,10 +18,11 @@ from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
 from cellsmith.core.kernels.launch import Array, Count, blocks
 from cellsmith.core.ranks import Ranks
-from cellsmith.voxels.boundary import PERIODIC, Boundary, Index
+from cellsmith.voxels.boundary import PERIODIC, Boundary
 from cellsmith.voxels.solver import pointwise
 
 Launch = Callable[[], object]
+Index = TypeVar("Index", int, torch.Tensor)
 ALONE = Ranks()
 GHOST_PLANES = 2
 GATHERED_NODES = 40_000  # a coarse grid this small costs less to repeat on every rank than to exchange
@@ -62,8 +63,7 @@ class Indexing(NamedTuple):
     """What a kernel knows of a grid when it is compiled."""
 
     dimension: int
-    boundary: Boundary
-    ghosts: bool  # planes beyond the slab are stored, so along x there is no need to ask the boundary
+    ghosts: bool  # planes beyond the slab are stored, so x does not wrap around
 
 
 class LaunchOptions(TypedDict):
@@ -73,7 +73,7 @@ class LaunchOptions(TypedDict):
 
 @dataclass(frozen=True)
 class Grid:
-    shape: tuple[int, ...]  # of the whole cell
+    shape: tuple[int, ...]  # of the whole cell, with the boundary's margin
     spacing: tuple[float, ...]  # in units of the finest grid's shortest voxel edge
     device: Device
     ranks: Ranks
@@ -89,19 +89,25 @@ class Grid:
         ranks: Ranks = ALONE,
         boundary: Boundary = PERIODIC,
     ) -> "Grid":
-        counts = tuple(int(n) for n in shape)
+        """For an image of this shape."""
+        counts = tuple(int(n) + boundary.margin for n in shape)
         spacing = spacing or [1.0] * len(shape)
         edges = tuple(float(h) / min(spacing) for h in spacing)
-        return cls(counts, edges, device, ranks, _cut(counts[0], ranks.size), boundary)
+        starts = _cut(int(shape[0]), ranks.size)[:-1]
+        return cls(counts, edges, device, ranks, (*starts, counts[0]), boundary)
 
     @property
     def dimension(self) -> int:
         return len(self.shape)
 
     @property
+    def image_shape(self) -> tuple[int, ...]:
+        return tuple(n - self.boundary.margin for n in self.shape)
+
+    @property
     def voxels(self) -> int:
-        """In the whole cell."""
-        return math.prod(self.shape)
+        """In the whole image."""
+        return math.prod(self.image_shape)
 
     @property
     def slab(self) -> slice:
@@ -128,7 +134,7 @@ class Grid:
 
     @property
     def indexing(self) -> Indexing:
-        return Indexing(self.dimension, self.boundary, self.has_ghosts)
+        return Indexing(self.dimension, self.has_ghosts)
 
     @property
     def size(self) -> int:
@@ -146,7 +152,7 @@ class Grid:
 
     def stored_plane(self, plane: Index) -> Index:
         """Where a plane is kept that is counted from the slab's first, and may be the one above its last."""
-        return plane if self.has_ghosts else self.boundary.image(plane, self.owned)
+        return plane if self.has_ghosts else plane % self.owned
 
     def field(self, *leading: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Zeros. Fields start on different cache sets, or those of a power-of-two grid evict each other."""
@@ -216,17 +222,19 @@ class Grid:
 
     def coarser(self) -> "Grid":
         """The grid with the shortest edges about doubled. It is gathered, whole on every rank, once small."""
-        axes = list(zip(self.shape, self.spacing, strict=True))
+        axes = list(zip(self.image_shape, self.spacing, strict=True))
         finest = min(h for n, h in axes if n > 1)
-        shape = tuple(blocks(n, 2) if h < HALVED_EDGES * finest else n for n, h in axes)
-        spacing = tuple(h * n / m for (n, h), m in zip(axes, shape, strict=True))
+        counts = tuple(blocks(n, 2) if h < HALVED_EDGES * finest else n for n, h in axes)
+        spacing = tuple(h * n / m for (n, h), m in zip(axes, counts, strict=True))
+        shape = tuple(m + self.boundary.margin for m in counts)
         step = 2 if shape[0] < self.shape[0] else 1
         if math.prod(shape) <= GATHERED_NODES or any(cut % step for cut in self.cuts[:-1]):
             return replace(self, shape=shape, spacing=spacing, ranks=ALONE, cuts=(0, shape[0]))
-        return replace(self, shape=shape, spacing=spacing, cuts=tuple(blocks(cut, step) for cut in self.cuts))
+        starts = (cut // step for cut in self.cuts[:-1])
+        return replace(self, shape=shape, spacing=spacing, cuts=(*starts, shape[0]))
 
     def coarser_grids(self) -> list["Grid"]:
-        """Each coarser than the one before, down to one with at most two voxels along any axis."""
+        """Each coarser than the one before, down to one with at most two nodes along any axis."""
         grids = [self]
         while max(grids[-1].shape) > 2:
             grids.append(grids[-1].coarser())
@@ -269,8 +277,8 @@ class Halo:
         self._first = planes[0]
         self._last = planes[grid.owned - 1]
         self._above, self._below = planes[grid.owned :]
-        self._next = grid.boundary.image(ranks.rank + 1, ranks.size)
-        self._previous = grid.boundary.image(ranks.rank - 1, ranks.size)
+        self._next = (ranks.rank + 1) % ranks.size
+        self._previous = (ranks.rank - 1) % ranks.size
         self._out, self._in = field.new_empty(2, GHOST_PLANES, *self._first.shape)
 
     def start(self) -> None:

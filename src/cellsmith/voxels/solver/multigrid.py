@@ -23,6 +23,7 @@ from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.physics.physics import Conduction, LinearElasticity, Physics
 from cellsmith.voxels.solver import pointwise
+from cellsmith.voxels.solver.fixed import FixedValues
 from cellsmith.voxels.solver.grid import Indexing, Launch, Tiling
 from cellsmith.voxels.solver.operator import Fused, Operands, Operator, Smoother
 from cellsmith.voxels.solver.stencil import Box, butterflies
@@ -124,6 +125,7 @@ class Level:
     def __init__(self, operator: Operator, dampings: Dampings = FINEST_SWEEPS) -> None:
         self.operator = operator
         grid = operator.grid
+        self.fixed = FixedValues(grid, operator.element.physics)
         blocks = np.array([_node_block(operator, material) for material in operator.materials])
         diagonal = blocks.sum(0).diagonal() + TINY
         weight = grid.field()
@@ -151,6 +153,10 @@ class Level:
         return _jacobi.bind(
             programs, out, b, self.sweeps[0], cases, grid.size, components=components, **options
         )
+
+    def smooth(self, fields: Operands[Tensor], cases: Tensor, sweep: Smoother[Tensor]) -> list[Launch]:
+        launches = self.operator.bind(Fused.SMOOTH, fields, cases, smoother=sweep)
+        return [*launches, *self.fixed.zero(fields.out, cases)]
 
 
 class Multigrid:
@@ -184,7 +190,7 @@ class Multigrid:
         operator = level.operator
         steps: list[Launch] = []
         for sweep in level.sweeps[1:]:
-            steps += operator.bind(Fused.SMOOTH, Operands(z, t, r), cases, smoother=sweep)
+            steps += level.smooth(Operands(z, t, r), cases, sweep)
             z, t = t, z
         if depth + 1 < len(self.levels):
             coarse = self.levels[depth + 1].operator
@@ -196,7 +202,7 @@ class Multigrid:
             steps += self._correct(coarse_z, coarse_r, cases, depth + 1)
             steps += transfer.interpolate(t, coarse_z, cases)
         for sweep in reversed(level.sweeps):
-            steps += operator.bind(Fused.SMOOTH, Operands(z, t, r), cases, smoother=sweep)
+            steps += level.smooth(Operands(z, t, r), cases, sweep)
             z, t = t, z
         return steps
 
@@ -204,7 +210,7 @@ class Multigrid:
         """z = M r on a coarse level, where r may be overwritten."""
         level = self.levels[depth]
         t = level.operator.field()
-        cycle = [level.jacobi(t, r, cases), *self.bind(z, r, t, cases, depth)]
+        cycle = [*level.fixed.zero(r, cases), level.jacobi(t, r, cases), *self.bind(z, r, t, cases, depth)]
         if level is not self._repeated:
             return cycle
         kept = level.operator.field()

@@ -11,7 +11,6 @@ import torch
 
 from cellsmith.core.kernels.launch import Count
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
-from cellsmith.voxels.boundary import Boundary
 from cellsmith.voxels.solver.grid import Indexing, Tiling
 
 Summand = TypeVar("Summand", Value, Number, torch.Tensor)
@@ -49,9 +48,8 @@ class Box:
 
     def _sides(self, index: Value, count: Value) -> list[Value]:
         """The nodes on both sides of a voxel, which may be the one before the first."""
-        boundary = self.indexing.boundary
-        low = self.k.where(index < 0, boundary.before_first(count), index)
-        high = self.k.where(index + 1 == count, boundary.after_last(count), index + 1)
+        low = self.k.where(index < 0, count - 1, index)
+        high = self.k.where(index + 1 == count, 0, index + 1)
         return [low, high]
 
     def _planes(self, x: Value) -> list[Value]:
@@ -74,7 +72,7 @@ class Box:
         """A GPU's box is a single run, so its masks and offsets are made once for all rows."""
         firsts = [self.z0] if self.k.triton else self.k.range(self.z0, self.z1, self.k.lanes)
         for z in firsts:
-            yield Lanes(self.k, z, self.tiling.nz, self.indexing.boundary)
+            yield Lanes(self.k, z, self.tiling.nz)
 
     def line_masks(self, row: Row, run: "Lanes") -> list[Value]:
         """Which lanes of each of a row's lines of nodes belong to the box."""
@@ -88,11 +86,10 @@ class Box:
 class Lanes:
     """A run of lanes: those at z, z + 1, ... of any row."""
 
-    def __init__(self, k: Trace, z: Value, nz: Value, boundary: Boundary) -> None:
+    def __init__(self, k: Trace, z: Value, nz: Value) -> None:
         self.k = k
         self.z = z
         self.nz = nz
-        self.boundary = boundary
         self.index = z + k.lane
         self._left = (nz - z).to(torch.int32)
         self.inside = k.lane < self._left
@@ -108,17 +105,16 @@ class Lanes:
         if shift > 0:
             inner = field.load(index + 1, k.lane < self._left - 1)
             is_last = k.lane == self._left - 1
-            return k.where(is_last, field[start + self.boundary.after_last(self.nz)], inner)
+            return k.where(is_last, field[start], inner)
         is_first = k.lane == (-self.z).to(torch.int32)
-        outer = field[start + self.boundary.before_first(self.nz)]
+        outer = field[start + (self.nz - 1)]
         return k.where(is_first, outer, field.load(index - 1, self.inside & ~is_first))
 
     def _neighbours(self, shift: int) -> Value:
         """Each lane's neighbour along z. Lanes past the end get that of the last."""
         where = self.k.where
         z = self.index + shift
-        before = self.boundary.before_first(self.nz)
-        return where(z < 0, before, where(z < self.nz, z, self.boundary.after_last(self.nz)))
+        return where(z < 0, self.nz - 1, where(z < self.nz, z, 0))
 
     def prefetch(self, field: Pointer, starts: Sequence[Value]) -> None:
         """A stencil has more streams than a CPU's prefetcher follows; this halves the time on large grids."""

@@ -1,6 +1,6 @@
 """Moves fields between a grid and its coarser one.
 
-An axis of n nodes becomes one of m = ceil(n / 2), or stays. Both grids are uniform, so for odd n they are not
+An axis of n voxels becomes one of m = ceil(n / 2), or stays. Both grids are uniform, so for odd n they are not
 nested, yet node i always lies between the coarse nodes i // 2 and i // 2 + 1, and voxel i within those two
 coarse voxels. One table an axis gives the share of the upper one. Restriction is the transpose of
 interpolation.
@@ -44,21 +44,22 @@ class GridFields(NamedTuple, Generic[Array, Count]):
     nz: Count
 
 
-def _upper_shares(n: int, m: int, voxels: bool) -> np.ndarray:
-    i = np.arange(n)
+def _upper_shares(fine: Grid, coarse: Grid, axis: int, voxels: bool) -> np.ndarray:
+    n = fine.image_shape[axis]
+    m = coarse.image_shape[axis]
+    i = np.arange(fine.shape[axis])
     if m == n:
-        return np.zeros(n)
+        return np.zeros(len(i))
     if voxels:
-        return np.maximum((i + 1) * m - (i // 2 + 1) * n, 0) / m
+        return np.where(i < n, np.maximum((i + 1) * m - (i // 2 + 1) * n, 0) / m, 0)  # a margin is void
     return (i * m - i // 2 * n) / n
 
 
-def _axis_taps(n: int, m: int, voxels: bool, own: slice, stored_at: Callable[[int], int]) -> Taps:
-    """The coarse nodes around each of the `own` fine ones."""
-    shares = _upper_shares(n, m, voxels)
+def _axis_taps(shares: np.ndarray, m: int, own: slice, stored_at: Callable[[int], int]) -> Taps:
+    """Those of the m coarse nodes that lie around each of the `own` fine ones."""
     taps = []
     for i in range(own.start, own.stop):
-        low = i if m == n else i // 2
+        low = i if m == len(shares) else i // 2
         around = [(low, 1 - shares[i]), (low + 1, shares[i])]
         taps.append([(stored_at(j), weight) for j, weight in around if weight])
     return taps
@@ -66,13 +67,13 @@ def _axis_taps(n: int, m: int, voxels: bool, own: slice, stored_at: Callable[[in
 
 def _taps(fine: Grid, coarse: Grid, voxels: bool) -> list[Taps]:
     """The coarse planes around each of this rank's fine planes, and likewise the rows."""
-    ny, my = fine.extents.ny, coarse.extents.ny
+    my = coarse.extents.ny
     first = coarse.slab.start
+    along_x = _upper_shares(fine, coarse, 0, voxels)
+    along_y = _upper_shares(fine, coarse, 1, voxels) if fine.dimension == 3 else np.zeros(1)
     return [
-        _axis_taps(
-            fine.shape[0], coarse.shape[0], voxels, fine.slab, lambda j: coarse.stored_plane(j - first)
-        ),
-        _axis_taps(ny, my, voxels, slice(0, ny), lambda j: coarse.boundary.image(j, my)),
+        _axis_taps(along_x, coarse.shape[0], fine.slab, lambda j: coarse.stored_plane(j - first)),
+        _axis_taps(along_y, my, slice(0, len(along_y)), lambda j: j % my),
     ]
 
 
@@ -140,7 +141,7 @@ def _halved(mix: Callable[[Value, Value], Value], shares: Pointer, run: Lanes, n
     lanes = k.lanes
     left = (nz - 2 * z).to(torch.int32)
     # The last two lanes from `before` are the fine nodes that precede this run.
-    before = 2 * k.where(z == 0, run.boundary.before_first(run.nz) + 1, z) - lanes
+    before = 2 * k.where(z == 0, run.nz, z) - lanes
     masks = [
         (k.lane >= lanes - 2) & (k.lane < (nz - before).to(torch.int32)),
         k.lane < left,
@@ -175,7 +176,7 @@ def _restrict(
         first = field * fine.size
         mix = partial(_mixed, fine.values, first, lines)
         for z in k.range(0, coarse.nz, k.lanes):
-            run = Lanes(k, z, coarse.nz, indexing.boundary)
+            run = Lanes(k, z, coarse.nz)
             if halve:
                 for (start, _), half in itertools.product(lines, (0, 1)):  # for the next row
                     fine.values.prefetch(first + start + 2 * (fine.nz + z) + half * k.lanes)
@@ -211,14 +212,14 @@ def _interpolate(
     for field, x, y, lines in rows:
         start = field * fine.size + (x * fine.ny + y) * fine.nz
         for z in k.range(0, coarse.nz, k.lanes):
-            source = Lanes(k, z, coarse.nz, indexing.boundary)
+            source = Lanes(k, z, coarse.nz)
             low = _mixed_run(source, coarse.values, field * coarse.size, lines, 0)
             if not halve:
                 _add_to_row(fine, start, source, low)
                 continue
             rise = _mixed_run(source, coarse.values, field * coarse.size, lines, 1) - low
             for half in (0, 1):
-                run = Lanes(k, z * 2 + half * k.lanes, fine.nz, indexing.boundary)
+                run = Lanes(k, z * 2 + half * k.lanes, fine.nz)
                 base, slope = (k.shuffle(v, v, half * k.lanes // 2, repeat=2) for v in (low, rise))
                 share = weighting.shares.load(run.index, run.inside)
                 _add_to_row(fine, start, run, base + slope * share)
@@ -235,7 +236,7 @@ class Transfer:
         self.fine = fine
         self.coarse = coarse
         self._taps = _taps(fine, coarse, voxels)
-        self._shares = fine.device.tensor(_upper_shares(fine.shape[-1], coarse.shape[-1], voxels))
+        self._shares = fine.device.tensor(_upper_shares(fine, coarse, -1, voxels))
         self._halve = coarse.shape[-1] < fine.shape[-1]
 
     def _weighting(self, axes: list[Taps], taps: int) -> Weighting[Tensor]:

@@ -1,0 +1,112 @@
+"""The values that a mirrored grid holds at zero on its faces.
+
+A reflection in a face leaves the mirrored image as it is, and keeps or reverses each unit load. So each
+component of the solution is even or odd about that face. An even one is free there, and an odd one is zero.
+For a conductor that fixes the two faces across the gradient and insulates the others. For a stiffness it
+gives the mixed uniform conditions: a stretch fixes each face's normal displacement, and the shear xy fixes
+the tangential ones on the faces across x and y, and the normal one on those across z.
+"""
+
+from typing import Generic, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cellsmith.core.kernels.launch import Array, Count, blocks, kernel
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
+from cellsmith.voxels.boundary import MIRROR
+from cellsmith.voxels.physics.physics import AXES, Physics
+from cellsmith.voxels.solver.grid import Grid, Launch
+
+LANES = 128
+
+
+def reversed_loads(physics: Physics) -> np.ndarray:
+    """[case, axis]: whether the reflection across an axis reverses a unit load."""
+    return np.array([[name.count(axis) == 1 for axis in AXES[: physics.dimension]] for name in physics.names])
+
+
+def odd_components(physics: Physics) -> np.ndarray:
+    """[case, component, axis]: whether a component of the solution is odd about the faces across an axis."""
+    normal = [[along == axis for axis in range(physics.dimension)] for along in physics.component_axes]
+    return reversed_loads(physics)[:, None] ^ np.array(normal)
+
+
+class FaceNodes(NamedTuple, Generic[Array, Count]):
+    """A node on an edge is listed for each of its faces."""
+
+    places: Array  # in a field
+    axes: Array  # across which the face lies
+    listed: Count
+
+
+@kernel
+def _zero(
+    k: Trace,
+    field: Pointer,
+    nodes: FaceNodes[Pointer, Value],
+    odd_axes: Pointer,
+    cases: Pointer,
+    size: Value,
+    *,
+    components: int,
+) -> None:
+    """`odd_axes` [case, component] has a bit for each axis."""
+    runs = blocks(nodes.listed, k.lanes)
+    slot = k.program // runs
+    case = cases[slot]
+    with k.when(case >= 0):
+        entry = k.program % runs * k.lanes + k.lane
+        inside = entry < nodes.listed
+        place = nodes.places.load(entry, inside)
+        axis = nodes.axes.load(entry, inside)
+        for i in range(components):
+            is_odd = (odd_axes[case * components + i] >> axis) & 1 > 0
+            field.store((slot * components + i) * size + place, 0, inside & is_odd)
+
+
+def _face_nodes(grid: Grid) -> FaceNodes[Tensor, int]:
+    """Those of this rank's slab."""
+    along = [np.arange(grid.owned), *map(np.arange, grid.shape[1:])]
+    starts = [grid.slab.start, *[0] * (grid.dimension - 1)]
+    places = []
+    for axis, start in enumerate(starts):
+        ends = np.intersect1d(along[axis], np.array([0, grid.shape[axis] - 1]) - start)
+        indices = np.ix_(*along[:axis], ends, *along[axis + 1 :])
+        places.append(np.ravel_multi_index(indices, grid.stored).ravel())
+    axes = np.repeat(range(grid.dimension), [len(face) for face in places])
+    device = grid.device
+    return FaceNodes(
+        device.tensor(np.concatenate(places), torch.int64), device.tensor(axes, torch.int64), len(axes)
+    )
+
+
+class FixedValues:
+    """Of one grid. A periodic one has none."""
+
+    def __init__(self, grid: Grid, physics: Physics) -> None:
+        self.grid = grid
+        self._nodes = None
+        if grid.boundary == MIRROR:
+            self._nodes = _face_nodes(grid)
+            bits = odd_components(physics) @ 2 ** np.arange(grid.dimension)
+            self._odd_axes = grid.device.tensor(bits, torch.int64)
+
+    def zero(self, field: Tensor, cases: Tensor) -> list[Launch]:
+        """Clear them in a field [slot, component, ...]."""
+        if self._nodes is None:
+            return []
+        slots, components = field.shape[:2]
+        launch = _zero.bind(
+            slots * blocks(self._nodes.listed, LANES),
+            field,
+            self._nodes,
+            self._odd_axes,
+            cases,
+            self.grid.size,
+            components=components,
+            lanes=LANES,
+            threaded=self.grid.options(slots)["threaded"],
+        )
+        return [launch]
