@@ -1,0 +1,124 @@
+"""The effective tensor of a solved cell, in the solver's axes and the phases' units.
+
+A mirrored image is orthotropic: the couplings between loads that the reflections treat differently cancel
+among its copies. Over the original alone they do not. There the mean strains G and mean stresses Q of the
+load cases give an estimate of the whole tensor, A = G^-1 Q, which is exact for a uniform material of any
+anisotropy. The result has the mirrored image's entries, and A's couplings.
+"""
+
+import numpy as np
+import torch
+
+from cellsmith.voxels.boundary import MIRROR
+from cellsmith.voxels.cell import LabelledCell
+from cellsmith.voxels.solver.fixed import reversed_loads
+from cellsmith.voxels.solver.solver import Solver
+
+LEAST_SHARE = 0.05  # of its stiffness, which every load keeps when two estimates are combined
+SINGULAR = 1e-12  # eigenvalues below this share of the largest are rounding
+ESTIMATED = "The couplings that mirroring erases are estimates, from the mean fields over the image."
+TOO_OBLIQUE = (
+    "The image is so anisotropic along oblique axes that the mirrored image's entries cannot hold with its"
+    " couplings, so {}; a crop along the material's own axes is more exact."
+)
+
+
+def _first_moments(forces: torch.Tensor, first_plane: int) -> torch.Tensor:
+    """Of forces [case, component, x, ...], as [case, component, axis], in voxels."""
+    axes = range(2, forces.ndim)
+    moments = []
+    for axis in axes:
+        on_planes = forces.sum([other for other in axes if other != axis]).double()
+        start = first_plane if axis == axes[0] else 0
+        places = torch.arange(start, start + forces.shape[axis], dtype=torch.float64, device=forces.device)
+        moments.append(on_planes @ places)
+    return torch.stack(moments, -1)
+
+
+def mean_stresses(cell: LabelledCell, solver: Solver) -> np.ndarray:
+    """[case, component]. On a mirrored grid they are the moments of the forces that hold the faces."""
+    if cell.boundary != MIRROR:
+        return solver.tensor().cpu().numpy() * cell.unit
+    grid = solver.grid
+    scratch = solver.cg.work.r
+    moments = []
+    for first in range(0, cell.physics.cases, len(scratch)):
+        loads = solver.loads(solver.scale, scratch, first)
+        moments.append(_first_moments(grid.own(loads), grid.slab.start))
+    total = grid.ranks.sum_(torch.cat(moments)).cpu().numpy() * grid.spacing
+    return -np.einsum("cia,via->cv", total, cell.physics.unit_loads) * cell.unit / grid.voxels
+
+
+def _face_weights(solid: np.ndarray) -> np.ndarray:
+    """Those of a face's nodes in a mean over its solid part."""
+    weights = solid / max(np.count_nonzero(solid), 1)
+    for axis in range(solid.ndim):
+        padded = np.insert(weights, weights.shape[axis], 0, axis)
+        weights = (padded + np.roll(padded, 1, axis)) / 2
+    return weights
+
+
+def _face_mean(cell: LabelledCell, solver: Solver, axis: int, end: int) -> torch.Tensor:
+    """This rank's part in the mean of u [case, component] over the first (0) or last (-1) face."""
+    grid = solver.grid
+    weights = _face_weights(cell.solid[np.moveaxis(cell.index, axis, 0)[end]])
+    if axis > 0:
+        weights = weights[grid.slab]
+    elif end % grid.ranks.size != grid.ranks.rank:
+        weights *= 0
+    face = grid.own(solver.u).select(2 + axis, end).double()
+    return torch.tensordot(face, grid.device.tensor(weights, torch.float64), weights.ndim)
+
+
+def _mean_strains(cell: LabelledCell, solver: Solver) -> np.ndarray:
+    """[case, component], from how opposite faces move. Void on a face is taken to move with the solid."""
+    grid = solver.grid
+    axes = range(grid.dimension)
+    rises = torch.stack([_face_mean(cell, solver, a, -1) - _face_mean(cell, solver, a, 0) for a in axes], -1)
+    gradients = grid.ranks.sum_(rises).cpu().numpy() / np.multiply(grid.image_shape, grid.spacing)
+    return np.eye(cell.physics.cases) + np.einsum("cia,via->cv", gradients, cell.physics.gradient)
+
+
+def _allowed_share(tensor: np.ndarray, change: np.ndarray) -> float:
+    """How much of a change can be added to a tensor, at most all, before some load is left too soft."""
+    values, vectors = np.linalg.eigh(tensor)
+    whitening = vectors / np.sqrt(np.maximum(values, SINGULAR * values.max()))
+    loss = -np.linalg.eigvalsh(whitening.T @ change @ whitening)[0]
+    return (1 - LEAST_SHARE) / max(loss, 1 - LEAST_SHARE)
+
+
+def _with_couplings(cell: LabelledCell, solver: Solver, energies: np.ndarray) -> np.ndarray:
+    """Where the two would not be positive definite together, the less certain gives way."""
+    cases = np.flatnonzero(cell.resisted.any(1))
+    block = np.ix_(cases, cases)
+    parity = reversed_loads(cell.physics)[cases]
+    survives = (parity[:, None] == parity).all(-1)
+    mirrored = np.where(survives, energies[block], 0)
+    estimate = np.linalg.lstsq(_mean_strains(cell, solver)[block], mean_stresses(cell, solver)[block])[0]
+    estimate = (estimate + estimate.T) / 2
+    couplings = np.where(survives, 0, estimate)
+    share = _allowed_share(mirrored, couplings)
+    tensor = np.zeros_like(energies)
+    tensor[block] = mirrored + share * couplings
+    cell.notes.append(ESTIMATED)
+    if share == 1:
+        return tensor
+    if cell.has_void or np.linalg.eigvalsh(estimate)[0] <= 0:
+        cell.notes.append(TOO_OBLIQUE.format(f"the couplings are cut to {share:.0%}"))
+        return tensor
+    change = mirrored + couplings - estimate
+    share = _allowed_share(estimate, change)
+    tensor[block] = estimate + share * change
+    if share < 1:
+        cell.notes.append(TOO_OBLIQUE.format("those entries are raised towards the mean fields' estimate"))
+    return tensor
+
+
+def effective_tensor(cell: LabelledCell, solver: Solver | None) -> np.ndarray:
+    """Every rank must ask. Without a solver, nothing resists any load."""
+    if solver is None:
+        return np.zeros_like(cell.resisted)
+    tensor = cell.resisted @ solver.tensor().cpu().numpy() @ cell.resisted * cell.unit
+    if cell.boundary == MIRROR and tensor.any():
+        tensor = _with_couplings(cell, solver, tensor)
+    return (tensor + tensor.T) / 2
