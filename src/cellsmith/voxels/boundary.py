@@ -23,9 +23,6 @@ class Boundary(ABC):
     def image(self, index: np.ndarray, count: int) -> np.ndarray:
         """The voxel of the image that stands for any other along an axis."""
 
-    def after_last(self, count: int) -> int:
-        return 0
-
     def padded(self, voxels: np.ndarray, void: float) -> np.ndarray:
         """An image's voxels as a grid holds them."""
         return np.pad(voxels, (0, self.margin), constant_values=void) if self.margin else voxels

@@ -78,7 +78,9 @@ def _along_first_axis(grid: Grid, nodes: int, out: Tensor, field: Tensor, shares
     angles = np.pi * np.outer(np.arange(nodes), np.arange(nodes)) / (nodes - 1)
     sines = np.sin(angles)
     sines[-1] = sines[:, -1] = 0
-    return [partial(_by_matrix, target, source, shares, grid.device.tensor(np.array([np.cos(angles), sines])))]
+    return [
+        partial(_by_matrix, target, source, shares, grid.device.tensor(np.array([np.cos(angles), sines])))
+    ]
 
 
 def standing_waves(grid: Grid, physics: Physics, z: Tensor, r: Tensor, t: Tensor, cases: Tensor) -> Expansion:
