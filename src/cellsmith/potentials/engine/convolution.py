@@ -201,14 +201,15 @@ class _Sender:
         return dx
 
     def add_to_adjoint(self, edge: _ReverseEdge, share: Value | int) -> None:
-        """Add up the channels of the edge's sums."""
+        """Add up the channels of the edge's sums. The lanes beyond them may only spill into padding."""
         k = self.k
         adjoints = self.graph.adjoints
         start = edge.number * self.edge_plan.adjoints + share * self.edge_plan.adjoint
+        lacks_harmonics = self.plan.degree < self.edge_plan.degree  # that another layer has
         for first in range(0, len(edge.sums), k.lanes):
             at = start + first + k.lane
             overhangs = k.lanes > self.edge_plan.adjoint - first
-            mask = k.lane < len(edge.sums) - first if overhangs else None
+            mask = k.lane < len(edge.sums) - first if overhangs or lacks_harmonics else None
             total = k.lane_sums(list(edge.sums[first : first + k.lanes]))
             adjoints.store(at, adjoints.load(at, mask) + total, mask)
 
