@@ -24,7 +24,7 @@ import cellsmith
 NUMBERS = [1, 8, 14, 26, 55, 92]
 CURRENT = ["mp-0-small", "mp-0b-small", "mp-0b2-large", "mpa-0", "heads", "off23", "unscaled", "late-cutoff"]
 OLD = ["mp-0-small", "mp-0-medium", "off23"]
-BUILT = {"current": [*CURRENT, "attention", "gaussian"], "0.3.4": OLD}
+BUILT = {"current": [*CURRENT, "attention", "mh-1", "gaussian"], "0.3.4": OLD}
 
 pytestmark = pytest.mark.xdist_group("mace")  # one worker builds the checkpoints
 
@@ -79,6 +79,7 @@ def test_agrees_with_mace_torch(built, name, precision, tolerance):
     ("name", "head", "message"),
     [
         ("attention", None, "RealAgnosticAttResidualInteractionBlock.*ASE calculator"),
+        ("mh-1", None, "RealAgnosticResidualNonLinearInteractionBlock.*ASE calculator"),
         ("gaussian", None, "GaussianBasis.*ASE calculator"),
         ("heads", None, "--head: pbe, r2scan, spice"),
         ("heads", "hse", "no head 'hse'.*pbe, r2scan, spice"),

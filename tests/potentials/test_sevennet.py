@@ -12,7 +12,7 @@ from e3nn import o3
 from scipy.spatial.transform import Rotation
 from sevenn.calculator import SevenNetCalculator
 from support import data
-from support.make_sevennet import random_sevennet
+from support.make_sevennet import newer_sevennet, random_sevennet
 from support.structures import assert_agree, attached, awkward, crystals, distorted
 
 import cellsmith
@@ -61,12 +61,32 @@ def test_other_published_models(name, head):
         assert_agree(result, theirs, *TOLERANCES)
 
 
+def test_the_architecture_of_omni(tmp_path):
+    """MF-ompa differs in its tasks, and OMat is like l3i5. benchmarks/models.py runs all three at full width."""
+    path = newer_sevennet(tmp_path / "omni.pth", "sevennet-omni", narrowing=16)
+    theirs = SevenNetCalculator(str(path), device="cpu", modal="mpa")
+    forces = []
+    for head in ("mpa", "omol25_low"):
+        theirs.modal = head
+        theirs.reset()
+        (result,) = cellsmith.evaluate(crystals(2)[1], path, device="cpu", head=head)
+        assert_agree(result, theirs, *TOLERANCES)
+        forces.append(result.get_forces())
+    assert np.abs(forces[0] - forces[1]).max() > 100 * TOLERANCES[1]
+
+
 def test_a_model_with_heads_lists_them():
     with pytest.raises(cellsmith.InputError, match="--head: R2SCAN, PBE"):
         cellsmith.load_model("sevennet-mf-0")
 
 
-@pytest.mark.parametrize("changes", [{"is_parity": True}, {"is_parity": False, "use_bias_in_linear": True}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"is_parity": True},
+        {"is_parity": False, "use_bias_in_linear": True, "lmax_edge": 2},  # only one layer reads l = 2
+    ],
+)
 def test_a_users_own_checkpoint(tmp_path, changes):
     path = random_sevennet(tmp_path / "own.pth", **changes)
     theirs = SevenNetCalculator(str(path), device="cpu")

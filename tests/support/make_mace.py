@@ -22,6 +22,7 @@ from mace.tools import AtomicNumberTable, torch_geometric
 
 PLAIN, RESIDUAL = "RealAgnosticInteractionBlock", "RealAgnosticResidualInteractionBlock"
 DENSITY = ("RealAgnosticDensityInteractionBlock", "RealAgnosticDensityResidualInteractionBlock")
+NONLINEAR = "RealAgnosticResidualNonLinearInteractionBlock"
 AGNESI = {"distance_transform": "Agnesi", "pair_repulsion": True}
 # blocks, hidden L, cutoff, Bessel functions, further arguments
 ARCHITECTURES = {
@@ -36,6 +37,7 @@ ARCHITECTURES = {
     "unscaled": ((PLAIN, RESIDUAL), 1, 4.0, 8, {"num_interactions": 3, "max_ell": 2, "correlation": 2}),
     "late-cutoff": (DENSITY, 0, 5.0, 8, AGNESI | {"apply_cutoff": False, "use_agnostic_product": True}),
     "attention": ((PLAIN, "RealAgnosticAttResidualInteractionBlock"), 0, 4.0, 8, {"max_ell": 1}),
+    "mh-1": ((NONLINEAR, NONLINEAR), 0, 4.0, 8, {"max_ell": 1}),
     "gaussian": ((PLAIN, RESIDUAL), 0, 4.0, 8, {"max_ell": 1, "radial_type": "gaussian"}),
 }
 

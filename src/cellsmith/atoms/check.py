@@ -59,21 +59,39 @@ def _samples(numbers: list[int]) -> list[Atoms]:
     return structures
 
 
-def _reference(path: Path, head: str | None) -> Reference:
-    is_sevennet = reader_for(path.read_bytes()).package == "sevenn"
-    module, package = ("sevenn", "sevenn") if is_sevennet else ("mace", "mace-torch")
-    if find_spec(module) is None:
-        raise InputError(f"the check needs the model's own package: pip install {package}")
-    if is_sevennet:
-        from sevenn.calculator import SevenNetCalculator
+def _sevenn(path: Path, head: str | None) -> Reference:
+    from sevenn.calculator import SevenNetCalculator
 
-        calculator = SevenNetCalculator(str(path), device="cpu", modal=head)
-        return Reference("sevenn in float32", calculator, is_double=False)
+    calculator = SevenNetCalculator(str(path), device="cpu", modal=head)
+    return Reference("sevenn in float32", calculator, is_double=False)
+
+
+def _nequix(path: Path, head: str | None) -> Reference:
+    from nequix.calculator import NequixCalculator
+
+    return Reference(
+        "nequix in float32", NequixCalculator(model_path=path, use_kernel=False), is_double=False
+    )
+
+
+def _mace(path: Path, head: str | None) -> Reference:
     from mace.calculators import MACECalculator
 
     options = {"head": head} if head else {}
     calculator = MACECalculator(model_paths=str(path), device="cpu", default_dtype="float64", **options)
     return Reference("mace-torch in float64", calculator, is_double=True)
+
+
+# By the name that Python imports: the name that pip installs, and the calculator.
+PACKAGES = {"sevenn": ("sevenn", _sevenn), "nequix": ("nequix", _nequix), "mace": ("mace-torch", _mace)}
+
+
+def _reference(path: Path, head: str | None) -> Reference:
+    module = reader_for(path.read_bytes()).package
+    package, reference = PACKAGES[module]
+    if find_spec(module) is None:
+        raise InputError(f"the check needs the model's own package: pip install {package}")
+    return reference(path, head)
 
 
 def check_model(name: str, device: str, precision: str, head: str | None) -> Comparison:
@@ -91,7 +109,9 @@ def check_model(name: str, device: str, precision: str, head: str | None) -> Com
     ours = evaluate(structures, model)
     theirs = []
     for atoms in structures:
-        theirs.append({key: reference.calculator.get_property(key, atoms) for key in PROPERTIES})
+        # Each calculator computes afresh all the same, but Nequix's would compile again for new numbers.
+        reference.calculator.calculate(atoms, list(PROPERTIES), system_changes=["positions"])
+        theirs.append(dict(reference.calculator.results))
     errors = {}
     for key in PROPERTIES:
         found = np.array([atoms.calc.results[key] for atoms in ours])
