@@ -23,15 +23,16 @@ SHOWN_LABELS = 20  # in a message
 SHOWN_MISSING = 5
 
 
-def as_labels(labels: ArrayLike) -> np.ndarray:
+def as_array(name: str, given: ArrayLike, kind: str = "numbers") -> np.ndarray:
+    """One value for each voxel."""
     try:
-        array = labels.detach().cpu().numpy() if isinstance(labels, torch.Tensor) else np.asarray(labels)
+        array = given.detach().cpu().numpy() if isinstance(given, torch.Tensor) else np.asarray(given)
     except ValueError as error:
-        raise InputError(f"the labels are not an array: {error}") from error
+        raise InputError(f"{name} are not an array: {error}") from error
     if array.dtype.kind not in "biuf":
-        raise InputError(f"labels must be an array of whole numbers, not of type {array.dtype}")
+        raise InputError(f"{name} must be an array of {kind}, not of type {array.dtype}")
     if array.ndim not in (2, 3) or not array.size:
-        raise InputError(f"labels must be a 2D or 3D array with voxels in it; its shape is {array.shape}")
+        raise InputError(f"{name} must be a 2D or 3D array with voxels in it; its shape is {array.shape}")
     return array
 
 
@@ -59,6 +60,7 @@ def _check_values(values: np.ndarray) -> None:
         if odd.size:
             raise InputError(
                 f"the image holds values such as {odd[0]:g}, which are not labels; segment it first"
+                " (in Python, give solid fractions as {1: array})"
             )
     if len(values) > MOST_PHASES:
         raise InputError(

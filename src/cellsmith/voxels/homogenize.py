@@ -16,7 +16,7 @@ from cellsmith.core.options import as_choice, as_positive, as_whole_number, chec
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
 from cellsmith.voxels import defaults
-from cellsmith.voxels.cell import LabelledCell, as_labels, as_spacing
+from cellsmith.voxels.cell import LabelledCell, as_array, as_spacing
 from cellsmith.voxels.fields import as_load, local_fields
 from cellsmith.voxels.physics.phases import GivenPhases, Material, parse_phases
 from cellsmith.voxels.physics.physics import Physics, physics_of
@@ -79,7 +79,7 @@ def homogenize(
     macroscopic strain or gradient, the result holds the local `fields`. A solve that stalls in single
     precision is repeated in double. One that does not converge gives a `NotConverged` warning.
     """
-    image = as_labels(labels)
+    image = as_array("the labels", labels, "whole numbers")
     materials = parse_phases(phases)
     physics = physics_of(materials.values(), image.ndim)
     chosen = choose_device(device, precision)

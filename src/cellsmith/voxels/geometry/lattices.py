@@ -69,7 +69,11 @@ def lattice_field(name: str, shape: Sequence[int]) -> np.ndarray:
     return field
 
 
+def samples_for(shape: Sequence[int]) -> list[int]:
+    return [count * math.ceil(LEAST_SAMPLES / count) for count in shape]
+
+
 def lattice_fractions(name: str, volume: float, shape: Sequence[int]) -> np.ndarray:
     """One cell, whose sheets or struts are just so thick that the fractions have the mean `volume`."""
-    field = lattice_field(name, [count * math.ceil(LEAST_SAMPLES / count) for count in shape])
+    field = lattice_field(name, samples_for(shape))
     return block_means(solid_fractions(field, level_for_volume(field, volume)), shape)

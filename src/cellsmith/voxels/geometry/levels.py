@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.optimize import brentq
 
 LEAST_SLOPE = 1e-12  # keeps the depth finite where a field of order 1 is flat
 
@@ -33,6 +32,8 @@ def solid_fractions(field: np.ndarray, level: float) -> np.ndarray:
 
 def level_for_volume(field: np.ndarray, volume: float) -> float:
     """The level whose solid fractions have this mean."""
+    from scipy.optimize import brentq  # slow to import
+
     slope = slopes(field)
     guess = np.quantile(field, volume)
     reach = float(slope.max())  # no ramp is wider, so the level lies within half of it from the guess

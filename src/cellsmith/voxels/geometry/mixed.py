@@ -29,6 +29,13 @@ class MixedImage(NamedTuple):
         return self.voxels.shape
 
 
+def split(image: np.ndarray) -> np.ndarray:
+    """Each voxel as two along every axis."""
+    for axis in range(image.ndim):
+        image = image.repeat(2, axis)
+    return image
+
+
 def _alike(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of the rows of a table of small whole numbers: the first of each kind, and each one's kind."""
     first = kinds = np.zeros(len(columns), np.int64)

@@ -1,0 +1,98 @@
+"""The exact share of each voxel that lies inside a closed mesh of triangles.
+
+The triangles are cut at the grid's planes. By the divergence theorem, a piece with the signed shadow A on
+the xy plane, and its centroid h above the floor of its voxel, adds A h to that voxel and A to all below it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+PIECES_AT_ONCE = 100_000  # bounds the memory
+ROUNDING = 1e-9  # of a voxel's volume
+
+
+class _Facets(NamedTuple):
+    corners: np.ndarray  # [facet, 3, axis], in voxels
+    shadows: np.ndarray  # positive where the outward normal points up
+
+    def only(self, chosen: np.ndarray) -> "_Facets":
+        return _Facets(self.corners[chosen], self.shadows[chosen])
+
+
+def _joined(*parts: _Facets) -> _Facets:
+    """Without those that cast no shadow."""
+    facets = _Facets(*map(np.concatenate, zip(*parts, strict=True)))
+    return facets.only(facets.shadows != 0)
+
+
+def _layers(heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For heights [facet, 3]: the first layer of voxels that each facet reaches, and how many."""
+    first = np.floor(heights.min(1))
+    return first, np.maximum(np.ceil(heights.max(1)) - first, 1).astype(int)
+
+
+def _halves(facets: _Facets, axis: int) -> _Facets:
+    """Each cut level with its middle corner, into two whose last two corners are equally high."""
+    order = facets.corners[..., axis].argsort(1)
+    low, middle, high = np.take_along_axis(facets.corners, order[..., None], 1).swapaxes(0, 1)
+    share = (middle - low)[:, axis] / (high - low)[:, axis]
+    across = low + share[:, None] * (high - low)
+    across[:, axis] = middle[:, axis]
+    lower = _Facets(np.stack([low, middle, across], 1), share * facets.shadows)
+    upper = _Facets(np.stack([high, middle, across], 1), (1 - share) * facets.shadows)
+    return _joined(lower, upper)
+
+
+def _strips(halves: _Facets, axis: int) -> _Facets:
+    """The trapezium that each half has in each layer, as two triangles."""
+    first, counts = _layers(halves.corners[..., axis])
+    owners = np.repeat(np.arange(len(counts)), counts)
+    floors = (first - counts.cumsum() + counts)[owners] + np.arange(len(owners))
+    corners, shadows = halves.only(owners)
+    apex = corners[:, :1]
+    sides = corners[:, 1:] - apex
+    ends = (floors[:, None] + (0, 1) - apex[..., axis]) / sides[..., axis]
+    near, far = np.sort(np.clip(ends, 0, 1)).T  # as shares of the way from the apex
+    inner = apex + near[:, None, None] * sides
+    outer = apex + far[:, None, None] * sides
+    on_inner = _Facets(np.concatenate([inner, outer[:, :1]], 1), shadows * near * (far - near))
+    on_outer = _Facets(np.concatenate([outer, inner[:, 1:]], 1), shadows * far * (far - near))
+    return _joined(on_inner, on_outer)
+
+
+def _deposit(facets: _Facets, rises: np.ndarray) -> None:
+    """Add pieces that lie within one voxel to `rises`, by which each voxel's share exceeds that above it."""
+    centroids = facets.corners.mean(1)
+    x, y, z = np.clip(centroids.astype(int), 0, np.subtract(rises.shape, 1)).T
+    heights = centroids[:, 2] - z
+    np.add.at(rises, (x, y, z), facets.shadows * heights)
+    np.add.at(rises, (x, y, z - 1), np.where(z > 0, facets.shadows * (1 - heights), 0))
+
+
+def _cut(facets: _Facets, axis: int, rises: np.ndarray) -> None:
+    """At the planes across this axis and the later ones, in batches."""
+    if axis == rises.ndim:
+        _deposit(facets, rises)
+        return
+    heights = facets.corners[..., axis]
+    heights[...] = np.where(abs(heights - heights.round()) < ROUNDING, heights.round(), heights)
+    _, counts = _layers(heights)
+    starts = np.flatnonzero(np.diff(counts.cumsum() // PIECES_AT_ONCE)) + 1
+    for batch in np.split(np.arange(len(counts)), starts):
+        whole = facets.only(batch[counts[batch] == 1])
+        halves = _halves(facets.only(batch[counts[batch] > 1]), axis)
+        _cut(_joined(whole, _strips(halves, axis)), axis + 1, rises)
+
+
+def mesh_fractions(triangles: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """On a grid over the bounding box of `triangles` [triangle, 3, axis]. Where shells overlap, they add."""
+    corners = triangles - triangles.min((0, 1))
+    corners *= shape / corners.max((0, 1))
+    sides = corners[:, 1:] - corners[:, :1]
+    shadows = np.cross(sides[:, 0], sides[:, 1])[:, 2] / 2
+    rises = np.zeros(shape)
+    _cut(_joined(_Facets(corners, shadows)), 0, rises)
+    fractions = rises[..., ::-1].cumsum(2)[..., ::-1]
+    return np.clip(abs(fractions), 0, 1).astype(np.float32)  # a mesh may be inside out
