@@ -20,7 +20,7 @@ def _row_strains(cell: LabelledCell, solver: Solver) -> tuple[np.ndarray, np.nda
     """What each row of the cell adds to the mean strain, [row, case, component], and to the volume."""
     grid = solver.grid
     cases = cell.physics.cases
-    index = cell.index[grid.slab]
+    index = cell.boundary.padded(cell.index, len(cell.tensors) - 1)[grid.slab]
     sums = grid.device.zeros(cases, cases, len(cell.tensors), dtype=torch.float64)
     for case, load in enumerate(np.eye(cases)):
         for run, strains in voxel_strains(solver, load):

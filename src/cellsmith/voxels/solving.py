@@ -13,6 +13,7 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.memory import check_fits, ranks_on_host
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
+from cellsmith.voxels.boundary import PERIODIC, Boundary
 from cellsmith.voxels.cell import LabelledCell, as_spacing, solver_order
 from cellsmith.voxels.physics.physics import Physics
 from cellsmith.voxels.result import HomogenizeSettings
@@ -39,6 +40,7 @@ def check_size(
     spacing: Sequence[float] | None = None,
     fields: bool = False,
     fft: bool = False,
+    boundary: Boundary = PERIODIC,
 ) -> None:
     """Refuse a grid that cannot fit, from its shape alone, with or without local `fields`."""
     voxels = math.prod(shape)
@@ -47,7 +49,7 @@ def check_size(
         raise InputError(f"the image has {size} voxels, and the limit is {MOST_VOXELS:,}")
     order = solver_order(shape)
     edges = as_spacing(spacing, len(shape))
-    grid = Grid.of([shape[axis] for axis in order], device, [edges[axis] for axis in order], ranks)
+    grid = Grid.of([shape[axis] for axis in order], device, [edges[axis] for axis in order], ranks, boundary)
     host = device.on_cpu()
     needs = {device: solver_bytes(grid, physics, fft)}
     of_one_rank = max(HOST_BYTES * voxels, needs.get(host, 0) + KEPT_BYTES * voxels)
@@ -101,7 +103,7 @@ class _CellSolve:
             grid,
             cell.physics,
             tensors,
-            cell.index,
+            cell.boundary.padded(cell.index, len(tensors) - 1),
             hybrid=False,
             reference=np.tensordot(cell.shares, tensors[:-1], 1) if self.fft else None,
             slender=cell.has_void or cell.softest * SLENDER_CONTRAST < 1,
@@ -143,7 +145,15 @@ class _CellSolve:
             "Single precision could not reach the tolerance, so the solve was repeated in double."
         )
         double = replace(device, dtype=torch.float64)
-        check_size(cell.index.shape, cell.physics, double, self.ranks, spacing=cell.spacing, fft=self.fft)
+        check_size(
+            cell.index.shape,
+            cell.physics,
+            double,
+            self.ranks,
+            spacing=cell.spacing,
+            fft=self.fft,
+            boundary=cell.boundary,
+        )
         return self._attempt(double)
 
 
