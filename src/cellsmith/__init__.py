@@ -32,6 +32,7 @@ _HOMES = {
     "Design": "topology.result",
     "DesignProblem": "topology.derivatives",
     "read_image": "voxels.files.images",
+    "voxelize": "voxels.geometry.voxelize",
 }
 __all__ = [
     "D3",
@@ -59,6 +60,7 @@ __all__ = [
     "relax",
     "relax_files",
     "relax_stream",
+    "voxelize",
 ]
 
 if TYPE_CHECKING:  # editors and type checkers see each name, and no name besides
@@ -78,6 +80,7 @@ if TYPE_CHECKING:  # editors and type checkers see each name, and no name beside
     from cellsmith.topology.files.export import export
     from cellsmith.topology.result import Design
     from cellsmith.voxels.files.images import read_image
+    from cellsmith.voxels.geometry.voxelize import voxelize
     from cellsmith.voxels.homogenize import homogenize
     from cellsmith.voxels.result import Homogenized
 else:
