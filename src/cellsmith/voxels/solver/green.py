@@ -20,7 +20,7 @@ from cellsmith.voxels.boundary import MIRROR
 from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.solver.grid import Grid, Indexing, Launch
 from cellsmith.voxels.solver.stencil import Lanes, Sharing, plane_part
-from cellsmith.voxels.solver.waves import Expansion, standing_waves, travelling_waves
+from cellsmith.voxels.solver.waves import WaveExpansion, standing_waves, travelling_waves
 
 TINY = 1e-30  # its inverse is still finite in single precision
 
@@ -98,7 +98,7 @@ class Green:
         (matrix,) = element.packed_matrices([reference], grid.spacing)
         self._matrix = grid.device.tensor(matrix * grid.voxels)  # with the inverse transform's factor
 
-    def _waves(self, expansion: Expansion) -> Waves[Tensor]:
+    def _waves(self, expansion: WaveExpansion) -> Waves[Tensor]:
         half_angles = np.concatenate(expansion.half_angles)
         size = 2 / np.sqrt(np.concatenate(expansion.weights))
         device = self.grid.device

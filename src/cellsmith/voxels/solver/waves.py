@@ -14,7 +14,7 @@ from cellsmith.voxels.solver.grid import Grid, Launch
 DENSE_NODES = 256  # up to here, a matrix of waves is faster than an FFT of twice the length
 
 
-class Expansion(NamedTuple):
+class WaveExpansion(NamedTuple):
     """Its `back` after its `forward` multiplies by the number of voxels, once the `weights` are applied."""
 
     spectrum: Tensor  # [slot, component, waves along each axis]
@@ -30,7 +30,7 @@ def _groups(field: Tensor) -> list[slice]:
     return [slice(None)] if slots > 1 else [slice(i, i + 1) for i in range(components)]
 
 
-def travelling_waves(grid: Grid, z: Tensor, r: Tensor) -> Expansion:
+def travelling_waves(grid: Grid, z: Tensor, r: Tensor) -> WaveExpansion:
     """From r and back to z, on a periodic grid. Along the last axis, real and imaginary parts alternate."""
     *across, nz = grid.shape
     spectrum = grid.device.zeros(*r.shape[:-1], nz // 2 + 1, 2)
@@ -45,7 +45,7 @@ def travelling_waves(grid: Grid, z: Tensor, r: Tensor) -> Expansion:
             partial(torch.fft.irfftn, waves[group], grid.shape, axes, "forward", out=z.flatten(0, 1)[group])
         )
     half_angles = [np.pi * turn for turn in turns]
-    return Expansion(spectrum.flatten(-2), half_angles, [np.ones_like(t) for t in turns], forward, back)
+    return WaveExpansion(spectrum.flatten(-2), half_angles, [np.ones_like(t) for t in turns], forward, back)
 
 
 def _wave_shares(physics: Physics) -> np.ndarray:
@@ -83,7 +83,9 @@ def _along_first_axis(grid: Grid, nodes: int, out: Tensor, field: Tensor, shares
     ]
 
 
-def standing_waves(grid: Grid, physics: Physics, z: Tensor, r: Tensor, t: Tensor, cases: Tensor) -> Expansion:
+def standing_waves(
+    grid: Grid, physics: Physics, z: Tensor, r: Tensor, t: Tensor, cases: Tensor
+) -> WaveExpansion:
     """From r and back to z, on a mirrored grid: cosines where a component is even, and else sines.
 
     The same sums lead both ways. They pass between z and the scratch field t.
@@ -102,4 +104,4 @@ def standing_waves(grid: Grid, physics: Physics, z: Tensor, r: Tensor, t: Tensor
         passes[way] += _along_first_axis(grid, grid.shape[axis], fields[step + 1], fields[step], of_fields)
     half_angles = [np.linspace(0, np.pi / 2, nodes) for nodes in grid.shape]
     weights = [np.r_[1, np.full(nodes - 2, 2), 1] for nodes in grid.shape]
-    return Expansion(fields[grid.dimension], half_angles, weights, *passes)
+    return WaveExpansion(fields[grid.dimension], half_angles, weights, *passes)
