@@ -28,6 +28,8 @@ KEPT_BYTES = 2  # and while the solver runs
 LOCAL_FIELD_COPIES = 4  # the strain and the stress, in the solver's order and in the user's
 SLENDER_CONTRAST = 300  # from here, the stiff phase stands as it would in void
 FFT_CROSSOVER = 4  # C11 / G over the contrast, where the two preconditioners took the same time
+RUBBER = 8  # C11 / G of a phase that counts as nearly incompressible: from nu = 0.43 on
+SOFTER = 3  # the estimate of the error has about this much to spare
 FLOOR = 1e-6  # a diagonal entry below this share of the softest phase has the tolerance of one that large
 
 
@@ -74,6 +76,11 @@ def _prefers_fft(cell: LabelledCell) -> bool:
     return bool((axial / shear).max() >= FFT_CROSSOVER * contrast)
 
 
+def _has_rubber(cell: LabelledCell) -> bool:
+    solids = cell.physics.isotropic_means(cell.tensors[cell.solid])
+    return bool((solids[:, 0, 0] > RUBBER * solids[:, -1, -1]).any())
+
+
 class Solved(NamedTuple):
     solver: Solver | None  # there is none where nothing resists any load
     convergence: Convergence  # of every case, in the solver's order
@@ -109,6 +116,42 @@ class _CellSolve:
             slender=cell.has_void or cell.softest * SLENDER_CONTRAST < 1,
         )
 
+    def _solve(
+        self, solver: Solver, cases: np.ndarray, limit: int, strains: np.ndarray | None = None
+    ) -> Convergence:
+        return solver.solve(
+            self.settings.tolerance,
+            cases,
+            strains=strains,
+            floor=FLOOR * self.cell.softest,
+            limit=limit,
+            impatient=solver.grid.device.precision == "single",
+            progress=self.progress if strains is None else None,
+        )
+
+    def _solve_soft_stretches(self, solver: Solver, found: Convergence) -> None:
+        """In rubber, an error that is small beside C11 can be large beside C11 - C12.
+
+        So the stretches are made orthogonal in energy, and those that become much softer are solved further.
+        """
+        d = solver.grid.dimension
+        normal = solver.tensor().cpu().numpy()[:d, :d] + FLOOR * self.cell.softest * np.eye(d)
+        lower = np.linalg.cholesky(normal)
+        soft = np.flatnonzero(normal.diagonal() > SOFTER * lower.diagonal() ** 2)
+        left = self.settings.max_iterations - int(found.iterations[soft].max(initial=0))
+        found.converged[soft] = False
+        if not (len(soft) and left):
+            return
+        parts = np.eye(solver.physics.cases)  # of each unit strain
+        parts[:d, :d] = lower / lower.diagonal()
+        strains = np.linalg.inv(parts)
+        solver.combine(strains)
+        further = self._solve(solver, soft, left, strains)
+        solver.combine(parts)
+        found.iterations[soft] += further.iterations
+        found.error[soft] = further.error
+        found.converged[soft] = further.converged
+
     def _attempt(self, device: Device) -> Solved:
         """Solve the cases that something resists."""
         count = self.cell.physics.cases
@@ -119,14 +162,9 @@ class _CellSolve:
         with self.timers("set-up"):
             solver = self._build(device)
         with self.timers("solve"):
-            found = solver.solve(
-                self.settings.tolerance,
-                cases,
-                floor=FLOOR * self.cell.softest,
-                limit=self.settings.max_iterations,
-                impatient=device.precision == "single",
-                progress=self.progress,
-            )
+            found = self._solve(solver, cases, self.settings.max_iterations)
+            if len(cases) == count and found.converged.all() and _has_rubber(self.cell):
+                self._solve_soft_stretches(solver, found)
         for whole, part in zip(convergence, found, strict=True):
             whole[cases] = part
         return Solved(solver, convergence, device, self.settings.preconditioner)

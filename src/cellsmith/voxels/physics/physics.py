@@ -118,7 +118,7 @@ class Physics(ABC):
 
     def as_matrix(self, strain: np.ndarray) -> np.ndarray:
         """The symmetric gradient [component, axis] of a strain."""
-        return np.tensordot(strain, self.unit_loads, 1)
+        return strain[self.unit_loads.argmax(0)] * self.unit_loads.max(0)
 
     @abstractmethod
     def _isotropic_tensor(self, material: Material, plane: str) -> np.ndarray: ...

@@ -5,7 +5,6 @@ field's modes are first turned into Y = R X, and then q_ij = Y_i . Y_j.
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Generic, NamedTuple
 
@@ -43,11 +42,11 @@ class _Roots(NamedTuple):
     run: Lanes
     factors: Sequence[Value] = ()  # those of the lanes' materials, unless all have the first
 
-    def of_field(self, fields: Pointer, number: Number) -> list[Number]:
+    def of_field(self, fields: Pointer, number: Number) -> list[Value]:
         """For one of the fields [number, component, ...]."""
         return self._of_modes(self._modes(fields, number))
 
-    def of_case(self, case: Number) -> list[Number]:
+    def of_case(self, case: Number) -> list[Value]:
         """For a solution, with its unit strain."""
         modes = self._modes(self.solutions.u, case)
         entries = self.element.sparsity.affine
@@ -60,12 +59,12 @@ class _Roots(NamedTuple):
         n = self.element.physics.components
         return self.run.modes(fields, number * n * self.box.size, self.row, self.box.size, n)
 
-    def _of_modes(self, modes: list[Value]) -> list[Number]:
+    def _of_modes(self, modes: list[Value]) -> list[Value]:
         entries = self.element.sparsity.factor
         factors = self.factors or self.solutions.factors
-        y: dict[int, Number] = defaultdict(int)
+        y: dict[int, Value] = {}
         for position, (i, j) in enumerate(entries):
-            y[i] += factors[position] * modes[j]
+            y[i] = y.get(i, 0) + factors[position] * modes[j]
         return list(y.values())
 
 
@@ -86,6 +85,11 @@ def _share(k: Trace, count: int) -> _Share:
     first: Number = sum(k.where(own == place, i, 0) for place, (i, _) in enumerate(triangle))
     second: Number = sum(k.where(own == place, j, 0) for place, (_, j) in enumerate(triangle))
     return _Share(k.program // len(triangle), [first, second], [(own, 0, 1)])
+
+
+def _fine_dot(a: list[Value], b: list[Value]) -> Value:
+    """The first root holds the change of volume. In rubber, the rounding of its square would hide a shear."""
+    return a[0].to(torch.float64) * b[0].to(torch.float64) + dot(a[1:], b[1:])
 
 
 @kernel
@@ -117,7 +121,7 @@ def _products(
             y = [roots.of_case(case) for case in share.cases]
             for running, (place, i, j) in zip(sums, share.pairs, strict=True):
                 if summed:
-                    running += run.load(scale, term * box.size + row.starts[0]) * dot(y[i], y[j])
+                    running += run.load(scale, term * box.size + row.starts[0]) * _fine_dot(y[i], y[j])
                 else:
                     run.store(out, place * stride + row.starts[0], dot(y[i], y[j]))
     if summed:

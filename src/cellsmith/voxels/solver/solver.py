@@ -203,6 +203,11 @@ class Solver:
                 break
         return result
 
+    def combine(self, weights: np.ndarray) -> None:
+        """u[i] = sum_j weights[i, j] u[j], in place, for a lower triangle with ones on its diagonal."""
+        for i, j in np.argwhere(np.tril(weights, -1))[::-1]:
+            self.u[i].add_(self.u[j], alpha=float(weights[i, j]))
+
     def tensor(self) -> Tensor:
         """The effective tensor, from the energy of `self.u`: float64, on the device."""
         return self.energies.tensor()
