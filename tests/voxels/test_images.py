@@ -2,15 +2,18 @@
 
 import base64
 import zlib
+from functools import partial
 
 import h5py
+import hdf5storage
 import imagecodecs
 import netCDF4
+import nrrd
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image
-from scipy.io import netcdf_file
+from scipy.io import netcdf_file, savemat
 
 from cellsmith import InputError
 from cellsmith.voxels.files.images import read_image
@@ -65,6 +68,19 @@ def page_by_page(path):
         tifffile.imwrite(path, page, append=True)
 
 
+def pillow_stack(path, **options):
+    GREY.save(path, save_all=True, append_images=[*map(Image.fromarray, PAGES[1:])], **options)
+
+
+def matlab_hdf5(path):
+    hdf5storage.savemat(str(path), {"cell": CELL, "title": "scan", "size": np.array([[5.0, 6, 11]])})
+
+
+def metaimage(path, pack=bytes):
+    header = f"DimSize = 5 6 11\nElementType = MET_UCHAR\nCompressedData = {pack is not bytes}\n"
+    path.write_bytes(f"{header}ElementDataFile = LOCAL\n".encode() + pack(PAGES.tobytes()))
+
+
 WHOLE = {
     "c.npy": lambda p: np.save(p, CELL),
     "fortran.npy": lambda p: np.save(p, np.asfortranarray(CELL, ">f4")),
@@ -76,11 +92,27 @@ WHOLE = {
     "rgb.tif": lambda p: tifffile.imwrite(p, PAGES[..., None].repeat(3, -1), photometric="rgb"),
     "imagej.tif": lambda p: tifffile.imwrite(p, PAGES, imagej=True),
     "appended.tif": page_by_page,
-    "pillow.tif": lambda p: GREY.save(p, save_all=True, append_images=[*map(Image.fromarray, PAGES[1:])]),
+    "pillow.tif": pillow_stack,
+    "pillow_lzw.tif": partial(pillow_stack, compression="tiff_lzw"),
+    "imagej_zlib.tif": lambda p: tifffile.imwrite(p, PAGES, imagej=True, compression="zlib"),
+    "stack.ome.tif": lambda p: tifffile.imwrite(p, PAGES, metadata={"axes": "ZYX"}),
+    "frames.gif": pillow_stack,
+    "frames.png": pillow_stack,
+    "five.mat": lambda p: savemat(p, {"cell": CELL, "title": "scan", "voxel": 0.5, "size": CELL.shape}),
+    "seven.mat": lambda p: savemat(p, {"cell": CELL.astype(float)}, do_compression=True),
+    "hdf5.mat": matlab_hdf5,
+    "raw.nrrd": lambda p: nrrd.write(str(p), CELL.astype(">u2"), {"encoding": "raw"}),
+    "gzip.nrrd": lambda p: nrrd.write(str(p), CELL.astype(float)),
+    "bzip2.nrrd": lambda p: nrrd.write(str(p), CELL[None], {"encoding": "bzip2"}),
+    "text.nrrd": lambda p: nrrd.write(str(p), CELL, {"encoding": "ascii"}),
+    "detached.nhdr": lambda p: nrrd.write(str(p), CELL),
+    "raw.mha": metaimage,
+    "zlib.mha": partial(metaimage, pack=zlib.compress),
     "plain.h5": lambda p: hdf5(p, CELL),
     "labelled.hdf5": lambda p: hdf5(p, PAGES, "zyx"),
     "four.nc": lambda p: netcdf(p, netCDF4.Dataset, "u1"),
     "classic.nc": lambda p: netcdf(p, netcdf_file, "h"),
+    "cdf5.nc": lambda p: netcdf(p, partial(netCDF4.Dataset, format="NETCDF3_64BIT_DATA"), "u1"),
     "ours.vti": lambda p: write_vti(p, {"label": CELL}, (1, 1, 1)),
     "text.vti": lambda p: vti(p, "ascii", False),
     "base64.vti": lambda p: vti(p, "binary", False),
@@ -97,7 +129,7 @@ def test_each_format_gives_the_same_cell(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in WHOLE if "." in name])
-@pytest.mark.parametrize("kept", [0, 0.5])
+@pytest.mark.parametrize("kept", [0, 0.1, 0.5, 0.9])
 def test_a_file_cut_short_is_refused_unless_whole(name, kept, tmp_path):
     WHOLE[name](path := tmp_path / name)
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])

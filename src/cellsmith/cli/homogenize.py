@@ -1,5 +1,6 @@
 """`cellsmith homogenize`."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -113,10 +114,11 @@ def homogenize(
                 dtype=dtype,
                 variable=variable,
                 axes=axes,
+                spacing=numbers("--spacing", spacing, float),
                 known=given,
                 admit=admit,
             )
-        phases = found.phases() | given
+        phases = found.phases(given)
         physics = physics_of(phases.values(), found.labels.ndim)
         if fields and load is None:
             load = physics.names[0]
@@ -126,7 +128,7 @@ def homogenize(
             result = library.homogenize(
                 found.labels,
                 phases,
-                spacing=numbers("--spacing", spacing, float) or found.spacing,
+                spacing=found.spacing,
                 plane=plane,
                 tolerance=tolerance,
                 max_iterations=max_iterations,
@@ -143,6 +145,7 @@ def homogenize(
         result = replace(result, settings=replace(result.settings, image=str(image), axes=found.axes))
         with timers("write"):
             files.write(result, found.labels)
-    origin = f"Read {printable(image)}, with its axes stored as {', '.join(found.axes)} (slowest first)"
+    stored = ", ".join(re.findall(r"-?\w", found.axes))
+    origin = f"Read {printable(image)}, with its axes stored as {stored} (slowest first)"
     stages = timers.seconds() | result.seconds
     finish(result.summary(), f"{origin}\n{result}", stages, as_json, result.converged)

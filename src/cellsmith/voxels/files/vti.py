@@ -8,11 +8,12 @@ import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 from xml.etree import ElementTree
 from xml.sax.saxutils import quoteattr
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import replacing
@@ -73,6 +74,24 @@ def write_vti(
         file.write(b"\n</AppendedData>\n</VTKFile>\n")
 
 
+class VtkGrid(NamedTuple):
+    """The axes of an image along which it has more than one point."""
+
+    points: tuple[int, ...]
+    cells: tuple[int, ...]
+    steps: np.ndarray  # [axis, axis of space], from a point to the next
+
+    @classmethod
+    def of(cls, extent: ArrayLike, spacing: ArrayLike, direction: ArrayLike | None = None) -> "VtkGrid":
+        """The columns of VTK's `direction` are the grid's axes."""
+        low, high = np.reshape(extent, (3, 2)).T
+        axes = np.flatnonzero(high > low)
+        cells = (high - low)[axes]
+        directions = np.eye(3) if direction is None else np.reshape(direction, (3, 3))
+        steps = (directions * np.asarray(spacing)).T[axes]
+        return cls(tuple((cells + 1).tolist()), tuple(cells.tolist()), steps)
+
+
 class _Encoded:
     """Bytes, raw or in base64, that are taken from the front in pieces which were encoded one by one."""
 
@@ -114,15 +133,12 @@ class VtiFile:
         pieces = self._root.findall("ImageData/Piece")
         if image is None or len(pieces) != 1:
             raise InputError("it is not VTK image data in one piece")
-        low, high = np.array(pieces[0].attrib["Extent"].split(), int).reshape(3, 2).T
-        cells = (high - low).tolist()
-        axes = range(3 if cells[2] else 2)
-        edges = image.get("Spacing", "1 1 1").split()
-        self.spacing = tuple(float(edges[axis]) for axis in axes)
-        shapes = {
-            "PointData": tuple(max(cells[axis] + 1, 1) for axis in axes),
-            "CellData": tuple(max(cells[axis], 1) for axis in axes),
-        }
+        self.grid = VtkGrid.of(
+            np.array(pieces[0].attrib["Extent"].split(), int),
+            np.array(image.get("Spacing", "1 1 1").split(), float),
+            np.array(image.attrib["Direction"].split(), float) if "Direction" in image.attrib else None,
+        )
+        shapes = {"PointData": self.grid.points, "CellData": self.grid.cells}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._arrays: dict[str, ElementTree.Element] = {}
         for section, shape in shapes.items():
