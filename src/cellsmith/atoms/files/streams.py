@@ -51,7 +51,8 @@ def plain_name(path: Path) -> str:
 def open_bytes(path: Path, mode: str = "rb") -> Iterator[IO[bytes]]:
     """Compressed if its suffix says so."""
     with path.open(mode, _COPIED_AT_ONCE) as file:
-        with _compressed(file, path.suffix.lower(), mode) if is_compressed(path) else file as stream:
+        stream = _compressed(file, path.suffix.lower(), mode) if is_compressed(path) else file
+        with stream:
             yield stream
 
 

@@ -23,7 +23,7 @@ from cellsmith.potentials.neighbours import EdgeLists, Neighbours
 TOO_CLOSE = 0.55  # in 500 WBM crystals, the shortest bond is 0.66 long
 STILL_CLOSE = 0.7  # once a start has proved crowded, shorter bonds are parted too: spurious minima reach 0.62
 APART = 0.85  # the length that such a bond is given
-# In A, for hydrogen, whose covalent radius is less than half of H2. Metal hydrides have spurious minima at 0.6.
+# In A, for hydrogen, whose covalent radius is under half of H2. Metal hydrides have spurious minima at 0.6.
 LEAST_CLOSE = 0.68
 LEAST_APART = 0.8
 # A packing is the share of the volume in covalent spheres. Silicon has 0.29, and those crystals up to 1.56.
