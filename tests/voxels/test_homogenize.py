@@ -42,16 +42,18 @@ def test_laminates_are_exact(axis):
 
 def test_chfem_in_2d():
     labels = np.fromfile(data("voxels/chfem_2d_100x100_u8.raw"), "u1").reshape(100, 100).T
-    stiffness = homogenize(labels, ["0:E=1,nu=0.3", "255:E=10,nu=0.1"]).stiffness
+    stiffness = homogenize(labels, ["0:E=1,nu=0.3", "255:E=10,nu=0.1"], element="q1").stiffness
     np.testing.assert_allclose(stiffness[[0, 0, 2], [0, 1, 2]], [1.510875, 0.634290, 0.444851], rtol=1e-4)
     assert homogenize(labels, ["0:k=1", "255:k=10"]).tensor[0, 0] == pytest.approx(1.175475, rel=1e-4)
 
 
 def test_chfem_in_3d():
     labels = np.fromfile(data("voxels/chfem_ggg40_100x100x100_u8.raw"), "u1").reshape(100, 100, 100).T
-    stiffness = homogenize(labels, ["87:E=39.7,nu=0.2225", "182:E=210,nu=0.3"]).stiffness
+    theirs = {"element": "q1", "boundary": "periodic"}
+    stiffness = homogenize(labels, ["87:E=39.7,nu=0.2225", "182:E=210,nu=0.3"], **theirs).stiffness
     np.testing.assert_allclose(stiffness[:3, 1], [94.19602, 233.16137, 92.87914], rtol=1e-5)
-    assert homogenize(labels, ["87:k=129", "182:k=80.4"]).tensor[0, 0] == pytest.approx(85.249267, rel=1e-5)
+    conductivity = homogenize(labels, ["87:k=129", "182:k=80.4"], **theirs).conductivity
+    assert conductivity[0, 0] == pytest.approx(85.249267, rel=1e-5)
 
 
 def test_obnosovs_square_is_approached_from_above():

@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.boundary import PERIODIC, Boundary
-from cellsmith.voxels.connectivity import find_pieces, resisted
+from cellsmith.voxels.connectivity import Pieces, find_pieces, resisted
 from cellsmith.voxels.geometry.mixed import MixedImage, Mixtures
 from cellsmith.voxels.labels import count_labels, index_labels, look_up
-from cellsmith.voxels.physics.phases import Material, label_name
+from cellsmith.voxels.physics.material import Material
+from cellsmith.voxels.physics.phases import label_name
 from cellsmith.voxels.physics.physics import AXES, physics_of
 
 MOST_PHASES = 65_535  # with void, their index fits two bytes
@@ -124,13 +125,18 @@ class LabelledCell:
         _check_phases(self.fractions, phases)
         materials = [phases[label] for label in self.fractions]
         back = np.argsort(self.cases)
-        pure = np.array([self.physics.tensor(material, plane) for material in materials])[:, back][..., back]
+        pure = self.physics.tensors(materials, plane)[:, back][..., back]
         self.tensors = self._of_rows(pure)
         self.solid = self.tensors[:, 0, 0] > 0
         self.unit = pure.max() or 1.0
         self.softest = np.linalg.eigvalsh(pure[pure[:, 0, 0] > 0])[:, 0].min(initial=self.unit) / self.unit
         if not self.softest * MOST_CONTRAST >= LEAST_SHEAR:
             raise InputError(f"the phases differ by more than {MOST_CONTRAST:g} times; make the softest void")
+        self.expands = any(material.expands for material in phases.values())
+        self.thermal = np.zeros(self.tensors.shape[:2])  # the stress is tensors strain - thermal dT
+        if self.expands:
+            self.thermal = self._of_rows(self.physics.thermal_stresses(materials, plane)[:, back])
+        self.is_mixed = bool((rows.shares.max(1) < 1).any())
         self.has_void = any(material.void for material in materials)
         unused = [label for label in phases if label not in self.fractions]
         self.notes = [f"Label {label_name(label)} is not in the image." for label in unused]
@@ -161,12 +167,18 @@ class LabelledCell:
             self.index[floating] = len(self.solid) - 1
             share = np.count_nonzero(floating) / floating.size
             self.notes.append(f"Floating islands carry no load: {islands}, with {share:.3%} of the volume.")
-        lengths = np.multiply(self.index.shape, self.spacing)
-        self.resisted = resisted(self.physics, list(pieces.periods.values()), lengths)
-        named_cases = zip(self.physics.names, self.cases, strict=True)
-        free = [name for name, case in named_cases if not self.resisted[case].any()]
+        self.resisted = self.resisted_by(pieces)
+        free = self.load_names(~self.resisted.any(1))
         if free:
             loads = ", ".join(free)
             self.notes.append(f"No connected path carries the load {loads}: those rows and columns are zero.")
         if self.physics.cases - round(np.trace(self.resisted)) > len(free):
             self.notes.append("No connected path runs in some oblique direction: the tensor is singular.")
+
+    def resisted_by(self, pieces: Pieces) -> np.ndarray:
+        lengths = np.multiply(self.index.shape, self.spacing)
+        return resisted(self.physics, list(pieces.periods.values()), lengths)
+
+    def load_names(self, chosen: np.ndarray) -> list[str]:
+        """The user's, for a mask of the solver's cases."""
+        return [name for name, case in zip(self.physics.names, self.cases, strict=True) if chosen[case]]

@@ -6,6 +6,7 @@ from numbers import Integral
 
 from cellsmith.core.errors import InputError
 
+Crop = tuple[tuple[int, int], ...]  # the start and the stop along each axis
 GivenCrop = str | Sequence[slice | Sequence[int | None]]
 
 

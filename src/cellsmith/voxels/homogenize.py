@@ -1,10 +1,9 @@
-"""The effective stiffness or conductivity of a periodic, labelled image."""
+"""The effective stiffness or conductivity of an image, a lattice or a mesh: the call and its options."""
 
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
@@ -12,20 +11,27 @@ from cellsmith.core.defaults import PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError, NotConverged
 from cellsmith.core.keywords import known_keywords
-from cellsmith.core.options import as_choice, as_positive, as_whole_number, check_function
+from cellsmith.core.options import as_choice, as_flag, as_positive, as_whole_number, check_function
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
-from cellsmith.voxels import defaults
-from cellsmith.voxels.cell import LabelledCell, as_array, as_spacing
-from cellsmith.voxels.fields import as_load, local_fields
-from cellsmith.voxels.physics.phases import GivenPhases, Material, parse_phases
+from cellsmith.voxels import accuracy, defaults
+from cellsmith.voxels.answer import Answer, Question
+from cellsmith.voxels.boundary import PERIODIC
+from cellsmith.voxels.cell import as_spacing
+from cellsmith.voxels.crop import GivenCrop
+from cellsmith.voxels.faces import choose_boundary
+from cellsmith.voxels.fields import as_load
+from cellsmith.voxels.physics.material import Material
+from cellsmith.voxels.physics.phases import GivenPhases, parse_phases
 from cellsmith.voxels.physics.physics import Physics, physics_of
 from cellsmith.voxels.result import Homogenized, HomogenizeSettings
 from cellsmith.voxels.solver.grid import ALONE
-from cellsmith.voxels.solver.solver import Progress, Solver
-from cellsmith.voxels.solving import MOST_VOXELS, check_size, solve_cell  # noqa: F401
+from cellsmith.voxels.solver.solver import Progress
+from cellsmith.voxels.solving import check_size
+from cellsmith.voxels.specimens import GivenCell, Specimen, as_specimen
 from cellsmith.voxels.trial import place_cell
 
+BOUNDARIES = ("auto", "periodic", "mirror")
 PRECONDITIONERS = ("auto", "multigrid", "fft")
 ELEMENTS = ("hybrid", "q1")
 PLANES = ("strain", "stress")
@@ -50,20 +56,18 @@ def check_hooks(ranks: Ranks, **functions: Callable[..., object] | None) -> None
         check_function(name, function)
 
 
-def _effective_tensor(cell: LabelledCell, solver: Solver | None) -> np.ndarray:
-    """In the user's order of axes, and the phases' units."""
-    tensor = 0 * cell.resisted if solver is None else solver.tensor().cpu().numpy() * cell.unit
-    tensor = (cell.resisted @ tensor @ cell.resisted)[np.ix_(cell.cases, cell.cases)]
-    return (tensor + tensor.T) / 2
-
-
 @known_keywords
 def homogenize(
-    labels: ArrayLike,
+    labels: GivenCell,
     phases: GivenPhases,
     *,
     spacing: float | Sequence[float] | None = None,
     plane: str | None = None,
+    boundary: str = defaults.BOUNDARY,
+    crop: GivenCrop | None = None,
+    element: str = defaults.ELEMENT,
+    refine: int = defaults.REFINE,
+    sharp: bool = False,
     tolerance: float = defaults.TOLERANCE,
     max_iterations: int = defaults.MOST_ITERATIONS,
     preconditioner: str = defaults.PRECONDITIONER,
@@ -75,20 +79,32 @@ def homogenize(
 ) -> Homogenized:
     """Homogenize `labels` [x, y(, z)], whose `phases` are "void", {"E": ..., "nu": ...} or {"k": ...}.
 
-    `tolerance` is the relative error allowed in the tensor. With a `load`, which is a case such as "xx" or a
-    macroscopic strain or gradient, the result holds the local `fields`. A solve that stalls in single
-    precision is repeated in double. One that does not converge gives a `NotConverged` warning.
+    In place of labels, give what `voxelize` returns, or {label: its fraction of each voxel}. `refine=2`
+    extrapolates from two grids: to the smooth shape that the voxels sample or, if `sharp`, to their own.
+
+    `tolerance` is the solver's relative error allowed in the tensor. With a `load`, which is a case such as
+    "xx" or a macroscopic strain or gradient, the result holds the local `fields`. A solve that stalls in
+    single precision is repeated in double. One that does not converge gives a `NotConverged` warning.
     """
-    image = as_array("the labels", labels, "whole numbers")
+    refine = as_whole_number("refine", refine, least=1, most=2)
+    sharp = as_flag("sharp", sharp)
+    specimen = as_specimen(labels, crop, refine, sharp)
+    dimension = len(specimen.shape)
     materials = parse_phases(phases)
-    physics = physics_of(materials.values(), image.ndim)
+    if specimen.fills_with_void:
+        materials = {0: Material()} | materials
+    physics = physics_of(materials.values(), dimension)
     chosen = choose_device(device, precision)
     check_hooks(ranks, progress=progress)
     asked = HomogenizeSettings(
-        shape=image.shape,
-        spacing=as_spacing(spacing, image.ndim),
+        shape=specimen.shape,
+        spacing=as_spacing(specimen.spacing if spacing is None else spacing, dimension),
         plane=as_plane(plane, physics),
-        element=as_choice("element", defaults.ELEMENT, ELEMENTS),
+        boundary=as_choice("boundary", boundary, BOUNDARIES),
+        crop=specimen.crop,
+        element=as_choice("element", element, ELEMENTS),
+        refine=refine,
+        sharp=sharp,
         tolerance=as_positive("tolerance", tolerance, below=1),
         max_iterations=as_whole_number("max_iterations", max_iterations, least=1),
         preconditioner=as_choice("preconditioner", preconditioner, PRECONDITIONERS),
@@ -100,48 +116,72 @@ def homogenize(
     fft = asked.preconditioner == "fft"
     if fft and ranks.size > 1:
         raise InputError("the fft preconditioner runs on one rank; choose auto or multigrid")
-    chosen = place_cell(image.shape, materials, chosen, ranks)
-    check_size(image.shape, physics, chosen, ranks, spacing=asked.spacing, fields=load is not None, fft=fft)
-    result = _homogenize(image, materials, asked, chosen, ranks, progress)
+    finest = [refine * count for count in specimen.shape]
+    mixes_solids = specimen.mixes and not any(material.void for material in materials.values())
+    chosen = place_cell(finest, materials, chosen, ranks, asked.element, mixes_solids)
+    check_size(finest, physics, chosen, ranks, spacing=asked.spacing, fields=load is not None, fft=fft)
+    result = _homogenize(specimen, materials, asked, chosen, ranks, progress)
     if not result.converged:
         warnings.warn(result.notes[-1], NotConverged, stacklevel=3)
     return result
 
 
+def _on_two_grids(specimen: Specimen, question: Question, progress: Progress | None) -> tuple[Answer, Answer]:
+    voids = [label for label, material in question.phases.items() if material.void]
+    with question.timers("geometry"):
+        images = list(specimen.refined(voids, question.boundary))
+    coarse = question.answer(images.pop(0), None, progress)
+    return coarse, question.answer(images.pop(), question.settings.load, progress)
+
+
 def _homogenize(
-    labels: np.ndarray,
+    specimen: Specimen,
     phases: dict[int, Material],
     asked: HomogenizeSettings,
     device: Device,
     ranks: Ranks,
     progress: Progress | None,
 ) -> Homogenized:
-    """The result's settings are those `asked`, with the preconditioner, precision and device that served."""
+    """The result's settings are those `asked`, with the boundary, preconditioner and device that served."""
     timers = Timers(device.where)
-    with timers("phases and paths"):
-        cell = LabelledCell(labels, phases, asked.spacing, asked.plane)
-        cell.drop_islands()
-    solver, convergence, device, method = solve_cell(cell, asked, device, ranks, timers, progress)
-    with timers("tensor"):
-        tensor = _effective_tensor(cell, solver)
-    fields = {}
-    if asked.load is not None:
-        with timers("local fields"):
-            fields = local_fields(cell, solver, np.array(asked.load))
-    converged = bool(convergence.converged.all())
+    physics = physics_of(phases.values(), len(asked.shape))
+    with timers("geometry"):
+        known = specimen.periodic and asked.boundary == "auto"
+        boundary, reason = (PERIODIC, None) if known else choose_boundary(asked.boundary, specimen.labels())
+    question = Question(phases, asked, boundary, device, ranks, timers)
+    if asked.refine == 1:
+        with timers("geometry"):
+            image = specimen.image()
+        answer = question.answer(image, asked.load, progress)
+        grid_error = accuracy.grid_error(answer, physics)
+    else:
+        answer, grid_error = accuracy.refined(
+            *_on_two_grids(specimen, question, progress), asked.shape, physics
+        )
+    notes = [reason, *answer.notes] if reason else answer.notes
+    converged = bool(answer.convergence.converged.all())
     if not converged:
-        at_limit = asked.max_iterations in convergence.iterations
+        at_limit = answer.convergence.iterations.max() >= asked.max_iterations
         remedy = "allow more iterations" if at_limit else "loosen the tolerance"
-        cell.notes.append(f"The solve did not converge, so the diagonal is only an upper bound; {remedy}.")
+        notes.append(f"The solve did not converge, so the diagonal is only an upper bound; {remedy}.")
+    served = replace(
+        asked,
+        boundary=boundary.name,
+        preconditioner=answer.preconditioner,
+        device=str(device),
+        precision=answer.device.precision,
+    )
     return Homogenized(
-        tensor=tensor,
+        tensor=answer.tensor,
         converged=converged,
-        iterations=convergence.iterations[cell.cases],
-        error=convergence.error[cell.cases],
+        iterations=answer.convergence.iterations,
+        error=answer.convergence.error,
+        grid_error=grid_error,
+        thermal_expansion=answer.expansion,
         phases=phases,
-        fractions=cell.fractions,
-        settings=replace(asked, preconditioner=method, device=str(device), precision=device.precision),
-        notes=cell.notes,
+        fractions=answer.fractions,
+        settings=served,
+        notes=notes,
         seconds=timers.seconds(),
-        fields=fields,
+        fields=answer.fields,
     )

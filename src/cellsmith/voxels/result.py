@@ -14,9 +14,12 @@ from cellsmith import __version__
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import saving
 from cellsmith.core.stored import DAMAGE, HOMOGENIZED, cause_of
-from cellsmith.voxels.physics.phases import Material, label_name, parse_label, parse_phases
-from cellsmith.voxels.physics.physics import Conduction, LinearElasticity, Moduli, Physics, physics_of
+from cellsmith.voxels.crop import Crop
+from cellsmith.voxels.physics.material import Material
+from cellsmith.voxels.physics.phases import label_name, parse_label, parse_phases
+from cellsmith.voxels.physics.physics import AXES, Conduction, LinearElasticity, Moduli, Physics, physics_of
 
+SHOWN_PHASES = 20
 SHOWN_AS_ZERO = 1e-7  # an entry below this share of its two diagonal entries is rounding
 
 
@@ -55,6 +58,11 @@ class HomogenizeSettings:
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     plane: str
+    boundary: str
+    crop: Crop | None
+    element: str
+    refine: int
+    sharp: bool
     tolerance: float
     max_iterations: int
     preconditioner: str
@@ -62,32 +70,53 @@ class HomogenizeSettings:
     device: str
     ranks: int
     load: tuple[float, ...] | None
-    element: str = "q1"  # which results of the first format used
     image: str | None = None  # the file that the command read
     axes: str | None = None  # as that file stored them
 
     def stored(self) -> dict[str, object]:
         """As JSON holds them."""
-        entries = {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self).items()}
-        del entries["element"]  # the first format has no such entry
+        entries = json.loads(json.dumps(asdict(self)))
         if self.image is None:
             del entries["image"], entries["axes"]
         return entries
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "HomogenizeSettings":
-        entries: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
-        return cls(**entries)
+        return cls(**{name: _frozen(value) for name, value in stored.items()})
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _without_gaps(numbers: np.ndarray | None) -> object:
+    """As lists, with JSON's null for what is not finite."""
+    return None if numbers is None else np.where(np.isfinite(numbers), numbers, np.array(None)).tolist()
+
+
+def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """The entries of any version, as the present one has them."""
+    if HOMOGENIZED.check(stored) > 1:
+        return stored
+    settings = {"boundary": "periodic", "crop": None, "element": "q1", "refine": 1, "sharp": False}
+    added = {"grid_error": None, "thermal_expansion": None}
+    return added | stored | {"settings": settings | stored["settings"]}
 
 
 @dataclass(frozen=True)
 class Homogenized(Effective):
-    """`iterations` and `error`, the diagonal's estimated relative error, have an entry for each case."""
+    """`iterations` and `error`, the solver's relative error in the diagonal, have an entry for each case.
+
+    `grid_error` is relative, in the Mandel norm; a file of the first format has none. `thermal_expansion` is
+    NaN along what no path holds together.
+    """
 
     tensor: np.ndarray
     converged: bool
     iterations: np.ndarray
     error: np.ndarray
+    grid_error: float | None
+    thermal_expansion: np.ndarray | None
     phases: dict[int, Material]
     fractions: dict[int, float]
     settings: HomogenizeSettings
@@ -104,10 +133,24 @@ class Homogenized(Effective):
         return self.settings.plane
 
     @property
+    def boundary(self) -> str:
+        return self.settings.boundary
+
+    @property
+    def tortuosity(self) -> np.ndarray | None:
+        """Along each axis, where just one label conducts, and does so alike in all directions."""
+        solids = [label for label in self.fractions if not self.phases[label].void]
+        if len(solids) != 1 or not self.phases[solids[0]].conductivity:
+            return None
+        straight = self.fractions[solids[0]] * self.phases[solids[0]].conductivity
+        with np.errstate(divide="ignore"):
+            return straight / abs(self.tensor.diagonal())
+
+    @property
     def bounds(self) -> dict[str, Moduli]:
         physics = self.physics
-        tensors = [physics.tensor(self.phases[label], self.plane) for label in self.fractions]
-        return physics.bounds(tensors, list(self.fractions.values()))
+        tensors = physics.tensors([self.phases[label] for label in self.fractions], self.plane)
+        return physics.bounds(list(tensors), list(self.fractions.values()))
 
     def summary(self) -> dict[str, object]:
         return {
@@ -118,6 +161,10 @@ class Homogenized(Effective):
             "converged": self.converged,
             "iterations": self.iterations.tolist(),
             "error": self.error.tolist(),
+            "grid_error": self.grid_error,
+            "boundary": self.boundary,
+            "thermal_expansion": _without_gaps(self.thermal_expansion),
+            "tortuosity": _without_gaps(self.tortuosity),
             "constants": self.constants,
             "bounds": self.bounds,
             "phases": {label_name(label): material.stored() for label, material in self.phases.items()},
@@ -133,8 +180,8 @@ class Homogenized(Effective):
     @classmethod
     def load(cls, path: str | Path) -> "Homogenized":
         try:
-            stored = json.loads(Path(path).read_bytes())
-            HOMOGENIZED.check(stored)
+            stored = _migrated(json.loads(Path(path).read_bytes()))
+            expansion = stored["thermal_expansion"]
             phases = parse_phases(stored["phases"])
             settings = HomogenizeSettings.from_stored(stored["settings"])
             physics = physics_of(phases.values(), len(settings.shape))
@@ -143,6 +190,8 @@ class Homogenized(Effective):
                 converged=stored["converged"],
                 iterations=np.array(stored["iterations"]),
                 error=np.array(stored["error"]),
+                grid_error=None if stored["grid_error"] is None else float(stored["grid_error"]),
+                thermal_expansion=None if expansion is None else np.array(expansion, float),
                 phases=phases,
                 fractions={parse_label(name): share for name, share in stored["fractions"].items()},
                 settings=settings,
@@ -154,7 +203,22 @@ class Homogenized(Effective):
 
     def __str__(self) -> str:
         tensor = tensor_lines(self.tensor, self.physics, self.plane, "phases'")
-        return "\n".join([*tensor, *self._bound_lines(), *self._phase_lines(), self._verdict(), *self.notes])
+        cell = [*self._derived_lines(), *self._bound_lines(), *self._phase_lines()]
+        return "\n".join([*tensor, *cell, self._verdict(), *self._grid_lines(), *self.notes])
+
+    def _derived_lines(self) -> list[str]:
+        lines = []
+        if self.tortuosity is not None:
+            values = (f"{axis} {value:.6g}" for axis, value in zip(AXES, self.tortuosity, strict=False))
+            lines.append(f"Tortuosity: {', '.join(values)}")
+        if self.thermal_expansion is not None:
+            axes = AXES[: len(self.thermal_expansion)]
+            noise = SHOWN_AS_ZERO * abs(np.nan_to_num(self.thermal_expansion)).max()
+            shown = np.where(abs(self.thermal_expansion) <= noise, 0, self.thermal_expansion)
+            lines += ["Thermal expansion", _row("", axes)]
+            for axis, row in zip(axes, shown, strict=True):
+                lines.append(_row(axis, ["undefined" if np.isnan(value) else value for value in row]))
+        return lines
 
     def _bound_lines(self) -> list[str]:
         title = "Bounds (those of Hashin and Shtrikman hold for an isotropic cell)"
@@ -164,18 +228,32 @@ class Homogenized(Effective):
     def _phase_lines(self) -> list[str]:
         size = " x ".join(f"{count:g}" for count in self.settings.shape)
         spacing = " x ".join(f"{edge:g}" for edge in self.settings.spacing)
-        lines = [f"Volume fractions ({size} voxels of {spacing})"]
-        for label, share in self.fractions.items():
-            given = self.phases[label].stored()
-            text = given if isinstance(given, str) else ", ".join(f"{k} = {v:g}" for k, v in given.items())
-            lines.append(f"  {label_name(label):>8}  {share:9.4%}  {text}")
+        lines = [f"Volume fractions ({size} voxels of {spacing}; {self.boundary} boundary)"]
+        shares = list(self.fractions.items())
+        for label, share in shares[:SHOWN_PHASES]:
+            lines.append(f"  {label_name(label):>8}  {share:9.4%}  {self.phases[label]}")
+        if len(shares) > SHOWN_PHASES:
+            rest = [share for _, share in shares[SHOWN_PHASES:]]
+            lines.append(f"  {'':>8}  {sum(rest):9.4%}  in {len(rest):,} more labels")
         return lines
+
+    def _grid_lines(self) -> list[str]:
+        if self.grid_error is None:
+            return []
+        shape = "the voxels' own shape" if self.settings.sharp else "the smooth shape"
+        method = "extrapolated from two grids" if self.settings.refine > 1 else "one grid"
+        details = f"{self.settings.element} elements, {method}"
+        line = f"Grid error: about {100 * self.grid_error:.2g}% from {shape} ({details})"
+        if self.grid_error >= 1:
+            line = f"Grid error: as large as the tensor itself ({details})"
+        return [line]
 
     def _verdict(self) -> str:
         status = "Converged" if self.converged else "NOT CONVERGED"
         iterations = " + ".join(map(str, self.iterations))
         method = f"{self.settings.preconditioner}, {self.settings.precision} precision"
-        return f"{status}: estimated error {self.error.max():.1e} after {iterations} iterations ({method})"
+        error = f"estimated solver error {self.error.max():.1e}"
+        return f"{status}: {error} after {iterations} iterations ({method})"
 
 
 def _stored_tensor(rows: object, physics: Physics) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a user hands over to be homogenized, and the images that it gives on its own grid and a finer one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.boundary import Boundary
 from cellsmith.voxels.cell import as_array
-from cellsmith.voxels.crop import GivenCrop, as_crop
+from cellsmith.voxels.crop import Crop, GivenCrop, as_crop
 from cellsmith.voxels.geometry.mixed import MixedImage, from_fractions, split
 from cellsmith.voxels.geometry.smoothing import smoothed
 from cellsmith.voxels.geometry.voxelize import Voxelized
@@ -23,6 +23,8 @@ FRACTION_ROUNDING = 1e-5  # by which fractions may pass 0 and 1
 
 class Specimen(ABC):
     spacing: tuple[float, ...] | None = None  # its own, if it has one
+    crop: Crop | None = None  # that was taken
+    mixes: bool = True  # whether a voxel can hold two solids
     periodic: bool = False  # whether that is known
     fills_with_void: bool = False  # whether label 0 is just what is left, and so void unless it has a phase
 
@@ -38,8 +40,8 @@ class Specimen(ABC):
     def image(self) -> VoxelImage: ...
 
     @abstractmethod
-    def refined(self, voids: Collection[int], boundary: Boundary) -> Iterator[VoxelImage]:
-        """The shape on its own grid, and then on one twice as fine."""
+    def refined(self, voids: Collection[int], boundary: Boundary) -> tuple[VoxelImage, VoxelImage]:
+        """The shape on its own grid, and on one twice as fine."""
 
 
 @dataclass
@@ -48,6 +50,8 @@ class _Segmented(Specimen):
 
     voxels: np.ndarray
     sharp: bool
+    crop: Crop | None
+    mixes = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,12 +63,10 @@ class _Segmented(Specimen):
     def image(self) -> VoxelImage:
         return self.voxels
 
-    def refined(self, voids: Collection[int], boundary: Boundary) -> Iterator[VoxelImage]:
+    def refined(self, voids: Collection[int], boundary: Boundary) -> tuple[VoxelImage, VoxelImage]:
         if self.sharp:
-            yield self.voxels
-            yield split(self.voxels)
-        else:
-            yield from smoothed(self.voxels, voids, boundary)
+            return self.voxels, split(self.voxels)
+        return smoothed(self.voxels, voids, boundary)
 
 
 @dataclass
@@ -74,6 +76,7 @@ class _Graded(Specimen):
     names: np.ndarray  # the labels
     fractions: np.ndarray  # [label, x, ...]
     fills_with_void: bool
+    crop: Crop | None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -85,10 +88,9 @@ class _Graded(Specimen):
     def image(self) -> MixedImage:
         return from_fractions(self.names, self.fractions)
 
-    def refined(self, voids: Collection[int], boundary: Boundary) -> Iterator[VoxelImage]:
+    def refined(self, voids: Collection[int], boundary: Boundary) -> tuple[VoxelImage, VoxelImage]:
         image = self.image()
-        yield image
-        yield image._replace(voxels=split(image.voxels))
+        return image, image._replace(voxels=split(image.voxels))
 
 
 class _Sampled(Specimen):
@@ -111,9 +113,13 @@ class _Sampled(Specimen):
     def image(self) -> VoxelImage:
         return _graded({1: self.solid.fractions}).image()
 
-    def refined(self, voids: Collection[int], boundary: Boundary) -> Iterator[VoxelImage]:
-        yield self.image()
-        yield _graded({1: self.solid.sample([2 * count for count in self.shape])}).image()
+    def refined(self, voids: Collection[int], boundary: Boundary) -> tuple[VoxelImage, VoxelImage]:
+        finer = self.solid.sample([2 * count for count in self.shape])
+        return self.image(), _graded({1: finer}).image()
+
+
+def _ends(given: GivenCrop | None, block: tuple[slice, ...]) -> Crop | None:
+    return None if given is None else tuple((part.start, part.stop) for part in block)
 
 
 def _as_fractions(label: int, given: ArrayLike) -> np.ndarray:
@@ -144,7 +150,9 @@ def _graded(given: Mapping[int, ArrayLike], crop: GivenCrop | None = None) -> _G
         raise InputError(f"with those of label 0, the fractions must add up to 1, not to {total.min():g}")
     if has_rest:
         arrays[0] = 1 - total
-    return _Graded(np.array(list(arrays)), np.stack(list(arrays.values())).clip(0, 1), has_rest)
+    return _Graded(
+        np.array(list(arrays)), np.stack(list(arrays.values())).clip(0, 1), has_rest, _ends(crop, block)
+    )
 
 
 def as_specimen(given: GivenCell, crop: GivenCrop | None, refine: int, sharp: bool) -> Specimen:
@@ -161,4 +169,5 @@ def as_specimen(given: GivenCell, crop: GivenCrop | None, refine: int, sharp: bo
             )
         return _graded(given, crop)
     labels = as_array("the labels", given, "whole numbers")
-    return _Segmented(labels[as_crop(crop, labels.shape)], sharp)
+    block = as_crop(crop, labels.shape)
+    return _Segmented(labels[block], sharp, _ends(crop, block))

@@ -1,0 +1,93 @@
+"""What the solves on one grid say of the material, in the user's order of axes and the phases' units."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cellsmith.core.device import Device
+from cellsmith.core.ranks import Ranks
+from cellsmith.core.timers import Timers
+from cellsmith.voxels.boundary import Boundary
+from cellsmith.voxels.cell import LabelledCell
+from cellsmith.voxels.contacts import carried_by_contacts
+from cellsmith.voxels.effective import effective_tensor
+from cellsmith.voxels.expansion import thermal_expansion
+from cellsmith.voxels.fields import local_fields
+from cellsmith.voxels.physics.material import Material
+from cellsmith.voxels.result import HomogenizeSettings
+from cellsmith.voxels.solver.cg import Convergence
+from cellsmith.voxels.solver.solver import Progress, Solver
+from cellsmith.voxels.solving import solve_cell
+from cellsmith.voxels.specimens import VoxelImage
+
+ROUGH = 0.02  # of some load's energy in the higher modes; a load that contacts carry has several times that
+
+
+class Answer(NamedTuple):
+    tensor: np.ndarray
+    higher: np.ndarray  # the part of each diagonal entry that is in the elements' higher modes
+    on_contacts: np.ndarray  # the part of the tensor that only contacts at edges or corners carry
+    expansion: np.ndarray | None  # [axis, axis], with NaN where nothing holds the cell together
+    convergence: Convergence
+    fields: dict[str, np.ndarray]
+    fractions: dict[int, float]
+    notes: list[str]
+    preconditioner: str
+    device: Device
+
+
+def _higher_energies(cell: LabelledCell, solver: Solver | None) -> np.ndarray:
+    if solver is None:
+        return np.zeros(cell.physics.cases)
+    _, higher = solver.energies.tensors()
+    return np.diag(cell.resisted @ higher.cpu().numpy() @ cell.resisted).clip(0) * cell.unit
+
+
+@dataclass(frozen=True)
+class Question:
+    """All that stays the same from grid to grid."""
+
+    phases: Mapping[int, Material]
+    settings: HomogenizeSettings
+    boundary: Boundary
+    device: Device
+    ranks: Ranks
+    timers: Timers
+
+    def answer(self, image: VoxelImage, load: tuple[float, ...] | None, progress: Progress | None) -> Answer:
+        """With the local fields under a `load`. The solver's memory is free again afterwards."""
+        settings = self.settings
+        with self.timers("phases and paths"):
+            cell = LabelledCell(image, self.phases, settings.spacing, settings.plane, self.boundary)
+            cell.drop_islands()
+        solved = solve_cell(cell, settings, self.device, self.ranks, self.timers, progress)
+        with self.timers("tensor"):
+            tensor = effective_tensor(cell, solved.solver)
+            higher = _higher_energies(cell, solved.solver)
+        expansion = None
+        if cell.expands:
+            with self.timers("expansion"):
+                expansion = cell.physics.as_matrix(thermal_expansion(cell, solved.solver)[cell.cases])
+        on_contacts = np.zeros_like(tensor)
+        if (higher > ROUGH * tensor.diagonal()).any():
+            with self.timers("phases and paths"):
+                on_contacts = carried_by_contacts(cell, tensor)
+        fields = {}
+        if load is not None:
+            with self.timers("local fields"):
+                fields = local_fields(cell, solved.solver, np.array(load))
+        users = np.ix_(cell.cases, cell.cases)
+        return Answer(
+            tensor=tensor[users],
+            higher=higher[cell.cases],
+            on_contacts=on_contacts[users],
+            expansion=expansion,
+            convergence=Convergence(*(part[cell.cases] for part in solved.convergence)),
+            fields=fields,
+            fractions=cell.fractions,
+            notes=cell.notes,
+            preconditioner=solved.preconditioner,
+            device=solved.device,
+        )
