@@ -25,11 +25,13 @@ GRID_OFFSET = 1 / np.pi
 
 def _content(atoms: Atoms) -> bytes:
     hasher = hashlib.sha256(atoms.numbers.astype("<i8").tobytes() + atoms.pbc.tobytes())
-    for numbers in (atoms.positions, atoms.cell.array, atoms.get_momenta(), atoms.get_masses()):
-        hasher.update(np.floor(numbers / GRID_STEP + GRID_OFFSET).astype("<f8").tobytes())
+    arrays = [atoms.positions, atoms.cell.array, atoms.get_momenta(), atoms.get_masses()]
     for constraint in atoms.constraints:
         hasher.update(type(constraint).__name__.encode())
-        hasher.update(np.sort(getattr(constraint, "index", [])).astype("<i8").tobytes())
+        parameters = [getattr(constraint, name, None) for name in ("index", "mask", "dir")]
+        arrays += [array for array in parameters if isinstance(array, np.ndarray)]
+    for array in arrays:
+        hasher.update(np.floor(array / GRID_STEP + GRID_OFFSET).astype("<f8").tobytes())
     return hasher.digest()
 
 
