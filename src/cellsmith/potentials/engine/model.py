@@ -100,23 +100,26 @@ def _schedule(network: Network, device: Device) -> tuple[list[Launch], list[Fuse
     return launches, stages
 
 
-def _share_memory(launches: list[Launch]) -> tuple[dict[Buffer, int], list[int]]:
-    """Give each buffer a store, reusing those whose last reader has run. Also return their row sizes."""
+def _share_memory(launches: list[Launch]) -> dict[Buffer, range]:
+    """Give each buffer a stretch of one store, in items an atom. Those that are never alive together overlap.
+
+    The largest go first, and each takes the lowest gap that holds it.
+    """
+    first = {launch.buffers[0]: i for i, launch in enumerate(launches)}
     last = {buffer: i for i, launch in enumerate(launches) for buffer in launch.buffers}
-    stores: dict[Buffer, int] = {}
-    sizes: list[int] = []
-    free: list[int] = []
-    for i, launch in enumerate(launches):
-        fitting = [store for store in free if launch.size <= sizes[store] < 2 * launch.size]
-        if fitting:
-            store = fitting[-1]  # the one freed last is the likeliest to be in the cache
-            free.remove(store)
-        else:
-            store = len(sizes)
-            sizes.append(launch.size)
-        stores[launch.buffers[0]] = store
-        free += [stores[buffer] for buffer in launch.buffers if last[buffer] == i and buffer != ENERGY]
-    return stores, sizes
+    last[ENERGY] = len(launches)
+    stretches: dict[Buffer, range] = {}
+    for launch in sorted(launches, key=lambda launch: -launch.size):
+        own = launch.buffers[0]
+        alive = [
+            at for other, at in stretches.items() if first[other] <= last[own] and first[own] <= last[other]
+        ]
+        start = 0
+        for taken in sorted(alive, key=lambda at: at.start):
+            if taken.start < start + launch.size:
+                start = max(start, taken.stop)
+        stretches[own] = range(start, start + launch.size)
+    return stretches
 
 
 class Model(Additive, Term):
@@ -141,14 +144,15 @@ class Model(Additive, Term):
         self._rebuild = rebuild
         self._twin: Model | None = None
         self._launches, stages = _schedule(network, device)
-        self._stores, self._sizes = _share_memory(self._launches)
+        self._stretches = _share_memory(self._launches)
+        self._items = max(stretch.stop for stretch in self._stretches.values())
         self._tables = Tables(device, network, [stage.radial for stage in stages if stage.radial is not None])
         self._edges = Edges(device, network, stages, self._tables.order)
         self._elements = np.full(len(chemical_symbols), -1)
         self._elements[network.numbers] = range(len(network.numbers))
         self._device_elements = device.tensor(self._elements.clip(0), torch.int32)
         plan = self._edges.plan
-        self.bytes_per_atom = sum(self._sizes) * device.dtype.itemsize
+        self.bytes_per_atom = self._items * device.dtype.itemsize
         self.bytes_per_edge = (plan.fields + plan.adjoints + OTHER_EDGE_ITEMS) * device.dtype.itemsize
 
     def __repr__(self) -> str:
@@ -193,11 +197,12 @@ class Model(Additive, Term):
         graph = self._graph(batch.atoms, neighbours.width)
         workspace = Workspace(graph, neighbours.edges, self._edges.plan, self._tables)
         assembly = Assembly(batch, neighbours)
-        stores = [self.device.zeros(batch.atoms, size) for size in self._sizes]
+        store = self.device.zeros(self._items, batch.atoms)  # a kernel reads a stretch as [atoms, items]
+        buffers = {buffer: store[at.start : at.stop] for buffer, at in self._stretches.items()}
         calls = [self._edges.describe(workspace)]
         for launch in self._launches:
-            calls.append(launch.bind(workspace, *(stores[self._stores[buffer]] for buffer in launch.buffers)))
-        calls.append(self._edges.close(workspace, stores[self._stores[ENERGY]], assembly.term))
+            calls.append(launch.bind(workspace, *(buffers[buffer] for buffer in launch.buffers)))
+        calls.append(self._edges.close(workspace, buffers[ENERGY], assembly.term))
         calls.append(assembly)
 
         def call() -> None:
