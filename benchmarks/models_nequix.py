@@ -42,9 +42,9 @@ def speed(model, structures, count):
         calculator.calculate(atoms)
         times = []
         for _ in range(REPEATS):
-            start = time.perf_counter()
+            start = time.process_time()
             calculator.calculate(atoms, system_changes=["positions"])
-            times.append(time.perf_counter() - start)
+            times.append(time.process_time() - start)
         total += min(times)
     print(total)
 

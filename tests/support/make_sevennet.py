@@ -7,6 +7,7 @@ import numpy as np
 import sevenn
 import torch
 import yaml
+from ase.data import chemical_symbols
 from sevenn._const import DEFAULT_E3_EQUIVARIANT_MODEL_CONFIG
 from sevenn.model_build import build_E3_equivariant_model
 from sevenn.util import chemical_species_preprocess
@@ -26,6 +27,7 @@ def random_sevennet(path, **changes):
     return path
 
 
+MATERIALS = chemical_symbols[1:84] + chemical_symbols[89:95]
 # The tasks of the makers' multi-fidelity models, as `sevenn checkpoint` lists them.
 MODALS = {
     "sevennet-mf-ompa": ["omat24", "mpa"],
@@ -39,7 +41,8 @@ MODALS = {
 def newer_sevennet(path, name, narrowing=1):
     """The architecture of MF-ompa, OMat or Omni, from sevenn's preset, with that many times fewer channels."""
     preset = Path(sevenn.__file__).with_name("presets") / "mf_ompa_fine_tune.yaml"
-    config = yaml.safe_load(preset.read_text())["model"] | chemical_species_preprocess([], universal=True)
+    config = yaml.safe_load(preset.read_text())["model"]
+    config |= chemical_species_preprocess(MATERIALS, universal=name in MODALS)
     config["conv_denominator"] = 1.0  # so that messages count, as they do after training
     elements = config["chemical_species"]
     irreps = config["irreps_manual"]
