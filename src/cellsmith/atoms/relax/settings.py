@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from cellsmith.atoms import defaults
-from cellsmith.atoms.space.strains import EVERY_STRAIN, CellRules, strain_projector
+from cellsmith.atoms.space.strains import EVERY_STRAIN, CellRules, as_strain_mask, strain_projector
 from cellsmith.core.errors import InputError
 from cellsmith.core.options import as_choice, as_flag, as_number, as_positive, as_whole_number
 
@@ -37,13 +35,6 @@ CHOICES = {
 }
 
 
-def _checked_mask(given: Sequence[int]) -> tuple[int, ...]:
-    mask = np.array(given, object)
-    if mask.shape != (6,) or not all(np.isscalar(flag) and flag in (0, 1) for flag in mask):
-        raise InputError("the strain mask must be six times 0 or 1, for xx yy zz yz xz xy")
-    return tuple(map(int, mask))
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     optimizer: str = defaults.OPTIMIZER
@@ -67,7 +58,7 @@ class Settings:
         for name in ("keep_symmetry", "hydrostatic_strain", "constant_volume"):
             plain[name] = as_flag(name, getattr(self, name))
         if self.strain_mask is not None:
-            plain["strain_mask"] = _checked_mask(self.strain_mask)
+            plain["strain_mask"] = as_strain_mask(self.strain_mask)
         for name, value in plain.items():
             object.__setattr__(self, name, value)
         self._check_cell_options()
