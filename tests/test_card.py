@@ -71,6 +71,7 @@ def test_the_commands_run_on_the_card(trusted, tmp_path):
     np.save(tmp_path / "in.npy", LABELS)
     commands = [
         ("relax", tmp_path / "in.extxyz", "-o", tmp_path / "out.extxyz"),
+        ("md", tmp_path / "in.extxyz", "-o", tmp_path / "final.extxyz", "--steps", 4),
         ("homogenize", tmp_path / "in.npy", "--phase", "0:k=1", "--phase", "1:k=5"),
         ("design", "--grid", 12, 12, "--target", "k=0.3", "--phase-field", 1, "-o", tmp_path / "out.nc"),
     ]
@@ -149,6 +150,7 @@ FAULTS = {
     "relax": "convolve_back",
     "calculator": "linear",
     "precon": "solve",
+    "npt": "end_step",
     "fft": "interpolate",
     "design": "pull",
 }
@@ -203,7 +205,7 @@ def test_without_a_working_triton_the_cpu_takes_over(error, cause, name, verdict
     assert len(caught) == 1 and not verdicts
 
 
-@pytest.mark.parametrize("name", ["relax", "evaluate", "elastic", "multigrid", "design", "problem"])
+@pytest.mark.parametrize("name", ["relax", "evaluate", "elastic", "md", "multigrid", "design", "problem"])
 def test_only_a_large_job_goes_to_the_card_unasked(name, trusted, monkeypatch):
     with pretend_card() as card:
         launched = []

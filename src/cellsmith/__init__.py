@@ -33,6 +33,9 @@ _HOMES = {
     "DesignProblem": "topology.derivatives",
     "read_image": "voxels.files.images",
     "voxelize": "voxels.geometry.voxelize",
+    "md": "atoms.md.calls",
+    "md_files": "atoms.md.calls",
+    "Simulation": "atoms.md.calls",
 }
 __all__ = [
     "D3",
@@ -45,6 +48,7 @@ __all__ = [
     "MissedTarget",
     "Morse",
     "NotConverged",
+    "Simulation",
     "Sum",
     "UntrustedGPU",
     "design",
@@ -56,6 +60,8 @@ __all__ = [
     "homogenize",
     "join",
     "load_model",
+    "md",
+    "md_files",
     "read_image",
     "relax",
     "relax_files",
@@ -67,6 +73,7 @@ if TYPE_CHECKING:  # editors and type checkers see each name, and no name beside
     from cellsmith.atoms.calculator import Calculator
     from cellsmith.atoms.calls import evaluate, relax, relax_stream
     from cellsmith.atoms.jobs.calls import elastic_files, evaluate_files, relax_files
+    from cellsmith.atoms.md.calls import Simulation, md, md_files
     from cellsmith.atoms.studies.elastic import elastic
     from cellsmith.core.errors import InputError, NotConverged
     from cellsmith.core.ranks import join

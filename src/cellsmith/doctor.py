@@ -58,7 +58,7 @@ class Diagnosis:
     benchmarks: dict[str, dict[str, float]]  # seconds on each device
 
 
-def _relax(patient: Patient, optimizer: str, count: int, steps: int) -> None:
+def _crystals(patient: Patient, count: int) -> list[Atoms]:
     rng = np.random.default_rng(0)
     numbers = patient.model.numbers
     corners = [(0, 0, 0), (0, 0.5, 0.5), (0.5, 0, 0.5), (0.5, 0.5, 0)]
@@ -67,7 +67,24 @@ def _relax(patient: Patient, optimizer: str, count: int, steps: int) -> None:
     crystals = [crystal.copy() for _ in range(count)]
     for copy in crystals:
         copy.rattle(0.05, rng=rng)
+    return crystals
+
+
+def _relax(patient: Patient, optimizer: str, count: int, steps: int) -> None:
+    crystals = _crystals(patient, count)
     cellsmith.relax(crystals, patient.model, optimizer=optimizer, steps=steps, fmax=1e-9, cell="free")
+
+
+def _simulate(patient: Patient, ensemble: str, thermostat: str | None) -> None:
+    cellsmith.md(_crystals(patient, 1), patient.model, steps=3, ensemble=ensemble, thermostat=thermostat)
+
+
+def _swap(patient: Patient) -> None:
+    """With a pair potential, as a model may know only one element."""
+    (alloy,) = _crystals(patient, 1)
+    alloy.symbols = ["Cu", "Ni"] * (len(alloy) // 2)
+    morse = cellsmith.Morse(r0=BOND, device=patient.device, precision=patient.precision)
+    cellsmith.md(alloy, morse, steps=3, swap="Cu:Ni", swap_every=1)
 
 
 def _homogenize(patient: Patient, shape: tuple[int, ...], phases: tuple[str, ...]) -> None:
@@ -96,6 +113,10 @@ CHECKS: dict[str, Check] = {
         name: partial(_relax, optimizer=name, count=1, steps=3)
         for name in ("precon", "lbfgs", "fire", "fire-vv")
     },
+    "nve": partial(_simulate, ensemble="nve", thermostat=None),
+    "nvt, nose-hoover": partial(_simulate, ensemble="nvt", thermostat="nose-hoover"),
+    "npt, csvr": partial(_simulate, ensemble="npt", thermostat="csvr"),
+    "nvt, swaps": _swap,
     "2D conductivity": partial(_homogenize, shape=(TINY,) * 2, phases=CONDUCTING),
     "3D conductivity": partial(_homogenize, shape=(TINY,) * 3, phases=CONDUCTING),
     "2D stiffness": partial(_homogenize, shape=(TINY,) * 2, phases=MIXED),

@@ -34,6 +34,18 @@ def relaxed_with(optimizer):
     return job
 
 
+def simulated(**options):
+    def job(device):
+        alloy = ase.build.bulk("Cu", cubic=True) * (1, 1, 2)
+        alloy.symbols[:3] = "Ni"
+        alloy.rattle(0.05)
+        morse = cellsmith.Morse(r0=2.4, device=device)
+        runs = cellsmith.md([alloy, alloy * (1, 2, 1)], morse, steps=12, every=3, **options)
+        return [*numbers(run.atoms for run in runs), *(column for run in runs for column in run.log.values())]
+
+    return job
+
+
 def calculated(device):
     calculator = cellsmith.Calculator(device=device)
     return [
@@ -80,6 +92,9 @@ JOBS = {
     **{name: relaxed_with(name) for name in ("precon", "lbfgs", "fire", "fire-vv")},
     "evaluate": lambda device: numbers(cellsmith.evaluate(crystals(3), device=device)),
     "elastic": lambda device: [cellsmith.elastic(ase.build.bulk("Cu"), device=device)[0].stiffness],
+    "md": lambda device: numbers(run.atoms for run in cellsmith.md(crystals(2), steps=3, device=device)),
+    "npt": simulated(ensemble="npt", thermostat="csvr", temperature_k=[300, 600]),
+    "swaps": simulated(thermostat="nose-hoover", swap="Cu:Ni", swap_every=2),
     "calculator": calculated,
     "outside model": lambda device: numbers(
         cellsmith.relax(crystals(2), Bowl(device), steps=2, cell="fixed")

@@ -32,6 +32,7 @@ SERVER.set_forkserver_preload(
         "cellsmith.cli",
         "cellsmith.atoms.jobs.job",
         "cellsmith.atoms.calls",
+        "cellsmith.atoms.md.job",
         "cellsmith.topology.design",
     ]
 )

@@ -10,6 +10,9 @@ CELL_FILTER = "frechet"
 ELASTIC_STRAIN = 0.005
 ELASTIC_FMAX = 0.001  # eV/A. Forces that are left would show in the differences of the stress
 
+EVERY = 100  # steps of dynamics, from one frame to the next
+
 RELAXED_FILE = "relaxed.extxyz"
 EVALUATED_FILE = "energies.extxyz"
 ELASTIC_FILE = "elastic.json"
+FINAL_FILE = "final.extxyz"

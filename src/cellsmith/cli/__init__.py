@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from cellsmith import __version__
-from cellsmith.cli import design, doctor, elastic, evaluate, export, models, relax
+from cellsmith.cli import design, doctor, elastic, evaluate, export, md, models, relax
 from cellsmith.cli.common import note
 from cellsmith.cli.homogenize import homogenize
 from cellsmith.cli.numbers import Numbers
@@ -33,6 +33,7 @@ app.command(cls=Numbers)(export.export)
 app.command(cls=Elements)(relax.relax)
 app.command(cls=Elements)(evaluate.evaluate)
 app.command(cls=Elements)(elastic.elastic)
+app.command(cls=md.NumbersAndElements)(md.md)
 app.command()(doctor.doctor)
 app.add_typer(models.app, name="models")
 
@@ -49,7 +50,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Relax crystals, and homogenize and design metamaterial cells."""
+    """Relax crystals and run their dynamics, and homogenize and design metamaterial cells."""
 
 
 def _cause(error: OSError) -> str:

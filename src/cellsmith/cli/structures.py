@@ -1,8 +1,8 @@
-"""What `relax`, `evaluate` and `elastic` share: their options, and a job with progress and a summary."""
+"""What the commands for atoms share: their options, and a job with progress and a summary."""
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -88,26 +88,38 @@ def run(
     """Run the job, print its summary and exit. `details` gives more lines, from the file of results."""
     from cellsmith.atoms.jobs.job import Job
 
+    with Job(task, request) as job:
+        outcome = attend(job)
+        if outcome is not None:
+            conclude(job, outcome, details(job.outputs.results), {}, as_json)
+
+
+def attend(job: "Job") -> "Outcome | None":
+    """Run it with a progress bar. If it stops, say how it goes on."""
+
     @contextmanager
     def bar(total: int | None) -> Iterator[Callable[[int], None]]:
-        with progress(task.name, total) as show:
+        with progress(job.task.name, total) as show:
             yield lambda done: show(min(done, total or done), "")
 
-    with Job(task, request) as job:
-        try:
-            outcome = job.run(bar)
-        except (SystemExit, OSError, InputError):
-            if job.is_resumable:
-                kept = f"Finished structures are kept in {job.journal.folder}"
-                note(f"Stopped. {kept}; add --resume to the command to go on.")
-            raise
-        if outcome is None:
-            return
-        lines = _lines(job, outcome) + details(job.outputs.results)
+    try:
+        return job.run(bar)
+    except (SystemExit, OSError, InputError):
+        if job.is_resumable:
+            kept = f"{job.kept} are kept in {job.journal.folder}"
+            note(f"Stopped. {kept}; add --resume to the command to go on.")
+        raise
+
+
+def conclude(
+    job: "Job", outcome: "Outcome", lines: list[str], entries: Mapping[str, object], as_json: bool
+) -> None:
+    """Print the summary, with a command's own lines or JSON entries, and exit."""
     _note_problems(outcome)
-    file = sys.stderr if _is_standard_output(request.outputs.results) else None
-    text = "\n".join(map(printable, lines))
-    finish(_summary(job, outcome), text, outcome.stages, as_json, not outcome.tally.problems.count, file)
+    file = sys.stderr if _is_standard_output(job.request.outputs.results) else None
+    text = "\n".join(map(printable, _lines(job, outcome) + lines))
+    summary = {**_summary(job, outcome), **entries}
+    finish(summary, text, outcome.stages, as_json, not outcome.tally.problems.count, file)
 
 
 def _is_standard_output(path: Path) -> bool:

@@ -107,7 +107,7 @@ class Runner(Generic[Preparation]):
     ) -> None:
         """Set the input, for a caller that takes each `turn` itself."""
         self._source = iter(groups)
-        self._saved = saved or {}
+        self._saved = {} if saved is None else saved  # the caller may add to it as the input is read
 
     def turn(self) -> bool:
         """Fill the batch and take a step, which may add to `finished`. False once nothing is left to do."""

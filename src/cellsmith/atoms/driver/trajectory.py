@@ -85,7 +85,10 @@ class Trajectory:
     def _add(self, atoms: Atoms, place: int, frames: Iterable[Sequence[np.ndarray]]) -> None:
         for step, (positions, cell, energy, forces, virial) in enumerate(frames):
             numbers = {"energy": float(energy), "forces": forces, "stress": stresses(cell, virial)}
-            self._writer.write(result(atoms, {"structure": place, "step": step}, positions, cell, numbers))
+            self.add_frame(result(atoms, {"structure": place, "step": step}, positions, cell, numbers))
+
+    def add_frame(self, atoms: Atoms) -> None:
+        self._writer.write(atoms)
 
     def add(self, steps: Steps, place: int) -> None:
         with closing(steps):
@@ -113,7 +116,7 @@ def writing(path: Path, job: str | None = None) -> Iterator[Trajectory]:
 
 
 @contextmanager
-def _scratch_folder(path: Path) -> Iterator[Path]:
+def scratch_folder(path: Path) -> Iterator[Path]:
     folder = scratch_path(path)
     try:
         yield folder
@@ -137,7 +140,7 @@ def recording(path: Path | None, overwrite: bool) -> Iterator[Recorder | None]:
 
     with locking([path]):
         check_trajectory(path, overwrite)
-        with _scratch_folder(path) as folder, writing(path) as trajectory, ThreadPoolExecutor(1) as thread:
+        with scratch_folder(path) as folder, writing(path) as trajectory, ThreadPoolExecutor(1) as thread:
             try:
                 yield CallRecorder(folder, deliver)
             except (GeneratorExit, KeyboardInterrupt) as error:

@@ -27,6 +27,10 @@ def as_path(name: str, given: object) -> Path:
     return Path(given)
 
 
+def as_optional_path(name: str, given: object) -> Path | None:
+    return None if given is None else as_path(name, given)
+
+
 def input_paths(given: FileName | Iterable[FileName]) -> list[Path]:
     each = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     paths = [as_path("each of the inputs", item) for item in each]
@@ -40,8 +44,8 @@ def _outputs(
 ) -> Outputs:
     return Outputs(
         results=as_path("output", output),
-        summary=None if summary is None else as_path("summary", summary),
-        trajectory=None if trajectory is None else as_path("trajectory", trajectory),
+        summary=as_optional_path("summary", summary),
+        trajectory=as_optional_path("trajectory", trajectory),
     )
 
 

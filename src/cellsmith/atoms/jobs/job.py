@@ -83,6 +83,8 @@ def _silence(total: int | None) -> AbstractContextManager[Callable[[int], None]]
 class Job:
     """A context that holds the job's files. Inside it, call `run` once."""
 
+    kept = "Finished structures"  # in the journal of a job that was stopped
+
     def __init__(self, task: Task, request: Request) -> None:
         self.task = task
         self.request = request
@@ -118,13 +120,24 @@ class Job:
         with self._timers("loading the model"):
             potential = self._load_model(listing.files)
         self.device = potential.device
+        sources = on_first_rank(self.ranks, lambda: self._take_inputs(listing.files))
+        outcome = self._compute(potential, sources, listing.skipped, progress)
+        if self.ranks.rank > 0:
+            return None
+        if self._piped:
+            _send(self.outputs.results, self.request.outputs.results)
+        outcome.stages = self._timers.seconds()
+        return outcome
+
+    def _compute(
+        self, potential: Potential, sources: Sources, skipped: dict[Path, int], progress: Progress
+    ) -> Outcome:
         recorder = None
         if self.outputs.trajectory is not None:
             recorder = CallRecorder(self.journal.new_steps_folder(), self._steps.__setitem__)
         streamer = self.task.streamer(potential, self._timers, recorder)
-        sources = on_first_rank(self.ranks, lambda: self._take_inputs(listing.files))
         identity = identify(self.task, streamer.provenance, sources)
-        outcome = Outcome(identity.provenance, listing.skipped)
+        outcome = Outcome(identity.provenance, skipped)
         finished = on_first_rank(self.ranks, lambda: self._begin(identity, sources))
         if finished is None:
             self._working = True
@@ -133,11 +146,6 @@ class Job:
         else:
             outcome.tally = finished
             outcome.finished_before = True
-        if self.ranks.rank > 0:
-            return None
-        if self._piped:
-            _send(self.outputs.results, self.request.outputs.results)
-        outcome.stages = self._timers.seconds()
         return outcome
 
     def _load_model(self, paths: list[Path]) -> Potential:
@@ -146,7 +154,14 @@ class Job:
         device = self.device if isinstance(request.model, str | Path) else request.device
         seconds = self._core_seconds(paths)
         return placed(
-            request.model, device, request.precision, request.head, self.task.settings, seconds, d3=request.d3
+            request.model,
+            device,
+            request.precision,
+            request.head,
+            self.task.settings,
+            seconds,
+            d3=request.d3,
+            more_trials=self.task.trials,
         )
 
     def _core_seconds(self, paths: list[Path]) -> float:
@@ -181,14 +196,17 @@ class Job:
         )
         self._held.enter_context(locking(self.outputs.paths, model_files))
         may_exist = request.overwrite or request.resume
-        self.task.writer(self.outputs, request.output_format, may_exist, {})
-        if self.outputs.trajectory is not None:
-            trajectory.check_trajectory(self.outputs.trajectory, may_exist)
+        self._check_outputs(may_exist)
         if self.journal.has_results() and not may_exist:
             raise InputError(
                 f"{self.journal.folder} holds unfinished work; give --resume, or --overwrite to discard it"
             )
         return listing
+
+    def _check_outputs(self, may_exist: bool) -> None:
+        self.task.writer(self.outputs, self.request.output_format, may_exist, {})
+        if self.outputs.trajectory is not None:
+            trajectory.check_trajectory(self.outputs.trajectory, may_exist)
 
     def _take_inputs(self, paths: list[Path]) -> Sources:
         with self._timers("reading"):
@@ -254,10 +272,13 @@ class Job:
                 tally.add(record.note)
                 if record.result:
                     yield record.result
-            if not tally.written:
-                self.journal.remove()
-                causes = [f"{note['source']}: {note['reason']}" for note in tally.problems.first[:1]]
-                raise InputError(". ".join(["no structure could be read", *causes]))
+            self._check_any_read(tally)
+
+    def _check_any_read(self, tally: Tally) -> None:
+        if not tally.written:
+            self.journal.remove()
+            causes = [f"{note['source']}: {note['reason']}" for note in tally.problems.first[:1]]
+            raise InputError(". ".join(["no structure could be read", *causes]))
 
 
 def _send(path: Path, pipe: Path) -> None:

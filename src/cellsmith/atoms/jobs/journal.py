@@ -4,6 +4,7 @@ The folder OUTPUT.partial holds job.json and, for each process that worked on th
 A record is a header (key, two lengths, CRC-32), a JSON note and a body: the result, and then the structure's
 steps if the job keeps a trajectory. Files are only appended to, and a torn last record fails its checksum and
 is passed over. The outputs are made from the records in key order, and then the folder is removed.
+A job of dynamics has no records. It keeps its runs in the folder `runs`.
 """
 
 import json
@@ -160,14 +161,16 @@ class Journal:
     def __init__(self, output: Path, steps: bool) -> None:
         output = Path(os.path.abspath(output))
         self.folder = output.parent / f"{output.name}.partial"
+        self.runs = self.folder / "runs"
         self._output = output
         self._steps = steps
         self._job = self.folder / "job.json"
 
     def has_results(self) -> bool:
-        return self._job.exists() and any(path.stat().st_size for path in self.folder.glob("*.records"))
+        stored = chain(self.folder.glob("*.records"), self.runs.glob("[0-9]*.npz"))
+        return self._job.exists() and any(path.stat().st_size for path in stored)
 
-    def _stored_job(self) -> dict[str, object]:
+    def stored_job(self) -> dict[str, object]:
         try:
             job = json.loads(self._job.read_bytes())
             JOURNAL.check(job)
@@ -178,7 +181,12 @@ class Journal:
         return {name: value for name, value in job.items() if name not in NOT_COMPARED}
 
     def check_same(self, job: Mapping[str, object]) -> None:
-        check_resumable(self.folder, self._stored_job(), job)
+        check_resumable(self.folder, self.stored_job(), job)
+
+    def check_undisturbed(self, job: Mapping[str, object], is_complete: bool) -> None:
+        """Where files cannot be locked, this shows another process's meddling."""
+        if not (is_complete and self._job.exists() and self.stored_job() == job):
+            raise InputError(f"another process changed {self.folder} while the job ran")
 
     def begin(self, job: Mapping[str, object], keep: bool) -> None:
         """Keep the stored results, which `check_same` has passed, or else discard them."""
@@ -231,10 +239,9 @@ class Journal:
         return array("q", self._index()[1][:, 0].tobytes())
 
     def records(self, job: Mapping[str, object], count: int) -> Iterator[JournalRecord]:
-        """In key order. Where files cannot be locked, `job` and `count` show another process's meddling."""
+        """In key order. The job expects so many."""
         paths, table = self._index()
-        if not self._job.exists() or self._stored_job() != job or len(table) != count:
-            raise InputError(f"another process changed {self.folder} while the job ran")
+        self.check_undisturbed(job, len(table) == count)
         with ExitStack() as stack:
             files = {n: stack.enter_context(paths[n].open("rb")) for n in np.unique(table[:, 1]).tolist()}
             for number, offset in zip(map(int, table[:, 1]), map(int, table[:, 2]), strict=True):

@@ -52,10 +52,13 @@ class Outputs:
     results: Path  # a file or a folder
     summary: Path | None = None
     trajectory: Path | None = None
+    log: Path | None = None
+    plot: Path | None = None
+    restart: Path | None = None  # from which dynamics is extended
 
     @property
     def paths(self) -> list[Path]:
-        return [path for path in (self.results, self.summary, self.trajectory) if path is not None]
+        return [path for path in vars(self).values() if path is not None]
 
     def list_inputs(
         self, inputs: Sequence[Path], format: str | None, journal: Path | None = None

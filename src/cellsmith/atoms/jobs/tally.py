@@ -9,7 +9,7 @@ from cellsmith.atoms.files import Unreadable
 
 MOST_NAMED = 100  # structures of each kind; the output tells of all
 LARGE_VOLUME_CHANGE = 0.5  # of the first volume: rather a collapse or an explosion than a relaxation
-SUCCESSES = ("converged", "evaluated")
+SUCCESSES = ("converged", "evaluated", "finished")
 
 
 class Note(TypedDict, total=False):

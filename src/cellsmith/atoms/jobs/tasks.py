@@ -22,6 +22,7 @@ from cellsmith.atoms.studies.elastic import EXPECTED_CALLS, Elastic, check_optio
 from cellsmith.atoms.studies.elastic_file import ElasticWriter
 from cellsmith.core.errors import InputError
 from cellsmith.core.timers import Timers
+from cellsmith.core.trust import Trial
 from cellsmith.potentials.potential import Potential
 
 
@@ -44,6 +45,11 @@ class Task(ABC):
     @abstractmethod
     def expected_calls(self) -> int:
         """Of a typical structure."""
+
+    @property
+    def trials(self) -> list[Trial]:
+        """What a GPU must pass for it, beside the trials of its model and its relaxations."""
+        return []
 
     @abstractmethod
     def streamer(self, potential: Potential, timers: Timers, recorder: Recorder | None) -> Streamer: ...
