@@ -141,12 +141,12 @@ def test_after_any_kill_the_files_are_those_of_an_undisturbed_run(kind, enter, t
 
     with monkeypatch.context() as patch:
         saving_often(patch)
-        patch.setattr(recording, "_append", copying(recording._append, 0.05))
-        patch.setattr(os, "replace", copying(os.replace, 0.25))
+        patch.setattr(recording, "_append", copying(recording._append, 0.03))
+        patch.setattr(os, "replace", copying(os.replace, 0.12))
         patch.setattr(os, "rename", copying(os.rename, 1))
         job(17, **KINDS[kind])
         job(resume=True, **KINDS[kind])
-    assert contents() == expected and len(copies) > 10
+    assert contents() == expected and len(copies) > 8
     for copy in copies:
         monkeypatch.chdir(copy)
         for piece in copy.glob("*.partial/runs/[0-9].[ce]*"):

@@ -28,7 +28,7 @@ class NumbersAndElements(Numbers, structures.Elements):
     """For --temperature-k 300 600, and for --types Bi Te."""
 
 
-def _text(estimate: "Estimate") -> str:
+def estimate_text(estimate: "Estimate") -> str:
     """The error with two digits, and the value to the same place."""
     value = estimate.value
     error = estimate.error
@@ -44,14 +44,15 @@ def _text(estimate: "Estimate") -> str:
 
 def _run_lines(run: "RunSummary") -> list[str]:
     rows = [
-        (label, f"{_text(run.means[name])} {unit}")
+        (label, f"{estimate_text(run.means[name])} {unit}")
         for name, (label, unit) in MEANS.items()
         if name in run.means
     ]
     if run.drift_mev_atom_ps is not None:
         rows.append(("drift", f"{run.drift_mev_atom_ps:.2g} meV/atom/ps"))
     rows += [
-        (f"diffusion of {name}", f"{_text(value)} cm^2/s") for name, value in run.diffusion_cm2_s.items()
+        (f"diffusion of {name}", f"{estimate_text(value)} cm^2/s")
+        for name, value in run.diffusion_cm2_s.items()
     ]
     rows += [(f"swaps {name}", f"{share:.1%} accepted") for name, share in run.swap_acceptance.items()]
     rows += [("note", note) for note in run.notes]

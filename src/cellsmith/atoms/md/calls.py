@@ -153,9 +153,9 @@ def md(
         items = structures_of(structures, format, types, frames_path)
         seconds, items = sized(items, task.expected_calls, model, device)
         potential = placed(model, device, precision, head, None, seconds, d3=d3, more_trials=task.trials)
-        scratch = scratch_folder(paths[0]) if paths else tempfile.TemporaryDirectory(prefix="cellsmith-")
-        folder = RunFolder(Path(stack.enter_context(scratch)), has_frames=frames_path is not None)
-        folder.path.mkdir(exist_ok=True)
+        beside = paths[0] if paths else Path(tempfile.gettempdir(), "cellsmith")
+        folder = RunFolder(stack.enter_context(scratch_folder(beside)), has_frames=frames_path is not None)
+        folder.path.mkdir()
         session = _Session(task, potential, folder)
         try:
             results = list(run(session, _keeping_places(task.replicas(items), settings.replicas)))

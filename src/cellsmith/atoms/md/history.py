@@ -22,7 +22,7 @@ def sample_of(frame: Values, timestep_fs: float) -> np.ndarray:
     return np.array([tuple(fields.values())], kind)
 
 
-class History:
+class SampleHistory:
     def __init__(self, samples: np.ndarray | None = None) -> None:
         self._samples = [] if samples is None else [sample[None].copy() for sample in samples]
 

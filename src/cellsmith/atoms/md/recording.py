@@ -58,7 +58,8 @@ def read_log(path: Path) -> dict[str, np.ndarray]:
     kind = np.dtype(list(LogRow.__annotations__.items()))
     rows = np.zeros(0, kind)
     if path.exists() and path.stat().st_size:
-        rows = np.loadtxt(path, kind, delimiter=",", skiprows=1, usecols=range(1, len(kind) + 1), ndmin=1)
+        columns = list(range(1, len(LogRow._fields) + 1))  # after the run's place
+        rows = np.loadtxt(path, kind, delimiter=",", skiprows=1, usecols=columns, ndmin=1)
     return {name: rows[name].copy() for name in LogRow._fields}
 
 

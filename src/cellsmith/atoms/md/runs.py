@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from importlib.resources.abc import Traversable
 from itertools import islice
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -19,7 +20,7 @@ from ase import Atoms
 
 from cellsmith.atoms.driver.state import Values
 from cellsmith.atoms.files import records
-from cellsmith.atoms.md.history import History
+from cellsmith.atoms.md.history import SampleHistory
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import replacing
 from cellsmith.core.stored import DAMAGE, DYNAMICS_RESTART, cause_of
@@ -38,7 +39,7 @@ class Run:
     frames: int = 0
     timestep_fs: float = 0.0
     thermostat_time_fs: float | None = None
-    history: History = field(default_factory=History)
+    history: SampleHistory = field(default_factory=SampleHistory)
     state: Values | None = None  # to go on from, at `step` or before. A failed run has none
     result: bytes = b""  # as a record, once it has ended
 
@@ -70,7 +71,7 @@ def load_run(folder: Traversable, place: int) -> Run:
             return Run(
                 place,
                 **{name: scalars[name] for name in SCALARS},
-                history=History(stored.get("samples")),
+                history=SampleHistory(stored.get("samples")),
                 state=fields or None,
                 result=stored["result"].tobytes(),
             )
@@ -124,7 +125,7 @@ class RunFolder:
             if path.exists():
                 with path.open("ab") as file:
                     os.fsync(file.fileno())
-        arrays = {STATE + name: values for name, values in (run.state or {}).items()}
+        arrays: dict[str, Any] = {STATE + name: values for name, values in (run.state or {}).items()}
         samples = run.history.samples()
         if samples is not None:
             arrays["samples"] = samples
