@@ -110,6 +110,9 @@ class Preconditioner(Protocol):
 
     def bind(self, z: Tensor, r: Tensor, t: Tensor, cases: Tensor) -> list[Launch]: ...
 
+    def adapt(self, steps: float, error: float) -> bool:
+        """Hear how a solve stands, and tell whether that has changed M."""
+
 
 def _load(record: Sequence[Pointer], slot: Value) -> list[Value]:
     return [item[slot] for item in record]
@@ -263,6 +266,7 @@ class ConjugateGradients:
     def __init__(self, operator: Operator, level: Level, preconditioner: Preconditioner) -> None:
         self.operator = operator
         self.level = level
+        self.preconditioner = preconditioner
         device = operator.grid.device
         slots = operator.slots
 
@@ -353,7 +357,11 @@ class ConjugateGradients:
             standing = Standing(*watched)
             if show is not None:
                 show(f"iteration {standing.steps.max():.0f}, error {standing.error.max():.0e}")
-            return RUNNING not in standing.status.tolist()
+            if RUNNING not in standing.status.tolist():
+                return True
+            if self.preconditioner.adapt(standing.steps.max(), standing.error.max()):
+                self.cases.fresh.copy_(self.cases.active)  # a restart
+            return False
 
         (watched,) = loop.run(finished, limit)
         return Standing(*watched[:, : len(cases)])

@@ -33,6 +33,11 @@ def odd_components(physics: Physics) -> np.ndarray:
     return reversed_loads(physics)[:, None] ^ np.array(normal)
 
 
+def odd_axes(physics: Physics) -> np.ndarray:
+    """The same as [case, component], with a bit for each axis."""
+    return odd_components(physics) @ 2 ** np.arange(physics.dimension)
+
+
 class FaceNodes(NamedTuple, Generic[Array, Count]):
     """A node on an edge is listed for each of its faces."""
 
@@ -46,13 +51,12 @@ def _zero(
     k: Trace,
     field: Pointer,
     nodes: FaceNodes[Pointer, Value],
-    odd_axes: Pointer,
+    odd: Pointer,
     cases: Pointer,
     size: Value,
     *,
     components: int,
 ) -> None:
-    """`odd_axes` [case, component] has a bit for each axis."""
     runs = blocks(nodes.listed, k.lanes)
     slot = k.program // runs
     case = cases[slot]
@@ -62,7 +66,7 @@ def _zero(
         place = nodes.places.load(entry, inside)
         axis = nodes.axes.load(entry, inside)
         for i in range(components):
-            is_odd = (odd_axes[case * components + i] >> axis) & 1 > 0
+            is_odd = (odd[case * components + i] >> axis) & 1 > 0
             field.store((slot * components + i) * size + place, 0, inside & is_odd)
 
 
@@ -90,8 +94,7 @@ class FixedValues:
         self._nodes = None
         if grid.boundary == MIRROR:
             self._nodes = _face_nodes(grid)
-            bits = odd_components(physics) @ 2 ** np.arange(grid.dimension)
-            self._odd_axes = grid.device.tensor(bits, torch.int64)
+            self._odd_axes = grid.device.tensor(odd_axes(physics), torch.int64)
 
     def zero(self, field: Tensor, cases: Tensor) -> list[Launch]:
         """Clear them in a field [slot, component, ...]."""

@@ -104,6 +104,9 @@ class Green:
         device = self.grid.device
         return Waves(device.tensor(size * np.cos(half_angles)), device.tensor(size * np.sin(half_angles)))
 
+    def adapt(self, steps: float, error: float) -> bool:
+        return False
+
     def bind(self, z: Tensor, r: Tensor, t: Tensor, cases: Tensor) -> list[Launch]:
         """z = M r."""
         grid = self.grid

@@ -26,6 +26,7 @@ from cellsmith.voxels.solver import pointwise
 from cellsmith.voxels.solver.fixed import FixedValues
 from cellsmith.voxels.solver.grid import Indexing, Launch, Tiling
 from cellsmith.voxels.solver.operator import Fused, Operands, Operator, Smoother
+from cellsmith.voxels.solver.rigid import rigid_correction
 from cellsmith.voxels.solver.stencil import Box, butterflies
 from cellsmith.voxels.solver.transfer import Transfer
 
@@ -40,6 +41,12 @@ REPEATS = (15 / 31, 1.55)
 REPEATED_GAIN = 5.0
 REPEATED_SHARE = 1 / 12  # the most voxels of the level that is repeated, over the finest grid's
 REPEATED_VOXELS = 500  # and its fewest: a smaller one no longer resolves the parts
+# From some steps on, a solve is slow if its error falls by less than these factors a step: over all steps
+# from 1, and in the last. The rigid motions of lumps then halve the steps, for the cost of about fifteen.
+SLOW_FROM = 4
+SLOW_MEAN_RATE = 0.45
+SLOW_LAST_RATE = 0.3
+LUMPED_VOXELS = range(10_000, 5_000_000)  # a smaller grid is quick anyway, and a larger has too many lumps
 TINY = 1e-30  # a node's block below this is void; its inverse is still finite in single precision
 
 
@@ -168,6 +175,10 @@ class Multigrid:
             self.levels.append(Level(coarser, COARSE_SWEEPS))
         self._repeated = self._level_to_repeat() if slender else None
         always = operator.grid.device.zeros(1, dtype=torch.int64)
+        on_cpu = operator.grid.device.where.type == "cpu"  # a GPU would be done before its host had the lumps
+        self._may_adapt = slender and on_cpu and operator.grid.voxels in LUMPED_VOXELS
+        self._last_error = 0.0
+        self._rigid_steps: list[Launch] = []
         self.setup: list[Launch] = [finest.weigh]
         for above, below in itertools.pairwise(self.levels):
             fine, coarse = above.operator, below.operator
@@ -183,6 +194,28 @@ class Multigrid:
             if voxels <= most:
                 return level if voxels >= REPEATED_VOXELS else None
         return None
+
+    def adapt(self, steps: float, error: float) -> bool:
+        """Add the lumps' motions once a solve proves slow. The scales must then stay as they are."""
+        slow = steps >= SLOW_FROM and error > max(SLOW_MEAN_RATE**steps, SLOW_LAST_RATE * self._last_error)
+        self._last_error = error
+        if not (slow and self._may_adapt):
+            return False
+        self._may_adapt = False
+        finest = self.levels[0]
+        u, residual, cases = self._corrected
+        correction = rigid_correction(finest.operator, u, residual, cases)
+        if correction:
+            self._rigid_steps = [
+                *finest.fixed.zero(residual, cases),
+                *correction,
+                *finest.fixed.zero(u, cases),
+            ]
+        return bool(correction)
+
+    def _move_lumps(self) -> None:
+        for launch in self._rigid_steps:
+            launch()
 
     def bind(self, z: Tensor, r: Tensor, t: Tensor, cases: Tensor, depth: int = 0) -> list[Launch]:
         """z = M r, where the scratch field t holds the first sweep. Each further one swaps the two."""
@@ -201,6 +234,9 @@ class Multigrid:
             steps += transfer.restrict(coarse_r, z, cases)
             steps += self._correct(coarse_z, coarse_r, cases, depth + 1)
             steps += transfer.interpolate(t, coarse_z, cases)
+        if depth == 0 and self._may_adapt:
+            self._corrected = (t, z, cases)
+            steps.append(self._move_lumps)
         for sweep in reversed(level.sweeps):
             steps += level.smooth(Operands(z, t, r), cases, sweep)
             z, t = t, z

@@ -1,8 +1,8 @@
 """Moves fields between a grid and its coarser one.
 
-An axis of n voxels becomes one of m = ceil(n / 2), or stays. Both grids are uniform, so for odd n they are not
-nested, yet node i always lies between the coarse nodes i // 2 and i // 2 + 1, and voxel i within those two
-coarse voxels. One table an axis gives the share of the upper one. Restriction is the transpose of
+An axis of n voxels becomes one of m = ceil(n / 2), or stays. Both grids are uniform, so for odd n they are
+not nested, yet node i always lies between the coarse nodes i // 2 and i // 2 + 1, and voxel i within those
+two coarse voxels. One table an axis gives the share of the upper one. Restriction is the transpose of
 interpolation.
 """
 

@@ -1,0 +1,157 @@
+"""The lumps that a solid's necks divide it into, and the stiffness between their rigid motions, on the host.
+
+The lumps are the basins of the smoothed stiffness. Their motions are the columns of Z.
+"""
+
+import itertools
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+from scipy import ndimage
+
+from cellsmith.voxels.boundary import MIRROR
+from cellsmith.voxels.physics.physics import Physics
+from cellsmith.voxels.solver.fixed import odd_axes
+from cellsmith.voxels.solver.grid import Grid
+from cellsmith.voxels.solver.operator import Operator
+
+SMOOTHINGS = (1.0, 2.0, 4.0)  # in voxels; the first that leaves few enough lumps is taken
+HEIGHT_LEVELS = 2**20
+PLACE_BITS = 32  # a voxel's key is its height, and then its place
+ELEMENTS_AT_ONCE = 1_024  # their blocks stay in the cache
+SHIFT = 1e-5  # of the diagonal; motions with far less energy than this are free, and are left out
+OUTSIDE = -1
+
+Term = tuple[int, int | None, int]  # the component that moves, the axis that it grows along, and a sign
+Motions = tuple[tuple[Term, ...], ...]
+
+
+def rigid_motions(physics: Physics) -> Motions:
+    """A shift of each component, and a rotation in each plane."""
+    shifts = [((i, None, 1),) for i in range(physics.components)]
+    planes = itertools.combinations(range(physics.components), 2)
+    return (*shifts, *(((i, j, 1), (j, i, -1)) for i, j in planes))
+
+
+def _largest_around(keys: np.ndarray, shifts: tuple[int, ...]) -> np.ndarray:
+    for axis in range(keys.ndim):
+        keys = reduce(np.maximum, [np.roll(keys, shift, axis) for shift in shifts], keys)
+    return keys
+
+
+def _summits(stiffness: np.ndarray, smoothing: float) -> np.ndarray:
+    """For each node, the voxel at which a steepest ascent through the solid ends, or OUTSIDE."""
+    height = stiffness * ndimage.gaussian_filter(stiffness, smoothing, mode="wrap", truncate=3)
+    levels = (height * (HEIGHT_LEVELS / height.max())).astype(np.int64)
+    places = np.arange(stiffness.size).reshape(stiffness.shape)
+    keys = np.where(stiffness > 0, levels << PLACE_BITS | places, OUTSIDE)  # no two are equally high
+    place_mask = 2**PLACE_BITS - 1
+    above = np.where(stiffness > 0, _largest_around(keys, (-1, 1)) & place_mask, places).ravel()
+    while ((further := above[above]) != above).any():
+        above = further
+    highest = _largest_around(keys, (1,)).ravel()
+    return np.where(highest == OUTSIDE, OUTSIDE, above.take(highest & place_mask, mode="clip"))
+
+
+class Lumps(NamedTuple):
+    """For each node of the whole grid."""
+
+    number: np.ndarray  # of its lump, or OUTSIDE
+    arm: np.ndarray  # [node, axis], from its lump's summit
+    total: int
+
+
+def find_lumps(grid: Grid, stiffness: np.ndarray, most: int) -> Lumps | None:
+    """None where there are more than `most`."""
+    for smoothing in SMOOTHINGS:
+        summit = _summits(stiffness, smoothing)
+        nodes = np.flatnonzero(summit != OUTSIDE)
+        summits = np.flatnonzero(np.bincount(summit[nodes]))
+        if len(summits) <= most:
+            break
+    else:
+        return None
+    number = np.where(summit == OUTSIDE, OUTSIDE, summits.searchsorted(summit)).astype(np.int16)
+    steps = np.subtract(np.unravel_index(nodes, grid.shape), np.unravel_index(summit[nodes], grid.shape)).T
+    if grid.boundary != MIRROR:
+        half = np.array(grid.shape) // 2
+        steps = (steps + half) % grid.shape - half
+    arm = np.zeros((len(summit), grid.dimension), np.float32)
+    arm[nodes] = steps * grid.spacing
+    return Lumps(number, arm, len(summits))
+
+
+def _solid_corners(solid: np.ndarray) -> np.ndarray:
+    """The nodes [element, corner]."""
+    nodes = np.arange(solid.size, dtype=np.int32).reshape(solid.shape)
+    axes = tuple(range(solid.ndim))
+    steps = itertools.product((0, -1), repeat=solid.ndim)
+    return np.stack([np.roll(nodes, step, axes)[solid] for step in steps], 1)
+
+
+def _shapes(motions: Motions, arms: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """[element, motion, unknown], from the arms [element, corner, axis] and the unknowns that move."""
+    shapes = np.zeros((len(moves), len(motions), *moves.shape[1:]))
+    for number, terms in enumerate(motions):
+        for i, axis, sign in terms:
+            shapes[:, number, :, i] = np.where(moves[..., i], sign if axis is None else sign * arms[..., axis], 0)
+    return shapes.reshape(len(moves), len(motions), -1)
+
+
+def _galerkin(
+    operator: Operator, scales: np.ndarray, lumps: Lumps, corners: np.ndarray, free: np.ndarray
+) -> np.ndarray:
+    """Z^T K Z of some elements, where `free` [element, corner, component] tells the values that move."""
+    element = operator.element
+    motions = rigid_motions(element.physics)
+    matrices = element.corner_matrix(element.matrix(np.array(operator.materials), operator.grid.spacing))
+    size = lumps.total * len(motions)
+    total = np.zeros((size, size))
+    for first in range(0, len(corners), ELEMENTS_AT_ONCE):
+        some = slice(first, first + ELEMENTS_AT_ONCE)
+        nodes = corners[some]
+        # Z has a block for each element and each lump that holds one of its corners.
+        pairs = np.unique(np.arange(len(nodes))[:, None] * lumps.total + lumps.number[nodes])
+        owner, lump = np.divmod(pairs, lumps.total)
+        moves = free[some][owner] & (lumps.number[nodes[owner]] == lump[:, None])[..., None]
+        blocks = _shapes(motions, lumps.arm[nodes[owner]], moves)
+        forces = np.zeros_like(blocks)
+        for scale, matrix in zip(scales, matrices, strict=True):
+            forces += np.tensordot(blocks, matrix, 1) * scale[nodes[owner, 0], None, None]
+        starts = owner.searchsorted(np.arange(len(nodes) + 1))
+        shape = (len(nodes) * element.unknowns, size)
+        z, kz = (scipy.sparse.bsr_array((values.mT, lump, starts), shape) for values in (blocks, forces))
+        total += (z.T @ kz).toarray()
+    return total
+
+
+def _inverse(matrix: np.ndarray) -> np.ndarray:
+    """Without the free motions."""
+    stiffened = np.linalg.inv(matrix + SHIFT * np.diag(matrix.diagonal() + 1))
+    return stiffened @ matrix @ stiffened
+
+
+def coarse_inverses(operator: Operator, scales: np.ndarray, lumps: Lumps) -> tuple[np.ndarray, np.ndarray]:
+    """(Z^T K Z)^-1 for each set of fixed values, and the number of each load case's set."""
+    grid = operator.grid
+    physics = operator.element.physics
+    corners = _solid_corners(scales.any(0))
+    numbers = lumps.number[corners]
+    meets_its_copy = (lumps.arm[corners[:, -1]] <= lumps.arm[corners[:, 0]]).any(1)
+    strained = (numbers != numbers[:, :1]).any(1) | meets_its_copy
+    of_nodes = np.zeros(grid.shape, np.uint8)  # a bit for each axis on whose faces a node lies
+    if grid.boundary == MIRROR:
+        for axis in range(grid.dimension):
+            np.moveaxis(of_nodes, axis, 0)[[0, -1]] |= 1 << axis
+    faces = of_nodes.ravel()[corners]
+    held = faces.any(1)
+    inner = corners[strained & ~held]
+    galerkin = partial(_galerkin, operator, scales.reshape(len(scales), -1), lumps)
+    shared = galerkin(inner, np.ones((*inner.shape, physics.components), bool))
+    if not held.any():
+        return _inverse(shared)[None], np.zeros(physics.cases, int)
+    kinds, kind_of = np.unique(odd_axes(physics), axis=0, return_inverse=True)
+    outer = (galerkin(corners[held], faces[held, :, None] & odd == 0) for odd in kinds)
+    return np.array([_inverse(shared + matrix) for matrix in outer]), kind_of
