@@ -96,7 +96,9 @@ def _shapes(motions: Motions, arms: np.ndarray, moves: np.ndarray) -> np.ndarray
     shapes = np.zeros((len(moves), len(motions), *moves.shape[1:]))
     for number, terms in enumerate(motions):
         for i, axis, sign in terms:
-            shapes[:, number, :, i] = np.where(moves[..., i], sign if axis is None else sign * arms[..., axis], 0)
+            shapes[:, number, :, i] = np.where(
+                moves[..., i], sign if axis is None else sign * arms[..., axis], 0
+            )
     return shapes.reshape(len(moves), len(motions), -1)
 
 
