@@ -26,7 +26,7 @@ Index = TypeVar("Index", int, torch.Tensor)
 ALONE = Ranks()
 GHOST_PLANES = 2
 GATHERED_NODES = 40_000  # a coarse grid this small costs less to repeat on every rank than to exchange
-THREADED_NODES = 8_000  # below this, waking threads costs more than it saves
+THREADED_NODES = {2: 8_000, 3: 4_000}  # by dimension; below this, waking threads costs more than it saves
 HUGE_ITEMS = 1 << 20  # from here NumPy allocates, which asks for huge pages and so faults far less often
 HALVED_EDGES = 1.45  # edges within about sqrt(2) of the shortest double, which keeps coarse voxels near cubes
 IMBALANCE = 1.1  # the thickest slab over the mean one, allowed so that coarse grids can share the cuts
@@ -34,7 +34,7 @@ PAGE_BYTES = 4096  # addresses that differ by a multiple of this share a cache s
 STAGGER_BYTES = 448  # between the starts of fields in a page: seven cache lines
 CPU_TILE = (32, 64)  # the longest edges across the lanes
 CPU_THINNEST_TILE = 8  # planes; the operator computes one more, which would then cost over an eighth
-CPU_TILES_A_THREAD = 4  # so that threads finish at about the same time
+CPU_TILES_A_THREAD = 2  # so that threads finish at about the same time
 GPU_LANES = 32  # of a stencil
 GPU_TILE = 16  # the longest edge across the lanes
 GPU_WARPS = 4_096  # tiles shrink until a launch has this many: a program walks its rows in turn
@@ -173,7 +173,7 @@ class Grid:
 
     def options(self, slots: int = 1) -> LaunchOptions:
         """For a stencil kernel over `slots` fields."""
-        return LaunchOptions(lanes=self.lanes, threaded=slots * self.size >= THREADED_NODES)
+        return LaunchOptions(lanes=self.lanes, threaded=slots * self.size >= THREADED_NODES[self.dimension])
 
     def pointwise_options(self, slots: int = 1) -> LaunchOptions:
         return LaunchOptions(lanes=pointwise.lanes(self.device), threaded=self.options(slots)["threaded"])
