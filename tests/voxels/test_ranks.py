@@ -19,11 +19,16 @@ OPTIONS = [f"--phase={label}:{material}" for label, material in PHASES.items()]
 CONDUCTING = {0: "void", 1: "k=1", 2: "k=8"}
 # Uneven slabs, odd and even coarse grids, an x that is not coarsened at first, and one-plane slabs.
 CELLS = [
-    ((21, 5, 22), None, PHASES),
-    ((48, 33), None, PHASES),
-    ((37, 32), (3, 1), CONDUCTING),
-    ((4, 5), None, PHASES),
+    ((21, 5, 22), None, PHASES, "periodic"),
+    ((48, 33), None, PHASES, "periodic"),
+    ((37, 32), (3, 1), CONDUCTING, "periodic"),
+    ((4, 5), None, PHASES, "periodic"),
+    ((12, 5, 13), None, PHASES, "mirror"),
+    ((37, 32), None, PHASES, "mirror"),
+    ((3, 5), (3, 1), CONDUCTING, "mirror"),
 ]
+# So that small cells have such levels in slabs, and add their lumps' motions in the middle of a solve.
+SMALL = {"REPEATED_VOXELS": 20, "LUMPED_VOXELS": range(1000, 2000), "SLOW_MEAN_RATE": 0, "SLOW_LAST_RATE": 0}
 
 
 def labels(shape):
@@ -32,15 +37,16 @@ def labels(shape):
 
 def solve_all(ranks):
     options = {"ranks": ranks, "device": "cpu", "precision": "double", "load": None}
-    for shape, spacing, phases in CELLS:
+    for shape, spacing, phases, boundary in CELLS:
         options["load"] = "xy" if phases is PHASES else "x"
-        result = homogenize(labels(shape), phases, spacing=spacing, **options)
+        result = homogenize(labels(shape), phases, spacing=spacing, boundary=boundary, **options)
         yield [result.tensor, result.iterations, *result.fields.values()]
 
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_take_the_same_steps_as_one(count, tmp_path, monkeypatch):
-    monkeypatch.setattr(multigrid, "REPEATED_VOXELS", 20)
+    for name, value in SMALL.items():
+        monkeypatch.setattr(multigrid, name, value)
     alone = [array for arrays in solve_all(grid.ALONE) for array in arrays]  # first, to compile only once
     torchrun(count, __file__, tmp_path / "results.npz")
     for split, whole in zip(np.load(tmp_path / "results.npz").values(), alone, strict=True):
@@ -80,7 +86,8 @@ def test_slabs_cover_the_grid_and_stay_balanced():
 
 
 if __name__ == "__main__":
-    grid.GATHERED_NODES = multigrid.REPEATED_VOXELS = 20  # so that small cells have such levels in slabs
+    grid.GATHERED_NODES = 20
+    vars(multigrid).update(SMALL)
     ranks = join("cpu")[1]
     arrays = [array for arrays in solve_all(ranks) for array in arrays]
     if ranks.rank == 0:

@@ -35,10 +35,8 @@ def _first_moments(forces: torch.Tensor, first_plane: int) -> torch.Tensor:
     return torch.stack(moments, -1)
 
 
-def mean_stresses(cell: LabelledCell, solver: Solver) -> np.ndarray:
-    """[case, component]. On a mirrored grid they are the moments of the forces that hold the faces."""
-    if cell.boundary != MIRROR:
-        return solver.tensor().cpu().numpy() * cell.unit
+def _mean_stresses(cell: LabelledCell, solver: Solver) -> np.ndarray:
+    """[case, component]: the moments of the forces that hold the faces."""
     grid = solver.grid
     scratch = solver.cg.work.r
     moments = []
@@ -94,7 +92,7 @@ def _with_couplings(cell: LabelledCell, solver: Solver, energies: np.ndarray) ->
     parity = reversed_loads(cell.physics)[cases]
     survives = (parity[:, None] == parity).all(-1)
     mirrored = np.where(survives, energies[block], 0)
-    estimate = np.linalg.lstsq(_mean_strains(cell, solver)[block], mean_stresses(cell, solver)[block])[0]
+    estimate = np.linalg.lstsq(_mean_strains(cell, solver)[block], _mean_stresses(cell, solver)[block])[0]
     estimate = (estimate + estimate.T) / 2
     couplings = np.where(survives, 0, estimate)
     share = _allowed_share(mirrored, couplings)

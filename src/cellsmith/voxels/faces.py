@@ -50,7 +50,7 @@ class _Planes:
         self.name = AXES[axis]
         self.planes = planes = np.moveaxis(labels, axis, 0)
         self.inside = (planes[1:] != planes[:-1]).sum(tuple(range(1, labels.ndim)), dtype=np.uint32)
-        across = np.count_nonzero(planes[0] != planes[-1])
+        across = int(np.count_nonzero(planes[0] != planes[-1]))
         self.mismatch = _Mismatch(across, self.inside.max(), np.median(self.inside))
 
     def offset_at_faces(self) -> bool:

@@ -139,7 +139,7 @@ def coarse_inverses(operator: Operator, scales: np.ndarray, lumps: Lumps) -> tup
     """(Z^T K Z)^-1 for each set of fixed values, and the number of each load case's set."""
     grid = operator.grid
     physics = operator.element.physics
-    corners = _solid_corners(scales.any(0))
+    corners = _solid_corners(scales.sum(0) > 0)
     numbers = lumps.number[corners]
     meets_its_copy = (lumps.arm[corners[:, -1]] <= lumps.arm[corners[:, 0]]).any(1)
     strained = (numbers != numbers[:, :1]).any(1) | meets_its_copy
