@@ -125,6 +125,7 @@ class Evaluator:
         for number, term in enumerate(self.potential.terms):
             n = _own_list(term, self._kinds)
             if n in widths:
+                self._calls[number] = lambda: None  # so that the old buffers are free before the new are made
                 self._calls[number] = term.bind(batch, self.lists[n])
         self._widths = np.array([neighbours.width for neighbours in self.lists.values()])
         self._begin = _begin.bind(

@@ -1,11 +1,8 @@
-"""Walks all pairs within a long reach, in time linear in atoms, and stores none of them.
+"""Sorts each structure's atoms into columns along its longest side, and into short bins along each column.
 
-In a small structure a lane is one image of a partner, so what belongs to the two atoms is worked out once.
-A larger one is cut into columns along its longest side, and sorted along each. A lane is then one partner,
-from the stretch of a column that the sphere cuts. The columns cover only where atoms are, not the vacuum.
+The bins cover only the range that atoms take up, so the vacuum around a slab or a cluster costs nothing.
 """
 
-from collections.abc import Iterator
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -13,13 +10,12 @@ import torch
 
 from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, Count, blocks, kernel
-from cellsmith.core.kernels.matrices import array, load_matrix, load_vector, scaled
+from cellsmith.core.kernels.matrices import array, load_matrix, load_vector
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
-from cellsmith.potentials.batch import COINCIDENT, Batch, Membership
+from cellsmith.potentials.batch import Batch, Membership
 
-SMALL_STRUCTURE = 64  # atoms, at most
-COLUMN_ATOMS = 60  # in a cube as wide as a column. Narrower ones fit the sphere better, but are more to find
+COLUMN_ATOMS = 25  # in a cube as wide as a column. Narrower ones fit the sphere better, but are more to find
 THINNEST = 3.0  # A, which a sheet counts as when its density is estimated
 MARGIN = 1e-6  # periods around the atoms, so that a flat structure has bins
 
@@ -39,23 +35,9 @@ class SortedAtoms(NamedTuple, Generic[Array, Count]):
     order: Array  # the batch's row for each sorted one
     positions: Array  # [3, rows], wrapped
     firsts: Array  # [rows + 1]: the first sorted row of each bin
+    queued_rows: Array  # [rows, 3, lanes]: a program's room for the stretches that it found at once
+    queued_vectors: Array  # [rows, 3, lanes]
     rows: Count
-
-
-class Separations(NamedTuple):
-    """From an atom to a partner in each lane. Where none is within reach, `square` is that of the reach."""
-
-    vector: np.ndarray
-    square: Value
-    within: Value
-
-
-class Partners(NamedTuple):
-    """One sorted row or a lane of them, with the walk over its images."""
-
-    row: Value
-    exists: Value | None
-    images: Iterator[Separations]
 
 
 def _fractions(
@@ -107,38 +89,47 @@ def _lay_out(
         matrices.store(layouts.counts, slot, counts)
 
 
-class _Axis(NamedTuple):
+class BinAxis(NamedTuple):
     """Of a structure's bins."""
 
     low: Value
     width: Value
-    count: Value  # type: ignore[assignment]
+    bins: Value
 
     def bin(self, k: Trace, fraction: Value) -> Value:
         number = k.floor((fraction - self.low) * (1 / self.width))
-        return k.minimum(k.maximum(number, 0.0), self.count - 1).to(torch.int64)
+        return k.minimum(k.maximum(number, 0.0), self.bins - 1)
 
-    def stretches(self, k: Trace, middle: Value, half: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """Each image that a range of fractions touches, with its first bin there and one past its last."""
-        lowest = -k.floor(self.low + self.width * self.count - (middle - half))
-        highest = k.floor(middle + half - self.low)
-        for image in k.range(lowest.to(torch.int64), highest.to(torch.int64) + 1):
-            yield image, self.bin(k, middle - half - image), self.bin(k, middle + half - image) + 1
+    def touches(self, middle: Value, half: Value) -> Value:
+        return (middle + half >= self.low) & (middle - half <= self.low + self.width * self.bins)
 
-    def slices(self, k: Trace, middle: Value, half: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """Each bin that the range touches, with its image, and its centre's offset from the middle."""
-        for image, first, stop in self.stretches(k, middle, half):
-            for number in k.range(first, stop):
-                yield number, image, self.low + (number + 0.5) * self.width + image - middle
+    def images(self, k: Trace, middle: Value, half: Value) -> tuple[Value, Value]:
+        """The first and the last in which a range of fractions touches the bins."""
+        first = -k.floor(self.low + self.width * self.bins - (middle - half))
+        return first, k.floor(middle + half - self.low)
+
+    def slices(self, k: Trace, middle: Value, half: Value) -> tuple[Value, Value]:
+        """The first and the last bin that the range touches, numbered on from image to image."""
+        first, last = self.images(k, middle, half)
+        return (
+            first * self.bins + self.bin(k, middle - half - first),
+            last * self.bins + self.bin(k, middle + half - last),
+        )
+
+    def locate(self, k: Trace, number: Value) -> tuple[Value, Value, Value]:
+        """Such a bin's image, its number there, and the fraction at its centre."""
+        image = k.floor((number + 0.5) * (1 / self.bins))
+        inside = number - image * self.bins
+        return image, inside, self.low + (inside + 0.5) * self.width + image
 
 
-def _axes(layouts: Layouts[Pointer], slot: Value) -> list[_Axis]:
+def load_axes(layouts: Layouts[Pointer], slot: Value) -> list[BinAxis]:
     fields = (load_vector(field, slot) for field in (layouts.lows, layouts.widths, layouts.counts))
-    return [_Axis(*values) for values in zip(*fields, strict=True)]
+    return [BinAxis(*values) for values in zip(*fields, strict=True)]
 
 
-def _bin_row(axes: list[_Axis], start: Value, x: Value, y: Value, z: Number) -> Value:
-    return start + (x * axes[1].count.to(torch.int64) + y) * axes[2].count.to(torch.int64) + z
+def bin_row(axes: list[BinAxis], start: Value, x: Value, y: Value, z: Number) -> Value:
+    return start + ((x * axes[1].bins + y) * axes[2].bins + z).to(torch.int32)
 
 
 @kernel
@@ -158,104 +149,11 @@ def _assign(
     start = members.start[slot]
     lattice = load_matrix(layouts.lattices, slot)
     fractions = _fractions(k, positions, atom, exists, start, lattice)
-    axes = _axes(layouts, slot)
+    axes = load_axes(layouts, slot)
     x, y, z = (axis.bin(k, fraction) for axis, fraction in zip(axes, fractions, strict=True))
-    bins.store(atom, k.where(members.active[slot], _bin_row(axes, start, x, y, z), atom), exists)
+    bins.store(atom, k.where(members.active[slot], bin_row(axes, start, x, y, z), atom), exists)
     for axis, coordinate in enumerate(fractions @ lattice):
         wrapped.store(axis * rows + atom, coordinate, exists)
-
-
-class PairWalk:
-    """The partners of the atom in a program's sorted row, images included, and the atom itself left out."""
-
-    def __init__(
-        self,
-        k: Trace,
-        atoms: SortedAtoms[Pointer, Value],
-        layouts: Layouts[Pointer],
-        members: Membership[Pointer],
-        reach: Number,
-    ) -> None:
-        slot = members.slot[k.program]
-        self._k = k
-        self._atoms = atoms
-        self._dtype = atoms.positions.dtype
-        self._start = members.start[slot]
-        self._size = members.size[slot]
-        self._axes = _axes(layouts, slot)
-        self._lattice = load_matrix(layouts.lattices, slot)
-        self._inverse = matrices.inverse(self._lattice)
-        self._reach = k.convert(reach, torch.float64, False)
-        self._periods = array(self._reach * k.sqrt(column @ column) for column in self._inverse.T)
-        self._here = self._position(k.program, None)
-
-    def partners(self) -> Iterator[Partners]:
-        small = self._size <= SMALL_STRUCTURE
-        with self._k.when(small):
-            for row in self._k.range(self._start, self._start + self._size):
-                yield Partners(row, None, self._images(row))
-        with self._k.when(~small):
-            for shift, first, stop in self._runs():
-                offset = self._rounded(shift @ self._lattice - self._here)
-                for row, exists in span(self._k, first, stop - first):
-                    yield Partners(
-                        row, exists, iter([self._separations(self._position(row, exists) + offset, exists)])
-                    )
-
-    def _position(self, row: Value, exists: Value | None) -> np.ndarray:
-        return array(self._atoms.positions.load(axis * self._atoms.rows + row, exists) for axis in range(3))
-
-    def _rounded(self, items: np.ndarray) -> np.ndarray:
-        return array(item.to(self._dtype) for item in items.flat).reshape(items.shape)
-
-    def _separations(self, vector: np.ndarray, exists: Value) -> Separations:
-        square = vector @ vector
-        limit = (self._reach**2).to(self._dtype)
-        within = exists & (square < limit) & (square > (COINCIDENT / 2) ** 2)
-        return Separations(vector, self._k.where(within, square, limit), within)
-
-    def _images(self, row: Value) -> Iterator[Separations]:
-        """Those in the box of cells around the sphere. A lane works out its cell from its number."""
-        k = self._k
-        apart = self._position(row, None) - self._here
-        fractions = apart @ self._inverse
-        lowest = array(-k.floor(end) for end in self._periods + fractions)
-        counts = array(k.floor(end) + 1 for end in self._periods - fractions) - lowest
-        lattice = self._rounded(self._lattice)
-        total = (counts[0] * counts[1] * counts[2]).to(torch.int64)
-        _, across, along = self._rounded(counts)
-        for first in k.range(0, total, k.lanes):
-            number = k.lane.to(self._dtype) + first.to(self._dtype)
-            line = k.floor((number + 0.5) * (1 / along))
-            plane = k.floor((number + 0.5) * (1 / (along * across)))
-            cell = array([plane, line - plane * across, number - line * along]) + self._rounded(lowest)
-            vector = array(sum(cell * column, part) for part, column in zip(apart, lattice.T, strict=True))
-            yield self._separations(vector, number < total.to(self._dtype))
-
-    def _runs(self) -> Iterator[tuple[np.ndarray, Value, Value]]:
-        """Each image of a column that the sphere touches, with the sorted rows of that stretch."""
-        k = self._k
-        x_axis, y_axis, z_axis = self._axes
-        centre = self._here @ self._inverse
-        z_square = self._lattice[2] @ self._lattice[2]
-        per_length = 1 / k.sqrt(z_square)
-        # The other two vectors, as periods along the columns and a part across them.
-        slants = scaled(self._lattice[:2] @ self._lattice[2], 1 / z_square)
-        a, b = self._lattice[:2] - np.outer(slants, self._lattice[2])
-        sides = scaled(a, x_axis.width), scaled(b, y_axis.width)
-        radius = 0.5 * k.sqrt(sides[0] @ sides[0] + sides[1] @ sides[1] + 2 * abs(sides[0] @ sides[1]))
-        slack = 0.5 * (abs(slants[0]) * x_axis.width + abs(slants[1]) * y_axis.width)
-        for x, x_image, dx in x_axis.slices(k, centre[0], self._periods[0]):
-            for y, y_image, dy in y_axis.slices(k, centre[1], self._periods[1]):
-                across = scaled(a, dx) + scaled(b, dy)
-                gap = k.maximum(k.sqrt(across @ across) - radius, 0.0)
-                with k.when(gap < self._reach):
-                    half = k.sqrt(self._reach**2 - gap**2) * per_length + slack
-                    middle = centre[2] - dx * slants[0] - dy * slants[1]
-                    column = _bin_row(self._axes, self._start, x, y, 0)
-                    for z_image, first, stop in z_axis.stretches(k, middle, half):
-                        shift = array([x_image, y_image, z_image])
-                        yield shift, self._atoms.firsts[column + first], self._atoms.firsts[column + stop]
 
 
 class Columns:
@@ -269,7 +167,9 @@ class Columns:
         self.atoms = SortedAtoms(
             order=zeros(rows, dtype=torch.int64),
             positions=zeros(3, rows, dtype=dtype),
-            firsts=zeros(rows + 1, dtype=torch.int64),
+            firsts=zeros(rows + 1, dtype=torch.int32),
+            queued_rows=zeros(rows, 3, batch.device.lanes, dtype=torch.int32),
+            queued_vectors=zeros(rows, 3, batch.device.lanes, dtype=dtype),
             rows=rows,
         )
         self._bins = zeros(rows, dtype=torch.int64)
@@ -289,5 +189,5 @@ class Columns:
         self._lay_out()
         self._assign()
         torch.sort(self._bins, stable=True, out=(self._sorted_bins, self.atoms.order))
-        torch.searchsorted(self._sorted_bins, self._every_bin, out=self.atoms.firsts)
+        torch.searchsorted(self._sorted_bins, self._every_bin, out_int32=True, out=self.atoms.firsts)
         torch.index_select(self._wrapped, 1, self.atoms.order, out=self.atoms.positions)

@@ -31,7 +31,7 @@ class D3(Additive, Term):
     """
 
     is_dispersion = True
-    bytes_per_atom = 900  # in double precision
+    bytes_per_atom = 2_200  # in double precision, on a GPU
 
     @known_keywords
     def __init__(

@@ -7,18 +7,13 @@
 Q is C8 / C6. A pair's energy is -C6 times its damped decay, times a window that ends the sum.
 """
 
-from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
-
-import numpy as np
 
 from cellsmith.core.kernels.trace import Number, Trace, Value
 
 STEEPNESS = 16.0  # of a count
 ZERO_DAMPING_WEIGHT = 6.0
 ZERO_DAMPING_POWER = 14  # for r^-6, and 2 more for r^-8
-QUADRATURE_POINTS = 32
 
 
 class Curve(NamedTuple):
@@ -66,47 +61,3 @@ def zero_decay(square: Value, root_q: Value, radius: Value, damping: Damping) ->
     dipole = term(damping.s6, damping.first, 6, ZERO_DAMPING_POWER)
     quadrupole = term(damping.s8 * root_q**2, damping.second, 8, ZERO_DAMPING_POWER + 2)
     return Curve(dipole.value + quadrupole.value, dipole.slope + quadrupole.slope)
-
-
-@dataclass(frozen=True)
-class Window:
-    """A weight that is 1 up to `inner` and 0 from `outer` on, with a continuous slope.
-
-    It is v^2 (3 - 2 v) + v^2 (1 - v)^2 P(v), where v falls from 1 to 0 linearly in s. The polynomial P lets
-    the pairs in the window stand for all beyond it: for each of `powers`, the integral of r^-power to
-    infinity is the same with the weight as without. Matter that fills d dimensions has r^(d - 1) dr pairs
-    in a shell, so a sum of r^-6 needs the power 7 - d.
-    """
-
-    inner: float
-    outer: float
-    powers: tuple[int, ...] = ()
-
-
-@cache
-def bulge(window: Window) -> list[float]:
-    """The coefficients of P, from the constant up."""
-    if not window.powers:
-        return []
-    nodes, weights = np.polynomial.legendre.leggauss(QUADRATURE_POINTS)
-    half = (window.outer - window.inner) / 2
-    r = window.inner + half * (nodes + 1)
-    v = (window.outer**2 - r**2) / (window.outer**2 - window.inner**2)
-    powers = np.array(window.powers)
-    integrals = half * weights * r ** -powers[:, None]
-    lacking = window.inner ** (1 - powers) / (powers - 1) - integrals @ (v**2 * (3 - 2 * v))
-    shapes = (v * (1 - v))[:, None] ** 2 * v[:, None] ** np.arange(len(powers))
-    return np.linalg.solve(integrals @ shapes, lacking).tolist()
-
-
-def weight(k: Trace, square: Value, outer_square: Number, rate: Number, coefficients: list[Number]) -> Curve:
-    """Of a window, for s up to its end. `rate` is one over its width in s."""
-    v = k.minimum((outer_square - square) * rate, 1.0)
-    hump = v - v * v
-    p: Number = 0.0
-    p_slope: Number = 0.0
-    for coefficient in reversed(coefficients):
-        p_slope = p_slope * v + p
-        p = p * v + coefficient
-    value = v * (v + 2 * hump) + hump * hump * p
-    return Curve(value, hump * -rate * (6 + (2 - 4 * v) * p + hump * p_slope))

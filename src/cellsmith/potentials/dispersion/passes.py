@@ -7,12 +7,10 @@
 Each atom sums over all its partners, so nothing is added atomically and the order is fixed.
 """
 
-from collections.abc import Callable
 from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
-from ase.units import Bohr
 from torch import Tensor
 
 from cellsmith.core.kernels.launch import Array, kernel
@@ -22,8 +20,8 @@ from cellsmith.core.kernels.walks import span
 from cellsmith.potentials.assembly import bind_totals
 from cellsmith.potentials.batch import Batch, Membership, Observables
 from cellsmith.potentials.dispersion import formulas
-from cellsmith.potentials.dispersion.columns import Columns, Layouts, PairWalk, Partners, SortedAtoms
-from cellsmith.potentials.dispersion.formulas import Curve, Damping, Window
+from cellsmith.potentials.dispersion.columns import Columns, Layouts, SortedAtoms
+from cellsmith.potentials.dispersion.formulas import Curve, Damping
 from cellsmith.potentials.dispersion.tables import (
     CHANNELS,
     ELEMENTS,
@@ -32,11 +30,10 @@ from cellsmith.potentials.dispersion.tables import (
     STATES,
     ElementData,
 )
+from cellsmith.potentials.dispersion.walk import PairWalk, Partners
+from cellsmith.potentials.dispersion.windows import Ending, Window, attracting, counting
 from cellsmith.potentials.neighbours import FARTHEST
 
-COUNTING = Window(40 * Bohr - 0.5, 40 * Bohr + 0.5)
-PERIODIC = Window(12.0, 26.0, powers=(4, 5))
-MOLECULAR = Window(58 * Bohr, 62 * Bohr)
 STATE_SHARPNESS = 4.0  # a state weighs exp(-4 (N - its own N)^2)
 NO_STATE = 1e6  # the distance in N from a state that an element lacks
 
@@ -55,7 +52,7 @@ class AtomData(NamedTuple, Generic[Array]):
     radii: Array
     sizes: Array
     factors: Array  # [channels, rows]
-    signed: Array  # [rows, 2, channels]: the factors times their signs, and the slopes of those in N
+    signed: Array  # [rows, 2, channels]: minus the factors times their signs, and the slopes of those in N
     sensitivities: Array  # dE/dN
 
 
@@ -82,12 +79,8 @@ def _classify(
         kinds.precise[slot] = molecular | (k.max(heaviest) > RADON)
 
 
-def _weight(k: Trace, square: Value, window: Window) -> Curve:
-    return formulas.weight(k, square, window.outer**2, 1 / (window.outer**2 - window.inner**2), [])
-
-
-def _count(k: Trace, square: Value, radius: Value, window: Window) -> Curve:
-    return formulas.count(k, square, radius).times(_weight(k, square, window))
+def _count(k: Trace, square: Value, bond: Value, window: Window) -> Curve:
+    return formulas.count(k, square, bond).times(window.weight(square, bond))
 
 
 def _state_weights(k: Trace, states: Pointer, number: Value, coordination: Value) -> list[Curve]:
@@ -114,17 +107,18 @@ def _coordinate(
     kinds: Kinds[Pointer],
     tables: ElementData[Pointer],
     *,
-    window: Window,
+    ending: Ending,
 ) -> None:
     row = k.program
     slot = members.slot[row]
     with k.when(members.active[slot]):
+        window = Window(k, ending, kinds.molecular[slot], data.radii.dtype)
         own_radius = data.radii[row]
         counted = k.variable(0, data.radii.dtype, wide=True)
-        for partners in PairWalk(k, atoms, layouts, members, window.outer).partners():
+        for partners in PairWalk(k, atoms, layouts, members, window.reach).partners():
             radius = own_radius + data.radii.load(partners.row, partners.exists)
             for pairs in partners.images:
-                counted += k.where(pairs.within, _count(k, pairs.square, radius, window).value, 0)
+                counted += _count(k, pairs.square, radius, window).value
         number = data.numbers[row]
         weights = _state_weights(k, tables.states, number, k.sum(counted.to(torch.float64)))
         chosen = kinds.precise[slot].to(torch.int64)
@@ -137,8 +131,8 @@ def _coordinate(
             factor = dot(by_state, [weight.value for weight in weights])
             slope = dot(by_state, [weight.slope for weight in weights])
             data.factors.store(channel * atoms.rows + row, factor, exists)
-            data.signed.store(2 * row * CHANNELS + channel, sign * factor, exists)
-            data.signed.store((2 * row + 1) * CHANNELS + channel, sign * slope, exists)
+            data.signed.store(2 * row * CHANNELS + channel, -sign * factor, exists)
+            data.signed.store((2 * row + 1) * CHANNELS + channel, -sign * slope, exists)
 
 
 class _Pull:
@@ -164,7 +158,7 @@ class _Pull:
 
 
 class _PairStrength:
-    """C6 of a program's atom with its partners, and the slope of that in the atom's own N."""
+    """-C6 of a program's atom with its partners, and the slope of that in the atom's own N."""
 
     def __init__(self, k: Trace, data: AtomData[Pointer], rows: Value, precise: Value) -> None:
         self._k = k
@@ -195,23 +189,6 @@ class _PairStrength:
         return Curve(c6.get(), slope.get())
 
 
-def _chosen_window(
-    k: Trace, molecular: Value, dtype: torch.dtype, windows: tuple[Window, Window]
-) -> tuple[Value, Callable[[Value], Curve]]:
-    """Its reach, and its weight."""
-
-    def choose(if_molecular: float, if_periodic: float) -> Value:
-        return k.where(molecular, if_molecular, if_periodic)
-
-    reach = choose(*(window.outer for window in windows))
-    outer_square = (reach**2).to(dtype)
-    rate = choose(*(1 / (window.outer**2 - window.inner**2) for window in windows)).to(dtype)
-    coefficients: list[Number] = [
-        choose(0.0, coefficient).to(dtype) for coefficient in formulas.bulge(windows[1])
-    ]
-    return reach, lambda square: formulas.weight(k, square, outer_square, rate, coefficients)
-
-
 @kernel
 def _attract(
     k: Trace,
@@ -225,36 +202,37 @@ def _attract(
     parameters: Damping,
     *,
     zero_damping: bool,
-    windows: tuple[Window, Window],
+    ending: Ending,
 ) -> None:
     row = k.program
     slot = members.slot[row]
     dtype = data.factors.dtype
     with k.when(members.active[slot]):
         damping = Damping(*(k.convert(value, dtype, False) for value in parameters))
-        reach, weight = _chosen_window(k, kinds.molecular[slot], dtype, windows)
-        coefficients = _PairStrength(k, data, atoms.rows, kinds.precise[slot])
+        window = Window(k, ending, kinds.molecular[slot], dtype)
+        strengths = _PairStrength(k, data, atoms.rows, kinds.precise[slot])
         own_size = data.sizes[row]
         own_radii = ELEMENTS * data.numbers[row]
         energy = k.variable(0, dtype, wide=True)
         sensitivity = k.variable(0, dtype, wide=True)
         pull = _Pull(k, dtype)
-        for partners in PairWalk(k, atoms, layouts, members, reach).partners():
-            c6 = coefficients.of(partners)
+        for partners in PairWalk(k, atoms, layouts, members, window.reach).partners():
+            strength = strengths.of(partners)
             root_q = own_size * data.sizes.load(partners.row, partners.exists)
+            ratio = damping.s8 / damping.s6 * root_q**2
             for pairs in partners.images:
                 if zero_damping:
                     radius = pair_radii[own_radii + data.numbers.load(partners.row, partners.exists)]
                     decay = formulas.zero_decay(pairs.square, root_q, radius, damping)
                 else:
                     decay = formulas.rational_decay(pairs.square, root_q, damping)
-                value, slope = (k.where(pairs.within, part, 0) for part in decay.times(weight(pairs.square)))
-                energy += c6.value * value
-                sensitivity += c6.slope * value
-                pull.add(pairs.vector, -c6.value * slope)
+                value, slope = decay.times(window.weight(pairs.square, ratio))
+                energy += strength.value * value
+                sensitivity += strength.slope * value
+                pull.add(pairs.vector, strength.value * slope)
         atom = atoms.order[row]
-        data.sensitivities[row] = -k.sum(sensitivity)
-        shares.energies[atom] = -0.5 * k.sum(energy.to(torch.float64))
+        data.sensitivities[row] = k.sum(sensitivity)
+        shares.energies[atom] = 0.5 * k.sum(energy.to(torch.float64))
         store(shares.forces, atom, pull.force())
         store(shares.virials, atom, pull.virial())
 
@@ -266,22 +244,25 @@ def _respond(
     atoms: SortedAtoms[Pointer, Value],
     layouts: Layouts[Pointer],
     members: Membership[Pointer],
+    kinds: Kinds[Pointer],
     shares: Shares[Pointer],
     total: Observables[Pointer],
     *,
-    window: Window,
+    ending: Ending,
 ) -> None:
     row = k.program
-    with k.when(members.active[members.slot[row]]):
+    slot = members.slot[row]
+    with k.when(members.active[slot]):
+        window = Window(k, ending, kinds.molecular[slot], data.radii.dtype)
         own_radius = data.radii[row]
         own_sensitivity = data.sensitivities[row]
         pull = _Pull(k, data.radii.dtype)
-        for partners in PairWalk(k, atoms, layouts, members, window.outer).partners():
+        for partners in PairWalk(k, atoms, layouts, members, window.reach).partners():
             radius = own_radius + data.radii.load(partners.row, partners.exists)
             sensitivity = own_sensitivity + data.sensitivities.load(partners.row, partners.exists)
             for pairs in partners.images:
                 slope = sensitivity * _count(k, pairs.square, radius, window).slope
-                pull.add(pairs.vector, k.where(pairs.within, slope, 0))
+                pull.add(pairs.vector, slope)
         atom = atoms.order[row]
         energy = total.energies[atom] + shares.energies[atom]
         force = load_vector(total.forces, atom) + load_vector(shares.forces, atom) + pull.force()
@@ -321,7 +302,7 @@ class Passes:
         walked = (self._data, self._columns.atoms, self._columns.layouts, batch.members)
         self._launches = [
             _classify.bind(batch.slots, kinds, batch.numbers, batch.lattice, batch.members, threaded=None),
-            _coordinate.bind(rows, *walked, kinds, tables, window=COUNTING),
+            _coordinate.bind(rows, *walked, kinds, tables, ending=counting()),
             _attract.bind(
                 rows,
                 *walked,
@@ -330,9 +311,9 @@ class Passes:
                 shares,
                 damping,
                 zero_damping=zero_damping,
-                windows=(MOLECULAR, PERIODIC),
+                ending=attracting(),
             ),
-            _respond.bind(rows, *walked, shares, batch.observables, window=COUNTING),
+            _respond.bind(rows, *walked, kinds, shares, batch.observables, ending=counting()),
             bind_totals(batch, shares.energies, shares.virials),
         ]
 

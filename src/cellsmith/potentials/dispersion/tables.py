@@ -24,9 +24,9 @@ from cellsmith.core.kernels.trace import Pointer
 
 ELEMENTS = 104  # rows of each table; row 0 is no element's
 STATES = 7
-# There are two sets of channels. The short one gives each C6 up to radon within 2e-4, and 1e-6 typically.
+# There are two sets of channels. The short one gives each C6 up to radon within 8e-4, and 2e-5 typically.
 # The long one is for heavier elements and for molecules, and gives all within 1e-5.
-FEW_CHANNELS = 8
+FEW_CHANNELS = 6
 CHANNELS = 24
 RADON = 86
 CACHE_FOLDER = "dispersion"
@@ -80,7 +80,7 @@ def _from_package() -> ElementData[np.ndarray]:
     return ElementData(
         covalent_radii=Bohr * COV_D3(cpu, torch.float64).numpy()[:ELEMENTS],
         sizes=np.sqrt(3**0.5 * Bohr * R4R2(device=cpu, dtype=torch.float64).numpy()[:ELEMENTS]),
-        pair_radii=Bohr * VDW_PAIRWISE(cpu, torch.float64).numpy(),
+        pair_radii=Bohr * VDW_PAIRWISE(cpu, torch.float64).numpy().clip(min=1),  # row 0 must not divide by zero
         states=states,
         factors=np.array([factors for factors, _ in sets]),
         signs=np.array([signs for _, signs in sets]),
