@@ -2,20 +2,43 @@
 
 An element's energy in its higher modes, those beyond a uniform strain, falls as its error does: with h^2
 where the fields are smooth, and more slowly at re-entrant corners and at the steps of a staircase. So that
-energy measures the error, and its fall from one grid to the next gives the rate of convergence.
+energy's share measures the error, and its fall from one grid to the next gives the rate of convergence.
+
+Errors are relative, in the Mandel norm. The factors below were fitted on 34 cells of known shape, and
+`benchmarks/grid_error.py` judges them on others.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from cellsmith.voxels.answer import Answer
 from cellsmith.voxels.geometry.levels import block_means
-from cellsmith.voxels.physics.physics import Physics
+from cellsmith.voxels.physics.physics import Conduction, Physics
+from cellsmith.voxels.result import in_percent
 from cellsmith.voxels.solver.cg import Convergence
 
-SINGULAR = 1e-9  # eigenvalues below this share of the largest belong to loads that nothing resists
+# The error over the higher modes' share: from the smooth shape (its median was 2.4), from the voxels' own
+# (2.7), and what a boundary that is rebuilt from labels leaves (1.1).
+SMOOTH_FACTOR = 5
+SHARP_FACTOR = 6
+REBUILT_FACTOR = 3
+# The share of its own correction by which an extrapolation may be off.
+SMOOTH_DOUBT = 0.5
+SHARP_DOUBT = 0.25
 FALLS = (2, 4)  # of the error from grid to grid: at first order, and at second
-ERROR_OVER_SHARE = 3.5
+# A staircase's higher modes fall too slowly at first, so its rate is fixed: that of three grids, on average.
+SHARP_FALL = 2.3
+SHARP_CONDUCTION_FALL = 2.6
 MOST_CHANGE = 4  # of a mode's stiffness between two grids, that is still taken for a trend
+SINGULAR = 1e-12  # eigenvalues below this share of the largest belong to loads that nothing resists
+SOFT_EXCESS = 3  # a load gets a note if its own error is so many times the tensor's,
+SOFT_ERROR = 0.02  # and at least this
+
+
+class Assessed(NamedTuple):
+    answer: Answer
+    grid_error: float
 
 
 def mandel_norm(tensor: np.ndarray, physics: Physics) -> float:
@@ -27,6 +50,26 @@ def mandel_norm(tensor: np.ndarray, physics: Physics) -> float:
 def relative_size(part: np.ndarray, tensor: np.ndarray, physics: Physics) -> float:
     whole = mandel_norm(tensor, physics)
     return mandel_norm(part, physics) / whole if whole else 0.0
+
+
+def _higher_share(answer: Answer, physics: Physics) -> float:
+    return relative_size(np.diag(answer.higher), np.diag(answer.tensor.diagonal()), physics)
+
+
+def _assessed(answer: Answer, error: float, physics: Physics) -> Assessed:
+    """The norm hardly sees a soft load, so one that is far less exact gets a note."""
+    diagonal = answer.tensor.diagonal()
+    shares = np.divide(answer.higher, diagonal, out=np.zeros(physics.cases), where=diagonal > 0)
+    errors = error * shares / (_higher_share(answer, physics) or 1)
+    if errors.max() > max(SOFT_EXCESS * error, SOFT_ERROR):
+        name = physics.names[errors.argmax()]
+        answer.notes.append(f"The soft load {name} has a larger grid error: {in_percent(errors.max())}.")
+    return Assessed(answer, max(error, relative_size(answer.on_contacts, answer.tensor, physics)))
+
+
+def on_one_grid(answer: Answer, physics: Physics, sharp: bool) -> Assessed:
+    share = _higher_share(answer, physics)
+    return _assessed(answer, SHARP_FACTOR * share if sharp else SMOOTH_FACTOR * share + answer.blur, physics)
 
 
 def extrapolated(coarse: np.ndarray, fine: np.ndarray, fall: float) -> np.ndarray:
@@ -44,15 +87,15 @@ def extrapolated(coarse: np.ndarray, fine: np.ndarray, fall: float) -> np.ndarra
     return (limit + limit.T) / 2
 
 
-def grid_error(answer: Answer, physics: Physics) -> float:
-    """Relative, in the Mandel norm."""
-    share = relative_size(np.diag(answer.higher), np.diag(answer.tensor.diagonal()), physics)
-    return max(ERROR_OVER_SHARE * share, relative_size(answer.on_contacts, answer.tensor, physics))
+def _fall(coarse: Answer, fine: Answer, physics: Physics, sharp: bool) -> float:
+    if sharp:
+        return SHARP_CONDUCTION_FALL if isinstance(physics, Conduction) else SHARP_FALL
+    return float(np.clip(coarse.higher.sum() / (fine.higher.sum() or 1), *FALLS))
 
 
-def refined(coarse: Answer, fine: Answer, shape: tuple[int, ...], physics: Physics) -> tuple[Answer, float]:
-    """The extrapolated answer, with the finer grid's fields as means over the coarser's, and its error."""
-    fall = float(np.clip(coarse.higher.sum() / (fine.higher.sum() or 1), *FALLS))
+def on_two_grids(coarse: Answer, fine: Answer, physics: Physics, sharp: bool, rebuilt: bool) -> Assessed:
+    """Extrapolated. The fields are the finer grid's, as means over the coarser's voxels."""
+    fall = _fall(coarse, fine, physics, sharp)
     tensor = extrapolated(coarse.tensor, fine.tensor, fall)
     expansion = fine.expansion
     if expansion is not None and coarse.expansion is not None:
@@ -62,8 +105,13 @@ def refined(coarse: Answer, fine: Answer, shape: tuple[int, ...], physics: Physi
         error=np.maximum(coarse.convergence.error, fine.convergence.error),
         converged=coarse.convergence.converged & fine.convergence.converged,
     )
-    fields = {name: block_means(field, shape) for name, field in fine.fields.items()}
+    fields = {}
+    for name, field in fine.fields.items():
+        fields[name] = block_means(field, [count // 2 for count in field.shape[:-1]])
+    error = (SHARP_DOUBT if sharp else SMOOTH_DOUBT) * relative_size(tensor - fine.tensor, tensor, physics)
+    if rebuilt:
+        error += REBUILT_FACTOR * _higher_share(coarse, physics)
     answer = fine._replace(
         tensor=tensor, expansion=expansion, convergence=convergence, fields=fields, fractions=coarse.fractions
     )
-    return answer, max(relative_size(tensor - fine.tensor, tensor, physics), grid_error(fine, physics))
+    return _assessed(answer, error, physics)

@@ -1,6 +1,5 @@
 """What the solves on one grid say of the material, in the user's order of axes and the phases' units."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from cellsmith.voxels.effective import effective_tensor
 from cellsmith.voxels.expansion import thermal_expansion
 from cellsmith.voxels.fields import local_fields
 from cellsmith.voxels.physics.material import Material
+from cellsmith.voxels.physics.physics import Physics
 from cellsmith.voxels.result import HomogenizeSettings
 from cellsmith.voxels.solver.cg import Convergence
 from cellsmith.voxels.solver.solver import Progress, Solver
@@ -28,6 +28,7 @@ ROUGH = 0.02  # of some load's energy in the higher modes; a load that contacts 
 class Answer(NamedTuple):
     tensor: np.ndarray
     higher: np.ndarray  # the part of each diagonal entry that is in the elements' higher modes
+    blur: float  # see `LabelledCell`
     on_contacts: np.ndarray  # the part of the tensor that only contacts at edges or corners carry
     expansion: np.ndarray | None  # [axis, axis], with NaN where nothing holds the cell together
     convergence: Convergence
@@ -49,9 +50,11 @@ def _higher_energies(cell: LabelledCell, solver: Solver | None) -> np.ndarray:
 class Question:
     """All that stays the same from grid to grid."""
 
-    phases: Mapping[int, Material]
+    phases: dict[int, Material]
+    physics: Physics
     settings: HomogenizeSettings
     boundary: Boundary
+    notes: list[str]  # on how it was chosen
     device: Device
     ranks: Ranks
     timers: Timers
@@ -82,6 +85,7 @@ class Question:
         return Answer(
             tensor=tensor[users],
             higher=higher[cell.cases],
+            blur=cell.blur,
             on_contacts=on_contacts[users],
             expansion=expansion,
             convergence=Convergence(*(part[cell.cases] for part in solved.convergence)),

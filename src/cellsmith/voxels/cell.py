@@ -69,12 +69,21 @@ def _check_values(values: np.ndarray) -> None:
         )
 
 
+def _some_names(labels: Sequence[int]) -> str:
+    names = ", ".join(map(label_name, labels[:SHOWN_MISSING]))
+    return f"{names}, ..." if len(labels) > SHOWN_MISSING else names
+
+
+def _unused_notes(unused: Sequence[int]) -> list[str]:
+    if len(unused) > SHOWN_MISSING:
+        return [f"{len(unused):,} labels are not in the image: {_some_names(unused)}"]
+    return [f"Label {label_name(label)} is not in the image." for label in unused]
+
+
 def _check_phases(fractions: Mapping[int, float], phases: Mapping[int, Material]) -> None:
     missing = [label for label in fractions if label not in phases]
     if missing:
-        absent = ", ".join(map(label_name, missing[:SHOWN_MISSING]))
-        if len(missing) > SHOWN_MISSING:
-            absent += ", ..."
+        absent = _some_names(missing)
         shown = list(fractions)[:SHOWN_LABELS]
         found = ", ".join(f"{label_name(label)} ({fractions[label]:.2%})" for label in shown)
         if len(fractions) > SHOWN_LABELS:
@@ -100,7 +109,8 @@ class LabelledCell:
     """`index` gives each voxel's row of `tensors`: a phase or a mixture of phases. The last row is void.
 
     The index and the tensors have the solver's order of axes. `shares` are the other rows' of the volume, and
-    `fractions` the labels'.
+    `fractions` the labels'. A mixture of two solids is too stiff across the boundary that it stands for:
+    `blur` is the mean over the cell of 1 - Reuss / Voigt in such voxels.
     """
 
     def __init__(
@@ -136,16 +146,23 @@ class LabelledCell:
         self.thermal = np.zeros(self.tensors.shape[:2])  # the stress is tensors strain - thermal dT
         if self.expands:
             self.thermal = self._of_rows(self.physics.thermal_stresses(materials, plane)[:, back])
+        self.blur = self._blur(pure.trace(0, 1, 2))
         self.is_mixed = bool((rows.shares.max(1) < 1).any())
         self.has_void = any(material.void for material in materials)
-        unused = [label for label in phases if label not in self.fractions]
-        self.notes = [f"Label {label_name(label)} is not in the image." for label in unused]
+        self.notes = _unused_notes([label for label in phases if label not in self.fractions])
         self.resisted = np.eye(self.physics.cases)
 
     def _of_rows(self, of_phases: np.ndarray) -> np.ndarray:
         """A property that mixes linearly, from [phase, ...] to [row, ...]."""
         mixed = np.einsum("rs,rs...->r...", self._mixtures.shares, of_phases[self._mixtures.labels])
         return np.concatenate([mixed, np.zeros_like(mixed[:1])])
+
+    def _blur(self, moduli: np.ndarray) -> float:
+        shares = np.where(moduli[self._mixtures.labels] > 0, self._mixtures.shares, 0)
+        of_slots = np.where(moduli > 0, moduli, 1)[self._mixtures.labels]
+        mixed = np.count_nonzero(shares, axis=1) > 1
+        voigt_over_reuss = (shares * of_slots).sum(1) * (shares / of_slots).sum(1)
+        return float(self.shares[mixed] @ (1 - shares.sum(1)[mixed] ** 2 / voigt_over_reuss[mixed]))
 
     def _solver_cases(self) -> list[int]:
         """The solver's load case for each of the user's."""

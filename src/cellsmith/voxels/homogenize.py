@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from numpy.typing import ArrayLike
@@ -14,8 +15,9 @@ from cellsmith.core.keywords import known_keywords
 from cellsmith.core.options import as_choice, as_flag, as_positive, as_whole_number, check_function
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
-from cellsmith.voxels import accuracy, defaults
-from cellsmith.voxels.answer import Answer, Question
+from cellsmith.voxels import defaults
+from cellsmith.voxels.accuracy import Assessed, on_one_grid, on_two_grids
+from cellsmith.voxels.answer import Question
 from cellsmith.voxels.boundary import PERIODIC
 from cellsmith.voxels.cell import as_spacing
 from cellsmith.voxels.crop import GivenCrop
@@ -46,6 +48,10 @@ def as_plane(given: object, physics: Physics) -> str:
     if not physics.planar:
         raise InputError(f"plane {plane} is for a stiffness, and this is a {physics.tensor_name}")
     return plane
+
+
+def as_refine(given: object) -> int:
+    return as_whole_number("refine", given, least=1, most=2)
 
 
 def check_hooks(ranks: Ranks, **functions: Callable[..., object] | None) -> None:
@@ -86,7 +92,7 @@ def homogenize(
     "xx" or a macroscopic strain or gradient, the result holds the local `fields`. A solve that stalls in
     single precision is repeated in double. One that does not converge gives a `NotConverged` warning.
     """
-    refine = as_whole_number("refine", refine, least=1, most=2)
+    refine = as_refine(refine)
     sharp = as_flag("sharp", sharp)
     specimen = as_specimen(labels, crop, refine, sharp)
     dimension = len(specimen.shape)
@@ -113,52 +119,55 @@ def homogenize(
         ranks=ranks.size,
         load=None if load is None else tuple(as_load(load, physics).tolist()),
     )
-    fft = asked.preconditioner == "fft"
-    if fft and ranks.size > 1:
-        raise InputError("the fft preconditioner runs on one rank; choose auto or multigrid")
-    finest = [refine * count for count in specimen.shape]
-    mixes_solids = specimen.mixes and not any(material.void for material in materials.values())
-    chosen = place_cell(finest, materials, chosen, ranks, asked.element, mixes_solids)
-    check_size(finest, physics, chosen, ranks, spacing=asked.spacing, fields=load is not None, fft=fft)
-    result = _homogenize(specimen, materials, asked, chosen, ranks, progress)
+    result = _homogenize(specimen, _admitted(specimen, materials, asked, chosen, ranks), progress)
     if not result.converged:
         warnings.warn(result.notes[-1], NotConverged, stacklevel=3)
     return result
 
 
-def _on_two_grids(specimen: Specimen, question: Question, progress: Progress | None) -> tuple[Answer, Answer]:
-    voids = [label for label, material in question.phases.items() if material.void]
-    with question.timers("geometry"):
-        images = list(specimen.refined(voids, question.boundary))
-    coarse = question.answer(images.pop(0), None, progress)
-    return coarse, question.answer(images.pop(), question.settings.load, progress)
-
-
-def _homogenize(
-    specimen: Specimen,
-    phases: dict[int, Material],
-    asked: HomogenizeSettings,
-    device: Device,
-    ranks: Ranks,
-    progress: Progress | None,
-) -> Homogenized:
-    """The result's settings are those `asked`, with the boundary, preconditioner and device that served."""
+def _admitted(
+    specimen: Specimen, phases: dict[int, Material], asked: HomogenizeSettings, device: Device, ranks: Ranks
+) -> Question:
+    """Choose the device and the boundary. What is too large is refused before any pass over its voxels."""
+    fft = asked.preconditioner == "fft"
+    if fft and ranks.size > 1:
+        raise InputError("the fft preconditioner runs on one rank; choose auto or multigrid")
+    finest = [asked.refine * count for count in asked.shape]
+    device = place_cell(finest, phases, device, ranks, asked.element, specimen.mixes)
+    physics = physics_of(phases.values(), len(finest))
+    fields = asked.load is not None
+    check = partial(check_size, finest, physics, device, ranks, spacing=asked.spacing, fields=fields, fft=fft)
+    check()
     timers = Timers(device.where)
-    physics = physics_of(phases.values(), len(asked.shape))
     with timers("geometry"):
         known = specimen.periodic and asked.boundary == "auto"
         boundary, reason = (PERIODIC, None) if known else choose_boundary(asked.boundary, specimen.labels())
-    question = Question(phases, asked, boundary, device, ranks, timers)
+    if boundary != PERIODIC:
+        check(boundary=boundary)
+    return Question(phases, physics, asked, boundary, [reason] if reason else [], device, ranks, timers)
+
+
+def _solve(specimen: Specimen, question: Question, progress: Progress | None) -> Assessed:
+    """On one grid, or on two."""
+    asked = question.settings
+    physics = question.physics
     if asked.refine == 1:
-        with timers("geometry"):
+        with question.timers("geometry"):
             image = specimen.image()
-        answer = question.answer(image, asked.load, progress)
-        grid_error = accuracy.grid_error(answer, physics)
-    else:
-        answer, grid_error = accuracy.refined(
-            *_on_two_grids(specimen, question, progress), asked.shape, physics
-        )
-    notes = [reason, *answer.notes] if reason else answer.notes
+        return on_one_grid(question.answer(image, asked.load, progress), physics, asked.sharp)
+    voids = [label for label, material in question.phases.items() if material.void]
+    with question.timers("geometry"):
+        grids = specimen.refined(voids, question.boundary)
+    coarse = question.answer(grids.coarse, None, progress)
+    fine = question.answer(grids.fine, asked.load, progress)
+    return on_two_grids(coarse, fine, physics, asked.sharp, grids.rebuilt)
+
+
+def _homogenize(specimen: Specimen, question: Question, progress: Progress | None) -> Homogenized:
+    """The result's settings are those asked, with the boundary, preconditioner and device that served."""
+    asked = question.settings
+    answer, grid_error = _solve(specimen, question, progress)
+    notes = [*question.notes, *answer.notes]
     converged = bool(answer.convergence.converged.all())
     if not converged:
         at_limit = answer.convergence.iterations.max() >= asked.max_iterations
@@ -166,9 +175,9 @@ def _homogenize(
         notes.append(f"The solve did not converge, so the diagonal is only an upper bound; {remedy}.")
     served = replace(
         asked,
-        boundary=boundary.name,
+        boundary=question.boundary.name,
         preconditioner=answer.preconditioner,
-        device=str(device),
+        device=str(question.device),
         precision=answer.device.precision,
     )
     return Homogenized(
@@ -178,10 +187,10 @@ def _homogenize(
         error=answer.convergence.error,
         grid_error=grid_error,
         thermal_expansion=answer.expansion,
-        phases=phases,
+        phases=question.phases,
         fractions=answer.fractions,
         settings=served,
         notes=notes,
-        seconds=timers.seconds(),
+        seconds=question.timers.seconds(),
         fields=answer.fields,
     )

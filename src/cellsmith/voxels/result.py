@@ -20,6 +20,7 @@ from cellsmith.voxels.physics.phases import label_name, parse_label, parse_phase
 from cellsmith.voxels.physics.physics import AXES, Conduction, LinearElasticity, Moduli, Physics, physics_of
 
 SHOWN_PHASES = 20
+LEAST_SHOWN_ERROR = 1e-5
 SHOWN_AS_ZERO = 1e-7  # an entry below this share of its two diagonal entries is rounding
 
 
@@ -243,10 +244,7 @@ class Homogenized(Effective):
         shape = "the voxels' own shape" if self.settings.sharp else "the smooth shape"
         method = "extrapolated from two grids" if self.settings.refine > 1 else "one grid"
         details = f"{self.settings.element} elements, {method}"
-        line = f"Grid error: about {100 * self.grid_error:.2g}% from {shape} ({details})"
-        if self.grid_error >= 1:
-            line = f"Grid error: as large as the tensor itself ({details})"
-        return [line]
+        return [f"Grid error: {in_percent(self.grid_error)} from {shape} ({details})"]
 
     def _verdict(self) -> str:
         status = "Converged" if self.converged else "NOT CONVERGED"
@@ -254,6 +252,13 @@ class Homogenized(Effective):
         method = f"{self.settings.preconditioner}, {self.settings.precision} precision"
         error = f"estimated solver error {self.error.max():.1e}"
         return f"{status}: {error} after {iterations} iterations ({method})"
+
+
+def in_percent(error: float) -> str:
+    """An estimate of a relative error, with no more digits than it deserves."""
+    if error < LEAST_SHOWN_ERROR:
+        return f"under {100 * LEAST_SHOWN_ERROR:g}%"
+    return f"up to about {float(f'{100 * error:.2g}'):g}%"
 
 
 def _stored_tensor(rows: object, physics: Physics) -> np.ndarray:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +20,12 @@ from cellsmith.voxels.physics.phases import label_name, parse_label
 GivenCell = ArrayLike | Voxelized | Mapping[int, ArrayLike]
 VoxelImage = np.ndarray | MixedImage
 FRACTION_ROUNDING = 1e-5  # by which fractions may pass 0 and 1
+
+
+class TwoGrids(NamedTuple):
+    coarse: VoxelImage
+    fine: VoxelImage
+    rebuilt: bool = False  # whether their boundary was inferred from labels
 
 
 class Specimen(ABC):
@@ -40,7 +47,7 @@ class Specimen(ABC):
     def image(self) -> VoxelImage: ...
 
     @abstractmethod
-    def refined(self, voids: Collection[int], boundary: Boundary) -> tuple[VoxelImage, VoxelImage]:
+    def refined(self, voids: Collection[int], boundary: Boundary) -> TwoGrids:
         """The shape on its own grid, and on one twice as fine."""
 
 
@@ -63,10 +70,11 @@ class _Segmented(Specimen):
     def image(self) -> VoxelImage:
         return self.voxels
 
-    def refined(self, voids: Collection[int], boundary: Boundary) -> tuple[VoxelImage, VoxelImage]:
-        if self.sharp:
-            return self.voxels, split(self.voxels)
-        return smoothed(self.voxels, voids, boundary)
+    def refined(self, voids: Collection[int], boundary: Boundary) -> TwoGrids:
+        smooth = None if self.sharp else smoothed(self.voxels, voids, boundary)
+        return (
+            TwoGrids(self.voxels, split(self.voxels)) if smooth is None else TwoGrids(*smooth, rebuilt=True)
+        )
 
 
 @dataclass
@@ -88,9 +96,9 @@ class _Graded(Specimen):
     def image(self) -> MixedImage:
         return from_fractions(self.names, self.fractions)
 
-    def refined(self, voids: Collection[int], boundary: Boundary) -> tuple[VoxelImage, VoxelImage]:
+    def refined(self, voids: Collection[int], boundary: Boundary) -> TwoGrids:
         image = self.image()
-        return image, image._replace(voxels=split(image.voxels))
+        return TwoGrids(image, image._replace(voxels=split(image.voxels)))
 
 
 class _Sampled(Specimen):
@@ -113,9 +121,9 @@ class _Sampled(Specimen):
     def image(self) -> VoxelImage:
         return _graded({1: self.solid.fractions}).image()
 
-    def refined(self, voids: Collection[int], boundary: Boundary) -> tuple[VoxelImage, VoxelImage]:
+    def refined(self, voids: Collection[int], boundary: Boundary) -> TwoGrids:
         finer = self.solid.sample([2 * count for count in self.shape])
-        return self.image(), _graded({1: finer}).image()
+        return TwoGrids(self.image(), _graded({1: finer}).image())
 
 
 def _ends(given: GivenCrop | None, block: tuple[slice, ...]) -> Crop | None:

@@ -159,13 +159,15 @@ def _shared(labels: np.ndarray, places: np.ndarray, pairs: np.ndarray, own: np.n
     return mixed_image(labels, flat, Mixtures(pairs, np.stack([own, 1 - own], 1)))
 
 
-def smoothed(labels: np.ndarray, voids: Collection[int], boundary: Boundary) -> tuple[MixedImage, MixedImage]:
-    """On the image's grid and on the finer one.
+def smoothed(labels: np.ndarray, voids: Collection[int], boundary: Boundary) -> tuple[MixedImage, MixedImage] | None:
+    """On the image's grid and on the finer one. None if the image has only flat faces.
 
     Only a solid and void share voxels. Between two solids, a mixture would be too stiff across the boundary:
     at a contrast of 1000, that leaves four times the error of whole voxels.
     """
     border = _border(labels, boundary)
+    if not len(border.places):
+        return None
     is_free = np.isin(border.labels, list(voids)).any(1)
     fine = split(labels)
     bonded = border.only(~is_free)
