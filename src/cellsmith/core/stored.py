@@ -59,7 +59,7 @@ class Stamp:
 ELASTIC = Stamp("cellsmith-elastic", 2)
 JOURNAL = Stamp(None, 2)
 DYNAMICS_RESTART = Stamp("cellsmith md restart", 1)
-HOMOGENIZED = Stamp("cellsmith homogenize", 1)
+HOMOGENIZED = Stamp("cellsmith homogenize", 2)
 DESIGN = Stamp("cellsmith design", 1)
 DESIGN_CHECKPOINT = Stamp("cellsmith design checkpoint", 1)
 

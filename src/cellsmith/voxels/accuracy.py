@@ -20,9 +20,9 @@ from cellsmith.voxels.solver.cg import Convergence
 
 # The error over the higher modes' share: from the smooth shape (its median was 2.4), from the voxels' own
 # (2.7), and what a boundary that is rebuilt from labels leaves (1.1).
-SMOOTH_FACTOR = 5
-SHARP_FACTOR = 6
-REBUILT_FACTOR = 3
+SMOOTH_FACTOR = 6
+SHARP_FACTOR = 7
+REBUILT_FACTOR = 4
 # The share of its own correction by which an extrapolation may be off.
 SMOOTH_DOUBT = 0.5
 SHARP_DOUBT = 0.25

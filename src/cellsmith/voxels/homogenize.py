@@ -155,9 +155,8 @@ def _solve(specimen: Specimen, question: Question, progress: Progress | None) ->
         with question.timers("geometry"):
             image = specimen.image()
         return on_one_grid(question.answer(image, asked.load, progress), physics, asked.sharp)
-    voids = [label for label, material in question.phases.items() if material.void]
     with question.timers("geometry"):
-        grids = specimen.refined(voids, question.boundary)
+        grids = specimen.refined(question.boundary)
     coarse = question.answer(grids.coarse, None, progress)
     fine = question.answer(grids.fine, asked.load, progress)
     return on_two_grids(coarse, fine, physics, asked.sharp, grids.rebuilt)

@@ -1,7 +1,7 @@
 """What a user hands over to be homogenized, and the images that it gives on its own grid and a finer one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class TwoGrids(NamedTuple):
 class Specimen(ABC):
     spacing: tuple[float, ...] | None = None  # its own, if it has one
     crop: Crop | None = None  # that was taken
-    mixes: bool = True  # whether a voxel can hold two solids
+    mixes: bool = True  # whether a voxel may hold several phases
     periodic: bool = False  # whether that is known
     fills_with_void: bool = False  # whether label 0 is just what is left, and so void unless it has a phase
 
@@ -47,7 +47,7 @@ class Specimen(ABC):
     def image(self) -> VoxelImage: ...
 
     @abstractmethod
-    def refined(self, voids: Collection[int], boundary: Boundary) -> TwoGrids:
+    def refined(self, boundary: Boundary) -> TwoGrids:
         """The shape on its own grid, and on one twice as fine."""
 
 
@@ -58,7 +58,7 @@ class _Segmented(Specimen):
     voxels: np.ndarray
     sharp: bool
     crop: Crop | None
-    mixes = False
+    mixes: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,8 +70,8 @@ class _Segmented(Specimen):
     def image(self) -> VoxelImage:
         return self.voxels
 
-    def refined(self, voids: Collection[int], boundary: Boundary) -> TwoGrids:
-        smooth = None if self.sharp else smoothed(self.voxels, voids, boundary)
+    def refined(self, boundary: Boundary) -> TwoGrids:
+        smooth = None if self.sharp else smoothed(self.voxels, boundary)
         return (
             TwoGrids(self.voxels, split(self.voxels)) if smooth is None else TwoGrids(*smooth, rebuilt=True)
         )
@@ -96,7 +96,7 @@ class _Graded(Specimen):
     def image(self) -> MixedImage:
         return from_fractions(self.names, self.fractions)
 
-    def refined(self, voids: Collection[int], boundary: Boundary) -> TwoGrids:
+    def refined(self, boundary: Boundary) -> TwoGrids:
         image = self.image()
         return TwoGrids(image, image._replace(voxels=split(image.voxels)))
 
@@ -121,7 +121,7 @@ class _Sampled(Specimen):
     def image(self) -> VoxelImage:
         return _graded({1: self.solid.fractions}).image()
 
-    def refined(self, voids: Collection[int], boundary: Boundary) -> TwoGrids:
+    def refined(self, boundary: Boundary) -> TwoGrids:
         finer = self.solid.sample([2 * count for count in self.shape])
         return TwoGrids(self.image(), _graded({1: finer}).image())
 
@@ -178,4 +178,4 @@ def as_specimen(given: GivenCell, crop: GivenCrop | None, refine: int, sharp: bo
         return _graded(given, crop)
     labels = as_array("the labels", given, "whole numbers")
     block = as_crop(crop, labels.shape)
-    return _Segmented(labels[block], sharp, _ends(crop, block))
+    return _Segmented(labels[block], sharp, _ends(crop, block), mixes=refine > 1 and not sharp)

@@ -12,7 +12,9 @@ from cellsmith.core.errors import InputError
 from cellsmith.voxels.labels import count_labels, index_labels
 
 MOST_ROWS = 65_535  # with void, their index fits two bytes
-STEPS = (512, 128, 32, 8, 2)  # of a share from 0 to 1: the finest that needs no more rows than that is taken
+LEAST_SHARE = 1e-3  # a trace below this would carry little, and slow the solver down
+# The steps of a share from 0 to 1, and the rows that they are worth. The first that needs no more is taken.
+STEPS = {512: 2048, 128: 4096, 32: 8192, 8: MOST_ROWS, 2: MOST_ROWS}
 
 
 class Mixtures(NamedTuple):
@@ -51,23 +53,20 @@ def _merged(mixtures: Mixtures, most: int) -> tuple[Mixtures, np.ndarray]:
     labels = np.take_along_axis(mixtures.labels, order, 1)
     shares = np.take_along_axis(mixtures.shares, order, 1)
     _, sets = _alike(np.searchsorted(np.unique(labels), labels))
-    for steps in STEPS:
+    for steps, worth in STEPS.items():
         first, rows = _alike(np.column_stack([sets, np.rint(steps * shares[:, 1:]).astype(int)]))
-        if len(first) <= most:
+        if len(first) <= min(worth, most):
             sums = np.stack([np.bincount(rows, column) for column in shares.T], 1)
             return Mixtures(labels[first], sums / sums.sum(1, keepdims=True)), rows
-    raise InputError(f"the phases meet in more than {MOST_ROWS:,} ways; crop the image, or split its voxels")
+    raise InputError(f"the phases meet in more than {MOST_ROWS:,} ways; crop the image, or refine with sharp")
 
 
 def mixed_image(labels: np.ndarray, places: np.ndarray, mixtures: Mixtures) -> MixedImage:
-    """The voxels at these flat `places` hold the `mixtures`, and the others their `labels` alone.
-
-    A trace of less than half a step is dropped: it would carry little, and slow the solver down.
-    """
+    """The voxels at these flat `places` hold the `mixtures`, and the others their `labels` alone."""
     labels = labels.copy("C")
     chief = mixtures.shares.argmax(1, keepdims=True)
     labels.flat[places] = np.take_along_axis(mixtures.labels, chief, 1)[:, 0]
-    truly = mixtures.shares.max(1) < 1 - 0.5 / STEPS[0]
+    truly = mixtures.shares.max(1) < 1 - LEAST_SHARE
     values, _ = count_labels(labels)
     table, rows = _merged(Mixtures(*(part[truly] for part in mixtures)), MOST_ROWS - len(values))
     index = index_labels(labels, values).astype(np.uint16)

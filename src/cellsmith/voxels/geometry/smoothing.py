@@ -10,7 +10,6 @@ faces, and the edges where they meet, stay as they are.
 """
 
 import itertools
-from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
 
@@ -27,7 +26,6 @@ MARGIN = max(int(RADIUS), STEP_REACH + 2)
 DEEPEST = 3  # in fine voxels; the depth that the slope suggests means nothing beyond
 VOXELS_AT_ONCE = 4096  # their neighbourhoods then stay in the cache
 VOLUME_TOLERANCE = 1e-7  # of the gradient of the scaled problem, in the optimizer's sense
-STEEPNESS = 16  # of the ramp between two solids, so that rounding it changes their volumes little
 
 
 def _corners(dimension: int) -> np.ndarray:
@@ -83,14 +81,6 @@ class _Border(NamedTuple):
     labels: np.ndarray  # [voxel, 2]: its own and its rival
     depths: np.ndarray  # [voxel, child]: below the boundary of its own label, in fine voxels
 
-    def only(self, chosen: np.ndarray) -> "_Border":
-        return _Border(*(part[chosen] for part in self))
-
-    def children(self) -> np.ndarray:
-        """[voxel x child, axis]: their places on the finer grid."""
-        dimension = self.places.shape[1]
-        return (2 * self.places[:, None] + _corners(dimension)).reshape(-1, dimension)
-
 
 def _rebuild(padded: np.ndarray, places: np.ndarray, kernel: _Kernel) -> _Border:
     flat = np.ravel_multi_index(tuple(places.T + MARGIN), padded.shape)
@@ -132,8 +122,6 @@ def _own_shares(border: _Border) -> np.ndarray:
     """
     from scipy.optimize import minimize  # slow to import
 
-    if not len(border.places):
-        return border.depths
     values, pairs = np.unique(border.labels, return_inverse=True)
     own, rival = pairs.reshape(-1, 2).T
     scale = np.bincount(pairs.ravel()) ** -0.5  # evens out the curvature
@@ -159,21 +147,12 @@ def _shared(labels: np.ndarray, places: np.ndarray, pairs: np.ndarray, own: np.n
     return mixed_image(labels, flat, Mixtures(pairs, np.stack([own, 1 - own], 1)))
 
 
-def smoothed(labels: np.ndarray, voids: Collection[int], boundary: Boundary) -> tuple[MixedImage, MixedImage] | None:
-    """On the image's grid and on the finer one. None if the image has only flat faces.
-
-    Only a solid and void share voxels. Between two solids, a mixture would be too stiff across the boundary:
-    at a contrast of 1000, that leaves four times the error of whole voxels.
-    """
+def smoothed(labels: np.ndarray, boundary: Boundary) -> tuple[MixedImage, MixedImage] | None:
+    """On the image's grid and on the finer one. None if the image has only flat faces."""
     border = _border(labels, boundary)
     if not len(border.places):
         return None
-    is_free = np.isin(border.labels, list(voids)).any(1)
-    fine = split(labels)
-    bonded = border.only(~is_free)
-    kept = _own_shares(bonded._replace(depths=STEEPNESS * bonded.depths)) >= 0.5
-    fine[*bonded.children().T] = np.where(kept, bonded.labels[:, :1], bonded.labels[:, 1:]).ravel()
-    free = border.only(is_free)
-    own = _own_shares(free)
-    coarse = _shared(labels, free.places, free.labels, own.mean(1))
-    return coarse, _shared(fine, free.children(), free.labels.repeat(own.shape[1], 0), own.ravel())
+    own = _own_shares(border)
+    coarse = _shared(labels, border.places, border.labels, own.mean(1))
+    children = (2 * border.places[:, None] + _corners(labels.ndim)).reshape(-1, labels.ndim)
+    return coarse, _shared(split(labels), children, border.labels.repeat(own.shape[1], 0), own.ravel())
