@@ -54,7 +54,7 @@ def hybrid_strains(b, stresses, materials):
 class Assembled:
     """`materials` is [x, y, (z,) case, case], and fields are [case, component, x, ...]."""
 
-    def __init__(self, materials, spacing, elastic, hybrid=False):
+    def __init__(self, materials, spacing, elastic, hybrid=True):
         self.shape = shape = materials.shape[:-2]
         d, cases = len(shape), materials.shape[-1]
         self.components = n = d if elastic else 1

@@ -82,7 +82,7 @@ def test_exit_status_tells_unconverged_from_wrong(raw):
 def test_stored_results_of_format_1_open():
     stored = Homogenized.load(SAMPLES / "homogenize-1.json")
     labels = read_image(SAMPLES / "homogenize-1.vti", variable="label").labels
-    again = homogenize(labels, stored.phases, spacing=stored.settings.spacing)
+    again = homogenize(labels, stored.phases, spacing=stored.settings.spacing, element="q1")
     np.testing.assert_allclose(stored.stiffness, again.stiffness, atol=1e-4)
     assert stored.fractions == again.fractions and "Voigt order" in str(stored)
 

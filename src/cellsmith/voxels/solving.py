@@ -28,6 +28,8 @@ KEPT_BYTES = 2  # and while the solver runs
 LOCAL_FIELD_COPIES = 4  # the strain and the stress, in the solver's order and in the user's
 SLENDER_CONTRAST = 300  # from here, the stiff phase stands as it would in void
 FFT_CROSSOVER = 4  # C11 / G over the contrast, where the two preconditioners took the same time
+SLOW_MULTIGRID = 550  # C11 / G from which multigrid takes about 100 iterations
+RUBBER_CROSSOVER = 0.4  # from there on, the crossover; with a contrast of 1000 it lay between 0.4 and 0.6
 RUBBER = 8  # C11 / G of a phase that counts as nearly incompressible: from nu = 0.43 on
 SOFTER = 3  # the estimate of the error has about this much to spare
 FLOOR = 1e-6  # a diagonal entry below this share of the softest phase has the tolerance of one that large
@@ -70,10 +72,12 @@ def _prefers_fft(cell: LabelledCell) -> bool:
     """
     if cell.has_void:
         return False
-    axial = cell.tensors[:-1, 0, 0]
-    shear = cell.tensors[:-1, -1, -1]
+    means = cell.physics.isotropic_means(cell.tensors[:-1])
+    axial = means[:, 0, 0]
+    shear = means[:, -1, -1]
     contrast = max(axial.max() / axial.min(), shear.max() / shear.min())
-    return bool((axial / shear).max() >= FFT_CROSSOVER * contrast)
+    ratio = (axial / shear).max()
+    return bool(ratio >= min(FFT_CROSSOVER * contrast, max(SLOW_MULTIGRID, RUBBER_CROSSOVER * contrast)))
 
 
 def _has_rubber(cell: LabelledCell) -> bool:
@@ -111,7 +115,7 @@ class _CellSolve:
             cell.physics,
             tensors,
             cell.boundary.padded(cell.index, len(tensors) - 1),
-            hybrid=False,
+            hybrid=self.settings.element == "hybrid",
             reference=np.tensordot(cell.shares, tensors[:-1], 1) if self.fft else None,
             slender=cell.has_void or cell.softest * SLENDER_CONTRAST < 1,
         )

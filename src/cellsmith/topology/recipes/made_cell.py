@@ -7,6 +7,7 @@ members than the one before, as far as the grid and the least feature allow.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from cellsmith.topology.problem.interpolation import Interpolation
 from cellsmith.topology.problem.objectives import Goal
 from cellsmith.topology.problem.problem import GridProblem
 from cellsmith.topology.recipes.recipe import Recipe, Stage, thresholded
+from cellsmith.topology.result import Design
 from cellsmith.topology.running.run import DesignRun
 from cellsmith.topology.settings import DesignSettings
 
@@ -138,6 +140,16 @@ class MadeCellRecipe(Recipe):
         can_refine = following < self.attempts and self._refines(following)
         error = run.logbook.history[-1].relative_error
         return can_refine and error is not None and error > HOPELESS + self.settings.tolerance
+
+    def follow(self, run: DesignRun, start: np.ndarray | None) -> Design:
+        """A resumed run's best cell is judged again, since an earlier release may have used another element."""
+        best = run.state.best
+        if best is not None:
+            with run.timers("final check"):
+                part = Part(best.solid, best.verdict.joined)
+                verdict = judge_cell(self.settings, self.goal(run.device), part, run.device, run.ranks)
+            run.state.best = replace(best, verdict=verdict)
+        return super().follow(run, start)
 
     def _attempt(self, run: DesignRun, goal: Goal, start: np.ndarray | None) -> None:
         state = run.state

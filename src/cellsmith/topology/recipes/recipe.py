@@ -118,7 +118,7 @@ class Recipe(ABC):
             taps=self._taps(stage),
             interface_weight=self.interface_weight,
             nodal=settings.nodal,
-            hybrid=False,  # a made cell is judged by `homogenize`; a phase field is muTopOpt's
+            hybrid=settings.binary,  # a made cell is judged by `homogenize`; a phase field is muTopOpt's
         )
 
     def problem(self, stage: Stage, device: Device, ranks: Ranks = ALONE) -> GridProblem:

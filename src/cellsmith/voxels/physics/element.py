@@ -122,11 +122,6 @@ class Element:
         """R [material, entry of `sparsity.factor`]."""
         return self._packed(self.factor, self.sparsity.factor, materials, spacing)
 
-    @property
-    def higher_factors(self) -> list[bool]:
-        """The entries of `sparsity.factor` that give the energy beyond that of the element's mean strain."""
-        return [(row // self.physics.components).bit_count() > 1 for row, _ in self.sparsity.factor]
-
     def _packed(
         self,
         table: Callable[[np.ndarray, Spacing], np.ndarray],

@@ -60,12 +60,15 @@ class _Roots(NamedTuple):
         return self.run.modes(fields, number * n * self.box.size, self.row, self.box.size, n)
 
     def _of_modes(self, modes: list[Value]) -> list[Value]:
+        """Those of the mean strain come first."""
         entries = self.element.sparsity.factor
         factors = self.factors or self.solutions.factors
         y: dict[int, Value] = {}
         for position, (i, j) in enumerate(entries):
             y[i] = y.get(i, 0) + factors[position] * modes[j]
-        return list(y.values())
+        n = self.element.physics.components
+        volume = 2 * n - 1  # the first normal strain's row takes all of the resistance to a change of volume
+        return [y[row] for row in sorted(y, key=lambda row: ((row // n).bit_count(), row != volume))]
 
 
 class _Share(NamedTuple):
@@ -87,9 +90,13 @@ def _share(k: Trace, count: int) -> _Share:
     return _Share(k.program // len(triangle), [first, second], [(own, 0, 1)])
 
 
-def _fine_dot(a: list[Value], b: list[Value]) -> Value:
-    """The first root holds the change of volume. In rubber, the rounding of its square would hide a shear."""
-    return a[0].to(torch.float64) * b[0].to(torch.float64) + dot(a[1:], b[1:])
+def _by_modes(a: list[Value], b: list[Value], cases: int) -> tuple[Value, Value]:
+    """The product of two fields' roots, and its part in the higher modes.
+
+    The first root holds the change of volume. In rubber, the rounding of its square would hide a shear.
+    """
+    higher = dot(a[cases:], b[cases:])
+    return a[0].to(torch.float64) * b[0].to(torch.float64) + (higher + dot(a[1:cases], b[1:cases])), higher
 
 
 @kernel
@@ -106,29 +113,35 @@ def _products(
     summed: bool,
     indexed: bool,
 ) -> None:
-    """Store q [pair, voxel], or add s q over the tile for one term."""
+    """Store q [pair, voxel], or add s q over the tile for one term, and apart from that its higher modes."""
     cases = element.physics.cases
     share = _share(k, cases)
     box = Box(k, tiling, share.tile % tiling.tiles, indexing)
     term = share.tile // tiling.tiles
     entries = len(element.sparsity.factor)
     sums = [k.variable(0, torch.float64, wide=True) for _ in share.pairs]
+    higher_sums = [k.variable(0, scale.dtype, wide=True) for _ in share.pairs]
     for row in box.rows():
         for run in box.runs():
             material = run.load(solutions.material, row.starts[0]) if indexed else term
             factors = [solutions.factors[material * entries + position] for position in range(entries)]
             roots = _Roots(element, solutions, box, row, run, factors)
             y = [roots.of_case(case) for case in share.cases]
-            for running, (place, i, j) in zip(sums, share.pairs, strict=True):
+            for running, running_higher, (place, i, j) in zip(sums, higher_sums, share.pairs, strict=True):
                 if summed:
-                    running += run.load(scale, term * box.size + row.starts[0]) * _fine_dot(y[i], y[j])
+                    weight = run.load(scale, term * box.size + row.starts[0])
+                    whole, higher = _by_modes(y[i], y[j], cases)
+                    running += weight * whole
+                    running_higher += weight * higher
                 else:
                     run.store(out, place * stride + row.starts[0], dot(y[i], y[j]))
     if summed:
-        for running, (_, i, j) in zip(sums, share.pairs, strict=True):
-            a, b = share.cases[i], share.cases[j]
-            out[(share.tile * cases + a) * cases + b] = k.sum(running)
-            out[(share.tile * cases + b) * cases + a] = k.sum(running)
+        for part, totals in enumerate((sums, higher_sums)):
+            first = part * stride + share.tile * cases**2
+            for running, (_, i, j) in zip(totals, share.pairs, strict=True):
+                a, b = share.cases[i], share.cases[j]
+                out[first + a * cases + b] = k.sum(running)
+                out[first + b * cases + a] = k.sum(running)
 
 
 def _each(k: Trace, count: int) -> Iterable[Value | int]:
@@ -178,21 +191,18 @@ class Energies:
         self.element = element = operator.element
         factors = grid.device.tensor(element.packed_factors(operator.materials, grid.spacing))
         self._solutions = Solutions(u, operator.coefficients.affine, factors, operator.material)
-        self._higher = self._solutions._replace(factors=factors * grid.device.tensor(element.higher_factors))
         self._tiling = grid.tiling()
         cases = element.physics.cases
         tiles = len(operator.scale) * self._tiling.tiles
-        self._sums = grid.device.zeros(tiles, cases, cases, dtype=torch.float64)
+        self._sums = grid.device.zeros(2, tiles, cases, cases, dtype=torch.float64)  # whole, and higher
 
-    def _multiply(
-        self, tiles: int, out: Tensor, solutions: Solutions[Tensor], scale: Tensor, summed: bool
-    ) -> None:
+    def _multiply(self, tiles: int, out: Tensor, scale: Tensor, summed: bool) -> None:
         grid = self.grid
         programs = tiles * len(pairs(self.element.physics.cases)) if grid.device.triton else tiles
         launch = _products.bind(
             programs,
             out,
-            solutions,
+            self._solutions,
             scale,
             self._tiling,
             out.stride(0),
@@ -206,19 +216,24 @@ class Energies:
 
     def tensor(self, scale: Tensor | None = None) -> Tensor:
         """mean_e(s_e q_ij,e) in float64, over all ranks. `scale` stands in for the operator's."""
-        return self._mean(self._solutions, self.operator.scale if scale is None else scale)
+        if scale is None:
+            scale = self.operator.scale
+        self._multiply(self._sums.shape[1], self._sums, scale, summed=True)
+        return self._mean(self._sums[0])
+
+    def higher_part(self) -> Tensor:
+        """What the higher modes gave to the last `tensor`."""
+        return self._mean(self._sums[1])
 
     def tensors(self) -> tuple[Tensor, Tensor]:
-        """The effective tensor, and the part of it that is in the higher modes."""
-        return self.tensor(), self._mean(self._higher, self.operator.scale)
+        return self.tensor(), self.higher_part()
 
-    def _mean(self, solutions: Solutions[Tensor], scale: Tensor) -> Tensor:
-        self._multiply(len(self._sums), self._sums, solutions, scale, summed=True)
-        return self.grid.ranks.sum_(self._sums.sum(0)) / self.grid.voxels
+    def _mean(self, sums: Tensor) -> Tensor:
+        return self.grid.ranks.sum_(sums.sum(0)) / self.grid.voxels
 
     def per_voxel(self, out: Tensor) -> Tensor:
         """out[pair, voxel] = q_ij,e of the first material, for the upper triangle's pairs, row by row."""
-        self._multiply(self._tiling.tiles, out, self._solutions, self.operator.scale, summed=False)
+        self._multiply(self._tiling.tiles, out, self.operator.scale, summed=False)
         return out
 
     def contract(self, weights: Tensor, out: Tensor, v: Tensor, add: bool = False) -> Tensor:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from cellsmith.core.kernels.matrices import dot
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.voxels.physics.element import Element
 
@@ -41,7 +42,9 @@ class ElementPair(NamedTuple):
         n = self.element.physics.components
         modes_below, modes_above = self.modes
         forces = [list(modes) for modes in before.forces]
-        form: Number = 0  # X^T H X, from H's upper triangle
+        halves: list[Number] = [
+            0
+        ] * self.element.unknowns  # H X, from the upper triangle and half the diagonal
         entries = self.element.sparsity.matrix
         for position, (row, column) in enumerate(entries):
             entry = self.matrices[material * len(entries) + position]  # type: ignore[index]
@@ -51,9 +54,10 @@ class ElementPair(NamedTuple):
             both = below - above if mode & 1 else below + above  # the node is the low corner of `above`
             forces[i][mode >> 1] += entry * both
             if self.with_energy and row <= column:
-                term = entry * (modes_above[row] * modes_above[column])
-                form += term if row == column else term * 2
-        return Reaction(forces, before.energy + scale.above * form if self.with_energy else 0)
+                halves[row] += (entry if row < column else entry * 0.5) * modes_above[column]
+        if not self.with_energy:
+            return Reaction(forces, 0)
+        return Reaction(forces, before.energy + 2 * scale.above * dot(halves, modes_above))
 
     def _at_rest(self) -> Reaction:
         return Reaction(
