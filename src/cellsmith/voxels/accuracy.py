@@ -23,9 +23,7 @@ from cellsmith.voxels.solver.cg import Convergence
 SMOOTH_FACTOR = 6
 SHARP_FACTOR = 7
 REBUILT_FACTOR = 4
-# The share of its own correction by which an extrapolation may be off.
-SMOOTH_DOUBT = 0.5
-SHARP_DOUBT = 0.25
+DOUBT = 0.3  # the share of its own correction by which an extrapolation may be off
 FALLS = (2, 4)  # of the error from grid to grid: at first order, and at second
 # A staircase's higher modes fall too slowly at first, so its rate is fixed: that of three grids, on average.
 SHARP_FALL = 2.3
@@ -108,9 +106,9 @@ def on_two_grids(coarse: Answer, fine: Answer, physics: Physics, sharp: bool, re
     fields = {}
     for name, field in fine.fields.items():
         fields[name] = block_means(field, [count // 2 for count in field.shape[:-1]])
-    error = (SHARP_DOUBT if sharp else SMOOTH_DOUBT) * relative_size(tensor - fine.tensor, tensor, physics)
+    error = DOUBT * relative_size(tensor - fine.tensor, tensor, physics)
     if rebuilt:
-        error += REBUILT_FACTOR * _higher_share(coarse, physics)
+        error = max(error, REBUILT_FACTOR * _higher_share(coarse, physics))
     answer = fine._replace(
         tensor=tensor, expansion=expansion, convergence=convergence, fields=fields, fractions=coarse.fractions
     )
