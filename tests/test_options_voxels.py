@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.MissedTarget", "ignor
 
 LABELS = np.random.default_rng(0).integers(2, size=(4, 3), dtype="u1").repeat(4, 0).repeat(4, 1)
 BLOCK = np.stack([LABELS, 1 - LABELS], -1)
+DISC = (np.hypot(*np.indices(LABELS.shape) - 5.5) < 4.5).astype("u1")
 DENSITY = np.random.default_rng(1).uniform(0.3, 0.9, (16, 16))
 ELASTIC = ["0:E=1,nu=0.3", "1:E=9,nu=0.2"]
 CONDUCTING = ["0:k=1", "1:k=9"]
@@ -57,6 +58,15 @@ SOLVING = [
     Case("tolerance", 0.1),
     Case("max_iterations", 1),
     Case("preconditioner", "fft"),
+    Case("boundary", "mirror", {"boundary": "periodic"}),
+    Case("crop", "0:12,2:12"),
+    Case("element", "q1"),
+    Case("refine", 2),
+    refused("boundary", "open"),
+    refused("crop", "0:12,0:13"),
+    refused("crop", "0:12"),
+    refused("element", "q2"),
+    refused("refine", 3),
     refused("plane", ""),
     refused("tolerance", 0.0),
     refused("max_iterations", 0),
@@ -194,6 +204,8 @@ class Entry(NamedTuple):
 
 
 RAW = {"image": "labels.raw", "shape": (16, 12)}
+LATTICE = {"image": "gyroid", "volume": 0.4, "grid": 6, "phase": ["1:k=1"]}
+GRAINS = {"orientations": "small.csv", "angles": "degrees", "phase": ["1:k=1,5,9"]}
 USUAL_DESIGN = {"grid": (16, 16), "target": TARGET, "max_evaluations": 2, "attempts": 1}
 ENTRIES = {
     "homogenize()": Entry(
@@ -202,6 +214,7 @@ ENTRIES = {
         [
             *SOLVING,
             Case("labels", 1 - LABELS),
+            Case("sharp", True, {"labels": DISC, "refine": 2}),
             Case("phases", CONDUCTING),
             Case("load", "xy", {"load": "xx"}),
             Case("progress", report),
@@ -257,11 +270,19 @@ ENTRIES = {
         [
             *SOLVING,
             Case("image", "labels.tif"),
+            Case("sharp", True, {"image": "disc.npy", "refine": 2}),
             Case("phase", CONDUCTING),
             Case("shape", (12, 16), RAW),
             Case("dtype", "uint16", RAW | {"shape": (8, 12), "phase": [*ELASTIC[:1], "257:E=9,nu=0.2"]}),
             Case("variable", "b", {"image": "labels.h5", "variable": "a"}),
             Case("axes", "yx"),
+            Case("orientations", "large.csv", GRAINS),
+            Case("angles", "radians", GRAINS),
+            Case("volume", 0.6, LATTICE),
+            Case("grid", (6, 6, 8), LATTICE),
+            Case("image", "diamond", LATTICE),
+            Case("spacing", (1, 1, 2), LATTICE),
+            Case("refine", 2, LATTICE),
             Case("output", "out.json"),
             Case("fields", "out.vti"),
             Case("load", "xy", {"fields": "out.vti"}),
@@ -274,6 +295,15 @@ ENTRIES = {
             *(refused("dtype", "uint8", {"image": f"labels.{kind}"}) for kind in ("npy", "tif", "h5")),
             *(refused("variable", "a", image) for image in ({}, RAW, {"image": "labels.tif"})),
             refused("axes", ""),
+            refused("angles", "degrees"),
+            refused("angles", "turns", GRAINS),
+            refused("volume", 0.4),
+            refused("volume", None, LATTICE),
+            refused("grid", 8),
+            refused("sharp", True, LATTICE),
+            refused("crop", "0:4,0:4,0:4", LATTICE),
+            *(refused(name, "2", LATTICE) for name in ("shape", "dtype", "variable", "axes", "angles")),
+            refused("orientations", "large.csv", LATTICE),
             refused("load", "xy"),
             refused("overwrite", True),
         ],
@@ -300,12 +330,14 @@ ENTRIES = {
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
-    for name, array in (("labels", LABELS), ("block", BLOCK), ("start", DENSITY)):
+    for name, array in (("labels", LABELS), ("block", BLOCK), ("disc", DISC), ("start", DENSITY)):
         np.save(folder / f"{name}.npy", array)
     tifffile.imwrite(folder / "labels.tif", LABELS)
     LABELS.T.tofile(folder / "labels.raw")
     with h5py.File(folder / "labels.h5", "w") as file:
         file.update(a=LABELS, b=1 - LABELS)
+    (folder / "small.csv").write_text("0,1,0,0\n1,2,0,0\n")
+    (folder / "large.csv").write_text("0,10,0,0\n1,70,0,0\n")
     cell = Design.load(ROOT / "tests" / "samples" / "design-1.nc")
     cell.save(folder / "cell.nc")
     cell.solid[:] = False
@@ -344,10 +376,9 @@ def answer(entry, options, inputs, folder, monkeypatch):
 @pytest.mark.parametrize("name", ENTRIES)
 def test_every_option_has_a_case(name):
     entry = ENTRIES[name]
-    options = entry.options - {"element", "boundary", "refine", "sharp", "crop"}  # their cases are to come
-    assert options <= {case.option for case in entry.cases}
+    assert entry.options <= {case.option for case in entry.cases}
     # A GPU and several ranks show in tests of their own. Any other option must be seen to act here.
-    assert options - {case.option for case in entry.cases if not case.refused} <= {"device", "ranks"}
+    assert entry.options - {case.option for case in entry.cases if not case.refused} <= {"device", "ranks"}
 
 
 @pytest.mark.parametrize(

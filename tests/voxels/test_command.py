@@ -5,11 +5,12 @@ import json
 import netCDF4
 import numpy as np
 import pytest
+import trimesh
 from PIL import Image
 from support import ROOT, command
 from typer.testing import CliRunner
 
-from cellsmith import Homogenized, InputError, homogenize
+from cellsmith import Homogenized, InputError, homogenize, voxelize
 from cellsmith.cli import app
 from cellsmith.voxels.files.images import read_image
 
@@ -67,7 +68,7 @@ def test_a_design_needs_no_options(tmp_path):
         file.createVariable("density", float, axes)[:] = 0.5 * CELL[..., 0]
         file.createVariable("solid", "u1", axes)[:] = CELL[..., 0]
         file.setncatts({"spacing": [1.0, 2.0], "plane": "stress", "solid_material": "E=2,nu=0.3"})
-    expected = homogenize(CELL[..., 0], PHASES[1::2], spacing=(1, 2), plane="stress")
+    expected = homogenize(CELL[..., 0], PHASES[1::2], spacing=(1, 2), plane="stress", boundary="periodic")
     assert str(expected) in run(tmp_path / "cell.nc").stdout
     assert "Effective conductivity" in run(tmp_path / "cell.nc", "--phase", "1:k=1").stdout
 
@@ -119,3 +120,49 @@ def test_a_folder_of_slices_gives_none_of_the_plots_in_it(tmp_path):
         assert json.loads(done.stdout)["settings"]["shape"] == list(CELL.shape)
     with pytest.raises(InputError, match="is the input"):
         run(tmp_path, *PHASES, "--plot", tmp_path / "slice3.png", "--overwrite")
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "--crop 1:5,0:4,: --axes zyx --phase 1:C11=9,C12=4,C44=3,euler=10,-20,30",
+        "--crop 1:5 :4 0:4 --axes z, y, x --phase 1: C11=9 C12 = 4, C44=3 euler=10 -20 30",
+        "--crop=1:5, 0:4, 0: --axes z y x --phase 1:C11=9 C12=4 C44=3 euler=10,-20,30",
+    ],
+)
+def test_a_crop_of_a_crystal_as_people_type_it(raw, typed, tmp_path):
+    crystal = {"C11": 9, "C12": 4, "C44": 3, "euler": (10, -20, 30)}
+    expected = homogenize(CELL[1:5, :4], {0: "void", 1: crystal}, spacing=(1, 2, 1.5))
+    done = run(*typed.split(), *raw[:-2], "--fields", tmp_path / "f.vti", "--json")
+    np.testing.assert_allclose(json.loads(done.stdout)["stiffness"], expected.stiffness)
+    np.testing.assert_array_equal(read_image(tmp_path / "f.vti", variable="label").labels, CELL[1:5, :4])
+
+
+def test_only_the_crop_of_a_huge_scan_must_fit(tmp_path):
+    with (tmp_path / "huge.raw").open("wb") as file:
+        file.truncate(4000**3)  # of zeros that take no room
+    words = [tmp_path / "huge.raw", "--shape", 4000, 4000, 4000, "--phase", "0:k=3", "--json"]
+    with pytest.raises(InputError, match="4000 x 4000 x 4000"):
+        run(*words)
+    summary = json.loads(run(*words, "--crop", "3996:,:4,8:12").stdout)
+    np.testing.assert_allclose(summary["conductivity"], 3 * np.eye(3), atol=1e-5)
+
+
+def test_a_lattice_and_a_mesh_give_what_python_gives(tmp_path):
+    trimesh.creation.icosphere(1).export(tmp_path / "ball.STL")
+    for name, volume in (("Schwarz_P", 0.4), (tmp_path / "ball.STL", None)):
+        expected = homogenize(voxelize(name, grid=8, volume=volume), {0: "k=1", 1: "k=9"})
+        words = [name, "--grid", 8, *(["--volume", volume] if volume else []), "--phase", "0:k=1"]
+        done = run(*words, "--phase", "1:k=9", "--fields", tmp_path / "f.vti", "--overwrite", "--json")
+        summary = json.loads(done.stdout)
+        np.testing.assert_allclose(summary["conductivity"], expected.conductivity)
+        assert summary["grid_error"] == expected.grid_error
+        with pytest.raises(InputError, match="is label 1"):
+            run(*words)
+
+
+def test_the_file_of_a_phase_is_not_overwritten(raw, tmp_path):
+    crystal = tmp_path / "elastic.json"
+    crystal.write_bytes((SAMPLES / "elastic-2.json").read_bytes())
+    with pytest.raises(InputError, match="is the input"):
+        run(*raw[:-1], "1:", f"{crystal}:0", "-o", crystal, "--overwrite")

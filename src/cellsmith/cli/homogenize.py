@@ -1,6 +1,5 @@
 """`cellsmith homogenize`."""
 
-import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,9 +14,9 @@ from cellsmith.cli.common import (
     OverwriteOption,
     PrecisionOption,
     finish,
-    printable,
     progress,
 )
+from cellsmith.cli.cells import CellOptions, crystal_files
 from cellsmith.cli.numbers import numbers
 from cellsmith.core.defaults import DEVICE, PRECISION
 from cellsmith.core.errors import InputError, NotConverged
@@ -28,8 +27,21 @@ if TYPE_CHECKING:
 
     from cellsmith.voxels.result import Homogenized
 
-IMAGE_HELP = ".npy, TIFF, PNG, HDF5, NetCDF, .vti, a folder of slices, or raw bytes."
-PHASE_HELP = "LABEL:E=210,nu=0.3 or LABEL:K=175,G=81 or LABEL:k=129 or LABEL:void. Repeat it for each label."
+CELL_HELP = (
+    "An image: .npy, TIFF, PNG, HDF5, NetCDF, .mat, .mhd, .nrrd, .dream3d, .vti, .vtk, a folder of slices or raw"
+    f" bytes. Or a closed .stl, or one of {', '.join(defaults.LATTICES)}."
+)
+PHASE_HELP = (
+    "LABEL:E=210,nu=0.3, LABEL:K=175,G=81, LABEL:C11=168,C12=121,C44=75,euler=30,45,0, LABEL:elastic.json,"
+    " LABEL:k=129 or LABEL:void; add alpha=2e-5 for the thermal expansion. Repeat it for each label."
+)
+BOUNDARY_HELP = "periodic, mirror, or auto, which mirrors an image whose opposite faces do not match."
+CROP_HELP = "Take this block of the image, along x, y and z. The stop is left out."
+REFINE_HELP = "With 2, solve on two grids and extrapolate to the smooth shape that the voxels sample."
+GRID_HELP = (
+    f"Of a lattice or a mesh: voxels along the longest edge (default: {defaults.GRID}), or along each."
+)
+ORIENTATIONS_HELP = "Of a polycrystal: a table of grain, phi1, Phi, phi2 (Bunge), or DAMASK's material.yaml."
 DTYPE_HELP = f"Of raw bytes: {defaults.RAW_DTYPE} (default), uint16, '>u2', ..."
 LOAD_HELP = "For --fields: a case (default: xx or x), or the macroscopic Voigt strain or gradient."
 
@@ -61,15 +73,24 @@ class _ResultFiles(NamedTuple):
 
 
 def homogenize(
-    image: Annotated[Path, Argument(help=IMAGE_HELP)],
+    image: Annotated[Path, Argument(help=CELL_HELP)],
     phase: Annotated[list[str] | None, Option(help=PHASE_HELP)] = None,
     shape: Annotated[str | None, Option(metavar="NX NY [NZ]", help="Of raw bytes, with x fastest.")] = None,
     dtype: Annotated[str | None, Option(help=DTYPE_HELP)] = None,
     variable: Annotated[str | None, Option(help="The array to read, in a file with several.")] = None,
     axes: Annotated[str | None, Option(help="The file's axes, slowest first, such as zyx.")] = None,
     spacing: Annotated[str | None, Option(metavar="DX DY [DZ]", help="Voxel edges, in any unit.")] = None,
+    crop: Annotated[str | None, Option(metavar="0:64,0:64,10:74", help=CROP_HELP)] = None,
+    orientations: Annotated[Path | None, Option(help=ORIENTATIONS_HELP)] = None,
+    angles: Annotated[str | None, Option(help="The unit of that table: degrees or radians.")] = None,
+    volume: Annotated[float | None, Option(help="Of a lattice: its solid fraction, such as 0.3.")] = None,
+    grid: Annotated[str | None, Option(metavar="N [NY NZ]", help=GRID_HELP)] = None,
     plane: Annotated[str | None, Option(help=f"In 2D: strain or stress. Default: {defaults.PLANE}.")] = None,
-    tolerance: Annotated[float, Option(help="Relative error allowed in the tensor.")] = defaults.TOLERANCE,
+    boundary: Annotated[str, Option(help=BOUNDARY_HELP)] = defaults.BOUNDARY,
+    element: Annotated[str, Option(help="hybrid, which does not lock, or q1.")] = defaults.ELEMENT,
+    refine: Annotated[int, Option(help=REFINE_HELP)] = defaults.REFINE,
+    sharp: Annotated[bool, Option("--sharp", help="The voxels themselves are the shape.")] = False,
+    tolerance: Annotated[float, Option(help="The solver's relative error allowed.")] = defaults.TOLERANCE,
     max_iterations: Annotated[int, Option(help="For each load case.")] = defaults.MOST_ITERATIONS,
     preconditioner: Annotated[str, Option(help="auto, multigrid or fft.")] = defaults.PRECONDITIONER,
     output: Annotated[Path | None, Option("--output", "-o", help="Write the result as .json.")] = None,
@@ -81,7 +102,7 @@ def homogenize(
     as_json: JsonOption = False,
     overwrite: OverwriteOption = False,
 ) -> None:
-    """Find the effective stiffness or conductivity of a periodic, segmented image."""
+    """Find the effective stiffness or conductivity of a segmented image, a lattice or a mesh."""
     files = _ResultFiles(output, fields, plot)
     outputs = files.checked()
     if load is not None and fields is None:
@@ -92,44 +113,56 @@ def homogenize(
     from cellsmith.core.ranks import join
     from cellsmith.core.timers import Timers
     from cellsmith.voxels import homogenize as library
-    from cellsmith.voxels.files.images import files_of, read_image
+    from cellsmith.voxels.crop import as_crop
     from cellsmith.voxels.physics.phases import parse_phases
     from cellsmith.voxels.physics.physics import physics_of
+    from cellsmith.voxels.solving import check_size
     from cellsmith.voxels.trial import place_cell
 
     given = parse_phases(phase or [])
+    options = CellOptions(
+        image,
+        shape=numbers("--shape", shape, int),
+        dtype=dtype,
+        variable=variable,
+        axes=axes,
+        spacing=numbers("--spacing", spacing, float),
+        crop=crop,
+        orientations=orientations,
+        angles=angles,
+        volume=volume,
+        grid=numbers("--grid", grid, int),
+    ).checked(given)
     chosen, ranks = join(device, precision)
     timers = Timers()
 
     def admit(size: Sequence[int]) -> None:
         nonlocal chosen
-        chosen = place_cell(size, given, chosen, ranks)
-        library.check_size(size, physics_of(given.values(), len(size)), chosen, ranks)
+        finest = [refine * (part.stop - part.start) for part in as_crop(crop, size)]
+        chosen = place_cell(finest, given, chosen, ranks, element)
+        check_size(finest, physics_of(given.values(), len(size)), chosen, ranks)
 
-    with claiming(outputs, files_of(image), overwrite, ranks) as claim:
+    with claiming(outputs, [*options.files(), *crystal_files(phase or [])], overwrite, ranks) as claim:
         with timers("read"):
-            found = read_image(
-                image if image.is_dir() else claim.path_of(image),
-                shape=numbers("--shape", shape, int),
-                dtype=dtype,
-                variable=variable,
-                axes=axes,
-                spacing=numbers("--spacing", spacing, float),
-                known=given,
-                admit=admit,
-            )
-        phases = found.phases(given)
-        physics = physics_of(phases.values(), found.labels.ndim)
+            cell = options.read(claim, given, admit)
+        physics = physics_of(cell.phases.values(), len(cell.whole.shape))
         if fields and load is None:
             load = physics.names[0]
         if plane is None and physics.planar:
-            plane = found.plane
+            plane = cell.plane
+        if boundary == defaults.BOUNDARY and cell.periodic:
+            boundary = "periodic"
         with progress("load cases") as show, warnings.catch_warnings(action="ignore", category=NotConverged):
             result = library.homogenize(
-                found.labels,
-                phases,
-                spacing=found.spacing,
+                cell.whole,
+                cell.phases,
+                spacing=cell.spacing,
                 plane=plane,
+                boundary=boundary,
+                crop=crop,
+                element=element,
+                refine=refine,
+                sharp=sharp,
                 tolerance=tolerance,
                 max_iterations=max_iterations,
                 preconditioner=preconditioner,
@@ -142,10 +175,8 @@ def homogenize(
         if ranks.rank > 0:
             return
         claim.check_unchanged()
-        result = replace(result, settings=replace(result.settings, image=str(image), axes=found.axes))
+        result = replace(result, settings=replace(result.settings, image=str(image), axes=cell.axes))
         with timers("write"):
-            files.write(result, found.labels)
-    stored = ", ".join(re.findall(r"-?\w", found.axes))
-    origin = f"Read {printable(image)}, with its axes stored as {stored} (slowest first)"
+            files.write(result, cell.labels)
     stages = timers.seconds() | result.seconds
-    finish(result.summary(), f"{origin}\n{result}", stages, as_json, result.converged)
+    finish(result.summary(), f"{cell.origin}\n{result}", stages, as_json, result.converged)

@@ -10,14 +10,20 @@ from cellsmith.core.errors import InputError
 Parsed = TypeVar("Parsed", int, float)
 
 NUMBER = r"[-+]?[\d.][\d.,]*(e[-+]?\d+)?[,;]?"
-NAME = r"[^\W\d]+"
+NAME = r"[^\W\d]+\d{0,2}"  # E, nu, C11
+PHASE_NAME = r"(nu|g)\d{0,2}|[ce]\d\d?|alpha|euler|axis|angle"  # those that follow another
+LISTED = r"[-+\d.,;e()]*"  # numbers with no space between them
+AXIS = r"-?[xyz],?"
 # How an option's value ends, and a word that goes on with it.
 CONTINUATIONS = [
     (rf"(.*[ =])?{NUMBER}|.* x", NUMBER),  # 100 100, and 100 x 100
     (r"(.* )?\d+", "x"),
-    (r".*[:=].*", rf"{NAME}=({NUMBER})?|nu|g|[,;]"),  # 1:E=2 nu=0.3
+    (r".*[:=].*", rf"{NAME}={LISTED}|{PHASE_NAME}|[,;]"),  # 1:E=2 nu=0.3
     (r".*[:=,;]", rf"{NAME}(=.*)?|{NUMBER}({NAME}=.*)?"),  # 1: E= 2, nu
     (r"[^-].*", r"[:=].*"),  # 1 :E =2
+    (r"\w+ ?:", r".*\.json([:,].*)?"),  # 1: elastic.json
+    (r"(--crop=)?[\d:, ]*:[\d, ]*", r"\d*:[\d:,]*"),  # 0:64 0:64
+    (rf"{AXIS}( {AXIS})?", AXIS),  # z, y, x
 ]
 
 

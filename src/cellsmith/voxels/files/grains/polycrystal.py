@@ -67,9 +67,8 @@ class Grains:
         present = count_labels(labels)[0].tolist()
         of_grains = {grain.phase for grain in self.by_label.values()}
         grains = {label: self.by_label[label] for label in present if label in self.by_label}
-        crystals = {
-            phase: self._crystal(phase, given) for phase in sorted({g.phase for g in grains.values()})
-        }
+        in_image = sorted({grain.phase for grain in grains.values()})
+        crystals = {phase: self._crystal(phase, given) for phase in in_image}
         materials = {label: given[label] for label in given.keys() - of_grains - self.by_label.keys()}
         unused = sorted(given.keys() - of_grains - materials.keys())
         if unused:

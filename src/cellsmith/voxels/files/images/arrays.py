@@ -63,7 +63,7 @@ def pick(shapes: Mapping[str, Sequence[int]], variable: str | None, usual: Seque
     images = [name for name, shape in shapes.items() if len(kept_dimensions(shape)) in (2, 3)]
     if variable is None and len(images) == 1:
         return images[0]
-    for wanted in [*usual, attributes.SOLID_VARIABLE] if variable is None else [variable.lstrip("/")]:
+    for wanted in [attributes.SOLID_VARIABLE, *usual] if variable is None else [variable.lstrip("/")]:
         if wanted in shapes:
             return wanted
         named = [name for name in images if name.endswith(f"/{wanted}")]

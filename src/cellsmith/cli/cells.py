@@ -1,0 +1,130 @@
+"""The cell that `cellsmith homogenize` is given: an image, perhaps of grains, or a lattice or a mesh."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from cellsmith.cli.common import printable
+from cellsmith.core.errors import InputError
+from cellsmith.voxels import defaults
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from cellsmith.core.claim import Claim
+    from cellsmith.voxels.geometry.voxelize import Voxelized
+    from cellsmith.voxels.physics.material import Material
+
+DAMASK_MATERIALS = "material.yaml"
+FOR_IMAGES = ("shape", "dtype", "variable", "axes", "orientations", "angles")
+FOR_GEOMETRY = ("volume", "grid")
+
+
+class ReadCell(NamedTuple):
+    whole: "np.ndarray | Voxelized"
+    labels: "np.ndarray"  # within the crop
+    phases: "Mapping[int, Material]"
+    spacing: Sequence[float] | None
+    origin: str  # for the user
+    plane: str | None = None
+    axes: str | None = None
+    periodic: bool = False  # whether that is known, as of a whole design
+
+
+def crystal_files(phases: Sequence[str]) -> list[Path]:
+    """Those that the texts of --phase name."""
+    from cellsmith.voxels.physics.crystals import crystal_choice
+    from cellsmith.voxels.physics.phases import CRYSTAL
+
+    crystals = [found[1] for text in phases if (found := CRYSTAL.search(text.partition(":")[2]))]
+    return [Path(crystal.removesuffix(crystal_choice(crystal))) for crystal in crystals]
+
+
+@dataclass(frozen=True)
+class CellOptions:
+    name: Path
+    shape: Sequence[int] | None
+    dtype: str | None
+    variable: str | None
+    axes: str | None
+    spacing: Sequence[float] | None
+    crop: str | None
+    orientations: Path | None
+    angles: str | None
+    volume: float | None
+    grid: Sequence[int] | None
+
+    @property
+    def is_image(self) -> bool:
+        """A folder of slices may have a lattice's name."""
+        from cellsmith.voxels.geometry.voxelize import is_geometry
+
+        return not is_geometry(self.name) or (self.name.is_dir() and self.volume is None)
+
+    def checked(self, given: "Mapping[int, Material]") -> "CellOptions":
+        """A .vti that is given no phases takes those of DAMASK's file beside it."""
+        lattices = ", ".join(defaults.LATTICES)
+        purpose = f"an .stl or a lattice ({lattices})" if self.is_image else "an image"
+        for option in FOR_GEOMETRY if self.is_image else FOR_IMAGES:
+            if getattr(self, option) is not None:
+                raise InputError(f"--{option} is for {purpose}, and {self.name} is none")
+        beside = self.name.parent / DAMASK_MATERIALS
+        if not given and self.orientations is None and self.name.suffix == ".vti" and beside.is_file():
+            return replace(self, orientations=beside)
+        return self
+
+    def files(self) -> list[Path]:
+        from cellsmith.voxels.files.images import files_of
+
+        own = files_of(self.name) if self.is_image else [self.name]
+        return own if self.orientations is None else [*own, self.orientations]
+
+    def read(
+        self, claim: "Claim", given: "Mapping[int, Material]", admit: Callable[[Sequence[int]], None]
+    ) -> ReadCell:
+        """`admit` may refuse the whole cell's shape, before its voxels are read or found."""
+        return self._image(claim, given, admit) if self.is_image else self._geometry(claim, given, admit)
+
+    def _geometry(
+        self, claim: "Claim", given: "Mapping[int, Material]", admit: Callable[[Sequence[int]], None]
+    ) -> ReadCell:
+        from cellsmith.voxels.geometry.voxelize import voxelize
+
+        if 1 not in given:
+            raise InputError(f"the solid of {self.name} is label 1; give it as in --phase 1:E=210,nu=0.3")
+        solid = voxelize(claim.path_of(self.name), grid=self.grid, volume=self.volume)
+        admit(solid.shape)
+        origin = f"Voxelized {printable(self.name)} with solid fractions"
+        return ReadCell(solid, solid.labels, given, self.spacing, origin)
+
+    def _image(
+        self, claim: "Claim", given: "Mapping[int, Material]", admit: Callable[[Sequence[int]], None]
+    ) -> ReadCell:
+        from cellsmith.voxels.crop import as_crop
+        from cellsmith.voxels.files.images import read_image
+
+        image = read_image(
+            self.name if self.name.is_dir() else claim.path_of(self.name),
+            shape=self.shape,
+            dtype=self.dtype,
+            variable=self.variable,
+            axes=self.axes,
+            spacing=self.spacing,
+            orientations=self.orientations and claim.path_of(self.orientations),
+            angles=self.angles,
+            known=given,
+            admit=admit,
+        )
+        block = image._replace(labels=image.labels[as_crop(self.crop, image.labels.shape)])
+        stored = ", ".join(re.findall(r"-?\w", image.axes))
+        origin = f"Read {printable(self.name)}, with its axes stored as {stored} (slowest first)"
+        if image.grains is not None:
+            source = printable(self.orientations or self.name)
+            origin += f"\nIts labels are the grains of {source}; euler is Bunge's phi1, Phi, phi2 in degrees"
+        phases = block.phases(given)
+        periodic = image.material is not None and block.labels.shape == image.labels.shape
+        return ReadCell(
+            image.labels, block.labels, phases, image.spacing, origin, image.plane, image.axes, periodic
+        )
