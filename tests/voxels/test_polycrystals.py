@@ -1,5 +1,6 @@
 """Polycrystals from DAMASK's and DREAM.3D's files and from tables, against the damask package."""
 
+import itertools
 import json
 
 import damask
@@ -23,7 +24,7 @@ PAIRS = [(0, 0), (1, 1), (2, 2), (1, 2), (0, 2), (0, 1)]  # Voigt's
 
 
 def in_sample(constants, turn):
-    """The Voigt stiffness of a grain, as DAMASK turns it. Its rotations lead from the sample to the crystal."""
+    """A grain's Voigt stiffness, as DAMASK turns it. Its rotations lead from the sample to the crystal."""
     c11, c12, c44 = (constants[name] for name in COPPER)
     c13 = constants.get("C_13", c12)
     c66 = (c11 - c12) / 2 if "C_33" in constants else c44
@@ -158,7 +159,7 @@ def test_dream3d_may_describe_the_grains_or_the_voxels(leave_out, expected, tmp_
 def test_grain_0_of_dream3d_needs_a_phase_of_its_own(leave_out, tmp_path):
     porous = np.where(GRAINS == 4, 0, GRAINS)
     image = read_image(save_dream3d(tmp_path / "a.dream3d", leave_out=leave_out, grains=porous))
-    with pytest.raises(InputError, match=r"grain 0 has no orientation.*--phase 0:void"):
+    with pytest.raises(InputError, match=r"no orientation is given for grain 0.*--phase 0:void"):
         image.phases(CRYSTALS)
     assert image.phases(CRYSTALS | {0: "void"})[0].void
     np.testing.assert_array_equal(image.labels == 0, porous == 0)
@@ -168,7 +169,7 @@ def test_dream3d_without_angles_takes_isotropic_phases_or_a_table(expected, tmp_
     path = save_dream3d(tmp_path / "a.dream3d", leave_out=("Cell Data/Eul", "Grain Data/Eul"))
     phases = read_image(path).phases({1: "k=1", 2: "k=2"})
     assert [phases[grain].conductivity for grain in range(1, 7)] == PHASE_OF[1:].tolist()
-    with pytest.raises(InputError, match="grain 3, 5 has no orientation"):
+    with pytest.raises(InputError, match="no orientation is given for grain 3, 5"):
         read_image(path).phases({1: "k=1", 2: "k=1,2,3"})
     np.testing.assert_array_equal(read_image(path, variable="Phases").labels, PHASE_OF[GRAINS])
     (tmp_path / "a.txt").write_text(table("phi1 Phi phi2 phase", "{} {} {} {phase}"))
@@ -206,19 +207,20 @@ PLAIN = table("grain,phi1,Phi,phi2", "{n},{:.1f},{:.1f},{:.1f}")
 @pytest.mark.parametrize(
     ("text", "angles", "cause"),
     [
-        (PLAIN.replace("\n3,", "\n9,"), None, "grain 3 has no orientation"),
-        (PLAIN.replace("\n1,", "\n9,"), None, "grain 1 has no orientation"),
-        (PLAIN.rpartition(",")[0] + ",", None, "grain 6 has no orientation"),
+        (PLAIN.replace("\n3,", "\n9,"), None, "no orientation is given for grain 3"),
+        (PLAIN.replace("\n1,", "\n9,"), None, "no orientation is given for grain 1"),
+        (PLAIN.rpartition(",")[0] + ",", None, "no orientation is given for grain 6"),
         (PLAIN.rpartition(",")[0], None, "line 7: it has 3 fields"),
         (PLAIN.replace("\n3,", "\n2,"), None, "line 4: grain 2 is listed twice"),
         (PLAIN.replace("\n3,", "\n3,x"), None, "line 4: phi1 is 'x"),
         (PLAIN.replace(".", ","), None, "line 2: it has 7 fields"),
         (PLAIN.replace("phi1,Phi,phi2", "psi,theta,phi"), None, "needs the columns"),
+        (table("", "{n},{},{},"), None, "no orientation is given for grain 1, 2, 3, 4, 5 and 1 more"),
         (PLAIN, "radians", "too large for radians"),
         (PLAIN.replace("phi1", "phi1_deg"), "radians", "header says degrees"),
         (table("", "{} {} {}", degrees=False), None, "give --angles radians or degrees"),
     ],
-    ids=range(11),
+    ids=itertools.count(),
 )
 def test_a_wrong_table_names_the_cause(text, angles, cause, tmp_path):
     with pytest.raises(InputError, match=cause):

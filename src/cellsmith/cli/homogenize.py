@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
+from cellsmith.cli.cells import CellOptions, crystal_files
 from cellsmith.cli.common import (
     DeviceOption,
     JsonOption,
@@ -16,7 +17,6 @@ from cellsmith.cli.common import (
     finish,
     progress,
 )
-from cellsmith.cli.cells import CellOptions, crystal_files
 from cellsmith.cli.numbers import numbers
 from cellsmith.core.defaults import DEVICE, PRECISION
 from cellsmith.core.errors import InputError, NotConverged
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from cellsmith.voxels.result import Homogenized
 
 CELL_HELP = (
-    "An image: .npy, TIFF, PNG, HDF5, NetCDF, .mat, .mhd, .nrrd, .dream3d, .vti, .vtk, a folder of slices or raw"
-    f" bytes. Or a closed .stl, or one of {', '.join(defaults.LATTICES)}."
+    "An image: .npy, TIFF, PNG, HDF5, NetCDF, .mat, .mhd, .nrrd, .dream3d, .vti, .vtk, a folder of slices or"
+    f" raw bytes. Or a closed .stl, or one of {', '.join(defaults.LATTICES)}."
 )
 PHASE_HELP = (
     "LABEL:E=210,nu=0.3, LABEL:K=175,G=81, LABEL:C11=168,C12=121,C44=75,euler=30,45,0, LABEL:elastic.json,"

@@ -82,5 +82,5 @@ class Grains:
         missing = [label for label in present if label not in materials]
         if missing:
             remedy = "; if it is the pores, give --phase 0:void" if missing == [NO_GRAIN] else ""
-            raise InputError(f"grain {_listed(missing)} has no orientation{remedy}")
+            raise InputError(f"no orientation is given for grain {_listed(missing)}{remedy}")
         return dict(sorted(materials.items()))

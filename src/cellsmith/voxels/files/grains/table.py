@@ -89,8 +89,8 @@ def _layout(lines: Sequence[str]) -> tuple[_TableLayout, int]:
             return named, number
     first = next(filter(_is_row, lines), "")
     delimiter = _delimiter(first)
-    fields = _fields(first.rstrip(delimiter), delimiter)
-    if len(fields) not in UNNAMED_COLUMNS or re.search(r"[a-df-z]", first.lower()):
+    fields = _fields(first, delimiter)[: max(UNNAMED_COLUMNS)]  # any others must be empty
+    if len(fields) not in UNNAMED_COLUMNS or not re.fullmatch(r"[^a-df-z]+", fields[0].lower()):
         raise InputError("it needs the columns grain, phi1, Phi and phi2, named so or in that order")
     columns = {name: place for place, name in enumerate(UNNAMED_COLUMNS[len(fields)])}
     return _TableLayout(delimiter, columns, len(fields)), 0
@@ -116,7 +116,7 @@ def _number(text: str, column: str) -> float:
 def _row(line: str, layout: _TableLayout) -> dict[str, float]:
     fields = _fields(line, layout.delimiter)
     if len(fields) <= max(layout.columns.values()) or any(fields[layout.width :]):
-        raise InputError(f"it has {len(fields)} fields, and the table has {layout.width} columns")
+        raise InputError(f"it has {len(fields)} fields, for {layout.width} columns; does a header name them?")
     return {column: _number(fields[place], column) for column, place in layout.columns.items()}
 
 

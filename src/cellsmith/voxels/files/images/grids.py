@@ -54,7 +54,8 @@ def _read_legacy(path: Path) -> "vtkDataSet":
         vtkLogger.SetStderrVerbosity(usual_verbosity)
     if complaints.GetOutput():
         first = complaints.GetOutput().splitlines()[1]  # after the place in VTK's source
-        raise InputError(f"it is damaged or cut short ({first.split('): ')[-1].strip()})")
+        cause = first.rpartition("): ")[2].partition("for file:")[0].strip()
+        raise InputError(f"it is damaged or cut short ({cause})")
     return reader.GetOutput()
 
 
