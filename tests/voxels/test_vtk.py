@@ -115,6 +115,7 @@ def test_we_read_what_vtk_writes(mode, compressor, words, tmp_path):
         image = read_image(tmp_path / "a.vti")
         np.testing.assert_array_equal(image.labels, labels)
         assert tuple(image.spacing) == SPACING[: len(shape)]
+        assert image.axes == "zyx"[-len(shape) :]
 
 
 def test_a_compressor_that_we_lack_is_named(tmp_path):

@@ -138,7 +138,7 @@ def homogenize(
 
     def admit(size: Sequence[int]) -> None:
         nonlocal chosen
-        finest = [refine * (part.stop - part.start) for part in as_crop(crop, size)]
+        finest = [library.as_refine(refine) * (part.stop - part.start) for part in as_crop(crop, size)]
         chosen = place_cell(finest, given, chosen, ranks, element)
         check_size(finest, physics_of(given.values(), len(size)), chosen, ranks)
 

@@ -1,6 +1,6 @@
 """VTK's images: XML (.vti), and the legacy format (.vtk), which VTK itself reads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ import numpy as np
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.files.images.arrays import pick
 from cellsmith.voxels.files.images.placing import directed, even_step
-from cellsmith.voxels.files.images.source import OpenImage, forward
+from cellsmith.voxels.files.images.source import OpenImage, backward
 from cellsmith.voxels.files.vti import VtiFile, VtkGrid
 
 if TYPE_CHECKING:
@@ -19,12 +19,16 @@ if TYPE_CHECKING:
 USUAL_ARRAYS = ("material", "FeatureIds")  # DAMASK's and DREAM.3D's, which they save beside other fields
 
 
+def _as_stored(shape: tuple[int, ...], read: Callable[[], np.ndarray], grid: VtkGrid) -> OpenImage:
+    """From an array along the grid's axes, of which the first changes fastest in the file."""
+    return directed(OpenImage(shape[::-1], backward(shape), lambda: read().T), grid.steps[::-1])
+
+
 @contextmanager
 def open_vti(path: Path, variable: str | None) -> Iterator[OpenImage]:
     file = VtiFile(path)
     name = pick(file.shapes, variable, USUAL_ARRAYS)
-    shape = file.shapes[name]
-    yield directed(OpenImage(shape, forward(shape), lambda: file.read(name)), file.grid.steps)
+    yield _as_stored(file.shapes[name], lambda: file.read(name), file.grid)
 
 
 def _read_legacy(path: Path) -> "vtkDataSet":
@@ -85,4 +89,4 @@ def open_legacy_vtk(path: Path, variable: str | None) -> Iterator[OpenImage]:
             if array is not None and array.GetNumberOfComponents() == 1:
                 arrays[array.GetName()] = vtk_to_numpy(array).reshape(shape, order="F")
     labels = arrays[pick({name: array.shape for name, array in arrays.items()}, variable, USUAL_ARRAYS)]
-    yield directed(OpenImage(labels.shape, forward(labels.shape), labels.copy), grid.steps)
+    yield _as_stored(labels.shape, lambda: labels.copy("K"), grid)
