@@ -127,6 +127,15 @@ def test_every_netcdf_gives_its_spacing(kind, tmp_path):
         read_image(netcdf(path, PAGES, uneven, kind))
 
 
+def test_coordinates_that_cannot_fit_are_not_read(tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        axes = [file.createDimension(name, 10**12) for name in "xy"]
+        file.createVariable("x", "f4", "x", chunksizes=[64])
+        file.createVariable("phase", "u1", axes, chunksizes=[64, 64])
+    with pytest.raises(InputError, match="coordinates would need"):
+        read_image(tmp_path / "a.nc")
+
+
 def test_a_variable_named_spacing_is_the_spacing(tmp_path):
     variables = {"cell": CELL, "spacing": np.array(SPACING)}
     np.savez(tmp_path / "a.npz", **variables)

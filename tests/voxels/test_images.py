@@ -228,3 +228,5 @@ def test_a_huge_image_is_refused_by_its_header(tmp_path):
         file.create_dataset("a", (10**5,) * 3, "u1", chunks=(64,) * 3)
     with pytest.raises(InputError, match="100000"):
         read_image(tmp_path / "a.h5", admit=admit)
+    with pytest.raises(InputError, match="100000 voxels would need"):
+        read_image(tmp_path / "a.h5")

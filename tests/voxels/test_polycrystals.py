@@ -216,6 +216,7 @@ PLAIN = table("grain,phi1,Phi,phi2", "{n},{:.1f},{:.1f},{:.1f}")
         (PLAIN.replace(".", ","), None, "line 2: it has 7 fields"),
         (PLAIN.replace("phi1,Phi,phi2", "psi,theta,phi"), None, "needs the columns"),
         (table("", "{n},{},{},"), None, "no orientation is given for grain 1, 2, 3, 4, 5 and 1 more"),
+        (table("0 0 0", "{} {} {}"), None, "7 rows, and the image no grain 7"),
         (PLAIN, "radians", "too large for radians"),
         (PLAIN.replace("phi1", "phi1_deg"), "radians", "header says degrees"),
         (table("", "{} {} {}", degrees=False), None, "give --angles radians or degrees"),

@@ -75,7 +75,7 @@ def write_vti(
 
 
 class VtkGrid(NamedTuple):
-    """The axes of an image along which it has more than one point."""
+    """An image's counts along its own axes. With one point along the third, it is 2D."""
 
     points: tuple[int, ...]
     cells: tuple[int, ...]
@@ -85,11 +85,11 @@ class VtkGrid(NamedTuple):
     def of(cls, extent: ArrayLike, spacing: ArrayLike, direction: ArrayLike | None = None) -> "VtkGrid":
         """The columns of VTK's `direction` are the grid's axes."""
         low, high = np.reshape(extent, (3, 2)).T
-        axes = np.flatnonzero(high > low)
+        axes = slice(3 if high[2] > low[2] else 2)
         cells = (high - low)[axes]
         directions = np.eye(3) if direction is None else np.reshape(direction, (3, 3))
         steps = (directions * np.asarray(spacing)).T[axes]
-        return cls(tuple((cells + 1).tolist()), tuple(cells.tolist()), steps)
+        return cls(tuple((cells + 1).tolist()), tuple(np.maximum(cells, 1).tolist()), steps)
 
 
 class _Encoded:

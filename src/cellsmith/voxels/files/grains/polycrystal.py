@@ -43,6 +43,15 @@ def _listed(labels: Sequence[int]) -> str:
 class Grains:
     by_label: Mapping[int, Grain]
     own_phases: Mapping[int, NamedPhase] = field(default_factory=dict)  # those that the file describes
+    counted: bool = False  # whether the file has no labels, so that its rows were counted from 1
+
+    def check_count(self, labels: np.ndarray) -> None:
+        """A row too many, such as one for label 0, would give each grain its neighbour's angles."""
+        last = len(self.by_label)
+        if self.counted and not (labels == last).any():
+            raise InputError(
+                f"the table has {last} rows, and the image no grain {last}; add the column grain"
+            )
 
     def _name(self, phase: int) -> str:
         return f"{phase} ({self.own_phases[phase].name})" if phase in self.own_phases else str(phase)

@@ -13,16 +13,16 @@ import numpy as np
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.files.grains.polycrystal import ONLY_PHASE, Grain, Grains, check_grain_count
 
-UNITS = ("degrees", "radians")
 DELIMITERS = ";\t|, "  # the first that a line has is the table's
 COMMENTS = ("#", "%")
 UNIT = r"(in)?(deg(ree)?s?|rad(ian)?s?)?"
 DREAM3D_ANGLE = "(avg)?eulerangles"  # which are in radians
+UNITS = {"degrees": "deg", "radians": f"rad|{DREAM3D_ANGLE}"}  # and how a header tells them
 COLUMNS = {  # their names, with only the letters and digits
     "phi1": f"phi1{UNIT}|{DREAM3D_ANGLE}0",
     "Phi": f"phi{UNIT}|{DREAM3D_ANGLE}1",
     "phi2": f"phi2{UNIT}|{DREAM3D_ANGLE}2",
-    "grain": "(grain|feature|label|material)(s|ids?|no|number)?|id",
+    "grain": "(grain|feature|label|material)(s|ids?|no|number)?|id|no|nr|number",
     "phase": "phase(s|id|no|number)?",
 }
 ANGLES = ("phi1", "Phi", "phi2")
@@ -71,11 +71,7 @@ def _named_layout(line: str) -> _TableLayout | None:
             raise InputError(f"{len(found)} of its columns may be {column}; keep one")
     columns = {column: found[0] for column, found in places.items() if found}
     titles = " ".join(names[columns[angle]] for angle in ANGLES)
-    units = [
-        unit
-        for unit, mark in zip(UNITS, ("deg", f"rad|{DREAM3D_ANGLE}"), strict=True)
-        if re.search(mark, titles)
-    ]
+    units = [unit for unit, mark in UNITS.items() if re.search(mark, titles)]
     if len(units) > 1:
         raise InputError("its angles have different units")
     return _TableLayout(delimiter, columns, len(names), units[0] if units else None)
@@ -155,7 +151,8 @@ def read_table(path: Path, unit: str | None) -> Grains:
         raise InputError("it has no rows")
     angles = np.array([[row[angle] for angle in ANGLES] for row in rows.values()])
     degrees = _in_degrees(angles, layout.unit, unit).tolist()
-    phases = [int(row.get("phase", ONLY_PHASE)) for row in rows.values()]
-    return Grains(
-        {label: Grain(phase, tuple(euler)) for label, phase, euler in zip(rows, phases, degrees, strict=True)}
-    )
+    grains = {
+        label: Grain(int(row.get("phase", ONLY_PHASE)), tuple(euler))
+        for (label, row), euler in zip(rows.items(), degrees, strict=True)
+    }
+    return Grains(grains, counted="grain" not in layout.columns)

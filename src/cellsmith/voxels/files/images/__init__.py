@@ -170,6 +170,8 @@ def read_image(
                 labels, grains = source.grains()
             else:
                 labels = source.read()
+    if grains is not None:
+        grains.check_count(labels)
     labels = np.flip(labels, tuple(map(stored.index, flipped))).transpose(order)
     signed = "".join(f"-{letter}" if letter in flipped else letter for letter in stored)
     return Image(labels, signed, spacing, source.plane, source.material, grains)

@@ -12,15 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from cellsmith.core.errors import InputError
+from cellsmith.core.memory import check_fits, free_host_bytes
 from cellsmith.core.stored import DESIGN
 from cellsmith.voxels.files import attributes
 from cellsmith.voxels.files.classic import check_whole
-from cellsmith.voxels.files.images.arrays import (
-    array_image,
-    kept_dimensions,
-    named_axes,
-    pick,
-)
+from cellsmith.voxels.files.images.arrays import array_image, kept_dimensions, named_axes, pick
 from cellsmith.voxels.files.images.placing import even_step, listed_spacing, signed
 from cellsmith.voxels.files.images.source import OpenImage, backward, forward
 
@@ -31,7 +27,8 @@ if TYPE_CHECKING:
 FANS_ORDER = "permute_order"  # the axes, slowest first
 ILASTIK_ORDER = "axistags"  # JSON, with a key for each dimension
 FIJI_SPACING = "element_size_um"  # along z, y and x, which is also the stored order
-NO_COORDINATES = b"This is a netCDF dimension but not a netCDF variable"  # how such a scale's NAME begins
+COORDINATE_BYTES = 48  # for each, while their steps are compared
+NO_COORDINATES = "This is a netCDF dimension but not a netCDF variable"  # how such a scale's NAME begins
 
 Attributes = Mapping[str, np.ndarray | np.generic | str | bytes]
 
@@ -77,6 +74,7 @@ def _stated_axes(variable: _ChosenArray) -> str | None:
 def _placed(image: OpenImage, variable: _ChosenArray) -> OpenImage:
     """By its coordinates, unless an attribute gives the spacing."""
     dimensions = [variable.dimensions[i] for i in kept_dimensions(variable.shape)]
+    check_fits("its coordinates", COORDINATE_BYTES * max(image.shape), free_host_bytes(), "save a part of it")
     steps = [
         even_step(item.coordinates(), item.name) if item.coordinates else math.nan for item in dimensions
     ]
@@ -116,7 +114,7 @@ def _hdf5_dimension(axis: "h5py.DimensionProxy") -> _Dimension:
         return _Dimension(axis.label)
     scale = axis[0]
     name = axis.label or scale.name
-    if scale.dtype.kind not in "iuf" or scale.attrs.get("NAME", b"").startswith(NO_COORDINATES):
+    if scale.dtype.kind not in "iuf" or _text(scale.attrs, "NAME").startswith(NO_COORDINATES):
         return _Dimension(name)
     return _Dimension(name, lambda: scale[...], _text(scale.attrs, "units"))
 
