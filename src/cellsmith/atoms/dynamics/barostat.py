@@ -15,12 +15,13 @@ measures it with one force call: at the start, ever more seldom after that, and 
 from typing import Generic, NamedTuple
 
 import numpy as np
+import torch
 
 from cellsmith.atoms.dynamics.fields import Clock, Configuration, Move, copy_configuration
 from cellsmith.atoms.dynamics.noise import Noise, Purpose
 from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, kernel
-from cellsmith.core.kernels.matrices import IDENTITY, array, load_matrix, load_vector, scaled
+from cellsmith.core.kernels.matrices import IDENTITY, load_matrix, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
 from cellsmith.potentials.batch import Membership
@@ -31,6 +32,7 @@ PROBE_GAP_GROWTH = 4  # S ends up constant, as the exact distribution needs
 PROBED_SHRINKAGE = 0.95  # of the volume at the last probe; a solid is then a quarter stiffer
 LEAST_STIFFNESS = 1e-4  # eV an atom, for a gas at 0 K
 FASTEST_RATE = 5.0  # of ln V, in 1 / tau. It binds only far from equilibrium
+STRAIN_LANES = 32  # of `draw_strain`, which needs nine; this is a warp
 SERIES_ORDER = 4  # of exp(e), where e is at most a few percent
 
 
@@ -48,28 +50,38 @@ class Barostat(NamedTuple, Generic[Array]):
     last_strain: Array  # e
 
 
-def _allowed(k: Trace, barostat: Barostat[Pointer], strain: np.ndarray) -> np.ndarray:
-    projector = load_vector(barostat.allowed_strains, k.program, length=81).reshape(9, 9)
-    return (projector @ strain.ravel()).reshape(3, 3)
-
-
-def next_strain(
-    k: Trace, barostat: Barostat[Pointer], now: Configuration[Pointer], clock: Clock[Pointer], flux: Pointer
-) -> np.ndarray:
-    """e, from `flux`: the sum of p p^T / m."""
+@kernel
+def draw_strain(
+    k: Trace,
+    now: Configuration[Pointer],
+    barostat: Barostat[Pointer],
+    clock: Clock[Pointer],
+    members: Membership[Pointer],
+    flux: Pointer,
+) -> None:
+    """Set e for the coming step. A lane is one of its nine components, and `flux` is the sum of p p^T / m."""
     slot = k.program
-    kt = clock.kt(k)
-    pace = clock.timestep[slot] / barostat.barostat_time[slot]
-    mobility = pace / (3 * barostat.stiffness[slot])
-    outward = load_matrix(flux, slot) - load_matrix(now.virial, slot)
-    outward += scaled(load_matrix(barostat.held_directions, slot), kt)
-    outward += scaled(IDENTITY, kt - barostat.target_pressure[slot] * now.volume(k))
-    drift = scaled(outward, mobility)
-    allowed = _allowed(k, barostat, drift).ravel()
-    brake = k.minimum(FASTEST_RATE * pace / k.sqrt(3 * (allowed @ allowed)), 1.0)
-    noise = Noise(k, clock.random_key, clock.coming_step(k), Purpose.BAROSTAT)
-    normals = array(noise.normals(row) for row in range(3))
-    return _allowed(k, barostat, scaled(drift, brake) + scaled(normals, k.sqrt(2 * kt * mobility)))
+    with k.when(clock.rests(k, members)):
+        exists = k.lane < 9
+        own = 9 * slot + k.lane
+
+        def allowed(strain: Value, component: Value) -> Value:
+            return k.sum(barostat.allowed_strains.load(9 * (9 * slot + component) + k.lane, exists) * strain)
+
+        kt = clock.kt(k)
+        pace = clock.timestep[slot] / barostat.barostat_time[slot]
+        mobility = pace / (3 * barostat.stiffness[slot])
+        on_diagonal = k.where(k.lane % 4 == 0, kt - barostat.target_pressure[slot] * now.volume(k), 0.0)
+        outward = flux.load(own, exists) - now.virial.load(own, exists)
+        drift = mobility * (outward + kt * barostat.held_directions.load(own, exists) + on_diagonal)
+        square = k.variable(0, torch.float64)
+        for component in k.range(0, 9):
+            square += allowed(drift, component) ** 2
+        brake = k.minimum(FASTEST_RATE * pace / k.sqrt(3 * square), 1.0)
+        normal = Noise(k, clock.random_key, clock.coming_step(k), Purpose.BAROSTAT).normals(k.lane)[0]
+        strain = brake * drift + k.sqrt(2 * kt * mobility) * normal
+        for component in k.range(0, 9):
+            barostat.last_strain[9 * slot + component] = allowed(strain, component)
 
 
 def deformation_of(strain: np.ndarray) -> np.ndarray:

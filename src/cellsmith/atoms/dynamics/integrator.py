@@ -17,7 +17,7 @@ import torch
 from ase.units import GPa, kB
 
 from cellsmith.atoms.driver.method import LARGEST_NUMBER
-from cellsmith.atoms.dynamics.barostat import Barostat, deform_cell, deformation_of, half_work, next_strain
+from cellsmith.atoms.dynamics.barostat import Barostat, deform_cell, deformation_of, half_work
 from cellsmith.atoms.dynamics.fields import Clock, Configuration, Move, own_atoms
 from cellsmith.atoms.dynamics.noise import Noise, Purpose
 from cellsmith.atoms.dynamics.thermostats import Bath, Thermostat, chain_factor, rescaling_factor
@@ -191,7 +191,7 @@ def begin_step(
         elif scales:
             factor = chain_factor(k, bath, thermal, degrees, thermostat.chain)
         if strained:
-            strain = next_strain(k, barostat, now, clock, measures.flux)
+            strain = load_matrix(barostat.last_strain, slot)
             deformation = deformation_of(strain)
             inverse = matrices.inverse(deformation)
         of_centre = _centre_acceleration(k, now.forces, particles, members)
@@ -221,7 +221,6 @@ def begin_step(
         if strained:
             supplied += half_work(k, now, strain)
             deform_cell(k, now, deformation)
-            matrices.store(barostat.last_strain, slot, strain)
         measures.supplied[slot] = supplied
         measures.last_energy[slot] = now.energy[slot]
         clock.move[slot] = Move.STEP

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cellsmith.core.kernels.matrices import array
+from cellsmith.core.kernels.matrices import array, dot
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 
 WORD_BITS = 32
@@ -19,6 +19,7 @@ WORD = 2**WORD_BITS - 1  # words are kept in int64, in which the product of two 
 ROUNDS = 10
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+SERIES_TERMS = 9  # of a sine or cosine, which is then within 1e-12 up to pi / 2
 
 
 class Purpose(IntEnum):
@@ -46,6 +47,16 @@ def philox(counter: list[Value], key: list[Value]) -> list[Value]:
     return counter
 
 
+def _on_circle(uniform: Value) -> tuple[Value, Value]:
+    """A uniform angle's cosine and sine, from the series of its half. libm would take a call a lane."""
+    half = math.pi * (uniform - 0.5)
+    orders = range(1, SERIES_TERMS)
+    powers = [(-(half**2)) ** n for n in orders]
+    cosine = 1 + dot(powers, [1 / math.factorial(2 * n) for n in orders])
+    sine = half * (1 + dot(powers, [1 / math.factorial(2 * n + 1) for n in orders]))
+    return 2 * cosine**2 - 1, 2 * cosine * sine
+
+
 class Noise(NamedTuple):
     """The draws of the program's slot, for one step and purpose."""
 
@@ -67,5 +78,5 @@ class Noise(NamedTuple):
         k = self.k
         uniforms = self.uniforms(item)
         radii = [k.sqrt(-2 * k.log(uniform)) for uniform in uniforms[:2]]
-        angles = [2 * math.pi * uniform for uniform in uniforms[2:]]
-        return array([radii[0] * k.cos(angles[0]), radii[0] * k.sin(angles[0]), radii[1] * k.cos(angles[1])])
+        first, second = map(_on_circle, uniforms[2:])
+        return array([radii[0] * first[0], radii[0] * first[1], radii[1] * second[0]])

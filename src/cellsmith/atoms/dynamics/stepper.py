@@ -11,7 +11,7 @@ from cellsmith.atoms.driver.entries import Entry
 from cellsmith.atoms.driver.method import Context, Stepper
 from cellsmith.atoms.driver.results import volumes
 from cellsmith.atoms.driver.state import State, Values
-from cellsmith.atoms.dynamics.barostat import Barostat, begin_probe, end_probe
+from cellsmith.atoms.dynamics.barostat import STRAIN_LANES, Barostat, begin_probe, draw_strain, end_probe
 from cellsmith.atoms.dynamics.fields import Clock, Configuration, Move
 from cellsmith.atoms.dynamics.integrator import TOTALS, Measures, Particles, begin_step, end_step
 from cellsmith.atoms.dynamics.preparation import Prepared
@@ -20,6 +20,8 @@ from cellsmith.atoms.dynamics.swaps import Swaps, begin_swap, end_swap
 from cellsmith.atoms.dynamics.thermostats import CHAIN_LENGTH, Thermostat
 from cellsmith.atoms.space.vectors import GPU_LANES
 from cellsmith.core.kernels.launch import kernel
+
+Launch = Callable[[], None]
 
 # The fields that are not one float64 for each slot.
 BY_ATOM = ("momenta", "masses", "free", "swap_order")
@@ -91,8 +93,8 @@ class Mover(Stepper[Prepared]):
         self._now = Configuration(*[getattr(self._batch, name) for name in Configuration._fields])
         self._clock = Clock(*self._tensors(Clock._fields))
         self._barostat = Barostat(*self._tensors(Barostat._fields))
-        self._beginnings: list[Callable[[], None]] = []
-        self._endings: list[Callable[[], None]] = []
+        self._beginnings: list[Launch] = []
+        self._endings: list[Launch] = []
         if settings.swap or settings.ensemble == "npt":
             self._bind_trials(context.state)
         self._bind_step(may_meet=not context.evaluator.potential.learned)
@@ -100,9 +102,9 @@ class Mover(Stepper[Prepared]):
     def _tensors(self, names: Sequence[str]) -> list[Tensor]:
         return [self._fields[name] for name in names]
 
-    def _bind(self, body: kernel, *args: object, **constants: Hashable) -> Callable[[], None]:
+    def _bind(self, body: kernel, *args: object, lanes: int | None = None, **constants: Hashable) -> Launch:
         batch = self._batch
-        lanes = GPU_LANES if batch.device.triton else None
+        lanes = lanes or (GPU_LANES if batch.device.triton else None)
         return body.bind(batch.slots, self._now, *args, threaded=None, lanes=lanes, **constants)
 
     def _bind_trials(self, state: State) -> None:
@@ -128,10 +130,13 @@ class Mover(Stepper[Prepared]):
         particles = Particles(*self._tensors(Particles._fields))
         measures = Measures(*self._tensors(Measures._fields))
         shared = (particles, measures, self._clock, self._batch.members, self._barostat)
+        strained = settings.ensemble == "npt"
+        if strained:
+            args = (self._barostat, self._clock, self._batch.members, measures.flux)
+            self._beginnings.append(self._bind(draw_strain, *args, lanes=STRAIN_LANES))
         if not settings.swap_only:
             thermostat = Thermostat(*self._tensors(Thermostat._fields))
             kind = settings.thermostat_in_use
-            strained = settings.ensemble == "npt"
             self._beginnings.append(self._bind(begin_step, *shared, thermostat, kind=kind, strained=strained))
         last = (self._batch.ghostly, settings.steps)
         self._endings.append(

@@ -19,7 +19,7 @@ from cellsmith.core.kernels.launch import Array
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
 
-CHAIN_LENGTH = 3
+CHAIN_LENGTH = 6  # with 3, the variance of K in 32 atoms of copper was 16% too high after 6 ps
 CHAIN_SUBSTEPS = 4
 
 

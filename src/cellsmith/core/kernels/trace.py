@@ -262,12 +262,6 @@ class Trace:
     def log(self, value: Value) -> Value:
         return self.unary("log", value)
 
-    def cos(self, value: Value) -> Value:
-        return self.unary("cos", value)
-
-    def sin(self, value: Value) -> Value:
-        return self.unary("sin", value)
-
     def exp(self, value: Value) -> Value:
         if self.triton or value.dtype != torch.float32:
             return self.unary("exp", value)

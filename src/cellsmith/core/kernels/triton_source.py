@@ -20,7 +20,7 @@ EXPRESSIONS = {
     "exchange": "tl.gather({0}, tl.arange(0, {lanes}) ^ {detail}, 0)",
     "variable": "{0}",
     "read": "{0}",
-} | {name: f"tl.{name}({{0}})" for name in ("abs", "sqrt", "floor", "exp", "log", "cos", "sin")}
+} | {name: f"tl.{name}({{0}})" for name in ("abs", "sqrt", "floor", "exp", "log")}
 POINTERS = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bool: "*i1"}
 UNMOVABLE = ("loop", "load", "read", "variable")  # no compiler lifts these out of their block
 
