@@ -40,10 +40,11 @@ class Answer(NamedTuple):
 
 
 def _higher_energies(cell: LabelledCell, solver: Solver | None) -> np.ndarray:
+    """Of the tensor that the solver made last."""
     if solver is None:
         return np.zeros(cell.physics.cases)
-    _, higher = solver.energies.tensors()
-    return np.diag(cell.resisted @ higher.cpu().numpy() @ cell.resisted).clip(0) * cell.unit
+    higher = solver.energies.higher_part().cpu().numpy()
+    return np.diag(cell.resisted @ higher @ cell.resisted).clip(0) * cell.unit
 
 
 @dataclass(frozen=True)
