@@ -60,6 +60,7 @@ SOLVING = [
     Case("preconditioner", "fft"),
     Case("boundary", "mirror", {"boundary": "periodic"}),
     Case("crop", "0:12,2:12"),
+    Case("element", "q1"),
     Case("refine", 2),
     refused("boundary", "open"),
     refused("crop", "0:12,0:13"),
@@ -377,7 +378,7 @@ def test_every_option_has_a_case(name):
     entry = ENTRIES[name]
     assert entry.options <= {case.option for case in entry.cases}
     # A GPU and several ranks show in tests of their own. Any other option must be seen to act here.
-    assert entry.options - {case.option for case in entry.cases if not case.refused} <= {"device", "ranks", "element"}
+    assert entry.options - {case.option for case in entry.cases if not case.refused} <= {"device", "ranks"}
 
 
 @pytest.mark.parametrize(
