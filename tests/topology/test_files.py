@@ -86,7 +86,7 @@ def test_a_classic_netcdf_file_that_is_cut_short_is_refused(kind, frames, tmp_pa
         path.write_bytes(whole[:size])
         with pytest.raises(InputError, match="cut short"):
             design((8, 8), target="k=0.3", start=path)
-        with pytest.raises(InputError, match="CDF-5" if kind == "64BIT_DATA" else "cut short"):
+        with pytest.raises(InputError, match="cut short"):
             run("homogenize", path)
 
 
