@@ -52,7 +52,6 @@ def refused(option, value, context=None):
 
 DEVICE = [Case("precision", "double"), refused("precision", "half"), refused("device", "cuda:99")]
 SOLVING = [
-    *DEVICE,
     Case("spacing", (1, 2)),
     Case("plane", "stress"),
     Case("tolerance", 0.1),
@@ -212,6 +211,7 @@ ENTRIES = {
         *function(call_homogenize, cellsmith.homogenize),
         {"labels": LABELS, "phases": ELASTIC},
         [
+            *DEVICE,
             *SOLVING,
             Case("labels", 1 - LABELS),
             Case("sharp", True, {"labels": DISC, "refine": 2}),
@@ -268,6 +268,7 @@ ENTRIES = {
         *command("homogenize"),
         {"image": "labels.npy", "phase": ELASTIC},
         [
+            *(case._replace(context={"fields": "out.vti"}) for case in DEVICE),  # too few digits are printed
             *SOLVING,
             Case("image", "labels.tif"),
             Case("sharp", True, {"image": "disc.npy", "refine": 2}),
