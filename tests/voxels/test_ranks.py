@@ -28,7 +28,7 @@ CELLS = [
     ((3, 5), (3, 1), CONDUCTING, "mirror"),
 ]
 # So that small cells have such levels in slabs, and add their lumps' motions in the middle of a solve.
-SMALL = {"REPEATED_VOXELS": 20, "LUMPED_VOXELS": range(1000, 2000), "SLOW_MEAN_RATE": 0, "SLOW_LAST_RATE": 0}
+SMALL = {"REPEATED_VOXELS": 20, "LUMPED_VOXELS": range(1000, 2000), "SLOW_ERROR": 0, "SLOW_RATE": 0}
 
 
 def labels(shape):

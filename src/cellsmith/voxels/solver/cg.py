@@ -111,7 +111,7 @@ class Preconditioner(Protocol):
     def bind(self, z: Tensor, r: Tensor, t: Tensor, cases: Tensor) -> list[Launch]: ...
 
     def adapt(self, steps: float, error: float) -> bool:
-        """Hear how a solve stands, and tell whether that has changed M."""
+        """Hear how the first slot stands, and tell whether that has changed M."""
 
 
 def _load(record: Sequence[Pointer], slot: Value) -> list[Value]:
@@ -359,7 +359,7 @@ class ConjugateGradients:
                 show(f"iteration {standing.steps.max():.0f}, error {standing.error.max():.0e}")
             if RUNNING not in standing.status.tolist():
                 return True
-            if self.preconditioner.adapt(standing.steps.max(), standing.error.max()):
+            if self.preconditioner.adapt(standing.steps[0], standing.error[0]):
                 self.cases.fresh.copy_(self.cases.active)  # a restart
             return False
 

@@ -5,9 +5,11 @@ The lumps are the basins of the smoothed stiffness. Their motions are the column
 
 import itertools
 from functools import partial, reduce
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 from scipy import ndimage
 
@@ -92,25 +94,23 @@ def _solid_corners(solid: np.ndarray) -> np.ndarray:
 
 
 def _shapes(motions: Motions, arms: np.ndarray, moves: np.ndarray) -> np.ndarray:
-    """[element, motion, unknown], from the arms [element, corner, axis] and the unknowns that move."""
-    shapes = np.zeros((len(moves), len(motions), *moves.shape[1:]))
+    """[element, unknown, motion], from the arms [element, corner, axis] and the unknowns that move."""
+    shapes = np.zeros((*moves.shape, len(motions)))
     for number, terms in enumerate(motions):
         for i, axis, sign in terms:
-            shapes[:, number, :, i] = np.where(
-                moves[..., i], sign if axis is None else sign * arms[..., axis], 0
-            )
-    return shapes.reshape(len(moves), len(motions), -1)
+            length = sign if axis is None else sign * arms[..., axis]
+            shapes[..., i, number] = np.where(moves[..., i], length, 0)
+    return shapes.reshape(len(moves), -1, len(motions))
 
 
 def _galerkin(
     operator: Operator, scales: np.ndarray, lumps: Lumps, corners: np.ndarray, free: np.ndarray
-) -> np.ndarray:
+) -> scipy.sparse.bsr_array:
     """Z^T K Z of some elements, where `free` [element, corner, component] tells the values that move."""
     element = operator.element
     motions = rigid_motions(element.physics)
     matrices = element.corner_matrix(element.matrix(np.array(operator.materials), operator.grid.spacing))
-    size = lumps.total * len(motions)
-    total = np.zeros((size, size))
+    terms = []
     for first in range(0, len(corners), ELEMENTS_AT_ONCE):
         some = slice(first, first + ELEMENTS_AT_ONCE)
         nodes = corners[some]
@@ -118,42 +118,48 @@ def _galerkin(
         pairs = np.unique(np.arange(len(nodes))[:, None] * lumps.total + lumps.number[nodes])
         owner, lump = np.divmod(pairs, lumps.total)
         moves = free[some][owner] & (lumps.number[nodes[owner]] == lump[:, None])[..., None]
-        blocks = _shapes(motions, lumps.arm[nodes[owner]], moves)
-        forces = np.zeros_like(blocks)
-        for scale, matrix in zip(scales, matrices, strict=True):
-            forces += np.tensordot(blocks, matrix, 1) * scale[nodes[owner, 0], None, None]
+        shapes = _shapes(motions, lumps.arm[nodes[owner]], moves)
+        forces = np.tensordot(scales[:, nodes[owner, 0]], matrices, (0, 0)) @ shapes
         starts = owner.searchsorted(np.arange(len(nodes) + 1))
-        shape = (len(nodes) * element.unknowns, size)
-        z, kz = (scipy.sparse.bsr_array((values.mT, lump, starts), shape) for values in (blocks, forces))
-        total += (z.T @ kz).toarray()
-    return total
+        shape = (len(nodes) * element.unknowns, lumps.total * len(motions))
+        z, kz = (scipy.sparse.bsr_array((blocks, lump, starts), shape) for blocks in (shapes, forces))
+        terms.append(z.T @ kz)
+    return reduce(add, terms)
 
 
 def _inverse(matrix: np.ndarray) -> np.ndarray:
-    """Without the free motions."""
-    stiffened = np.linalg.inv(matrix + SHIFT * np.diag(matrix.diagonal() + 1))
-    return stiffened @ matrix @ stiffened
+    """Without the free motions: X A X, where X is the inverse of A + D for a small diagonal D."""
+    shift = SHIFT * (matrix.diagonal() + 1)
+    stiffened = scipy.linalg.inv(matrix + np.diag(shift), check_finite=False)
+    root = stiffened * np.sqrt(shift)
+    return stiffened - root @ root.T
+
+
+def _faces_of_nodes(grid: Grid) -> np.ndarray:
+    """A bit for each axis on whose mirrored faces a node lies."""
+    faces = np.zeros(grid.shape, np.uint8)
+    if grid.boundary == MIRROR:
+        for axis in range(grid.dimension):
+            np.moveaxis(faces, axis, 0)[[0, -1]] |= 1 << axis
+    return faces.ravel()
 
 
 def coarse_inverses(operator: Operator, scales: np.ndarray, lumps: Lumps) -> tuple[np.ndarray, np.ndarray]:
     """(Z^T K Z)^-1 for each set of fixed values, and the number of each load case's set."""
-    grid = operator.grid
     physics = operator.element.physics
     corners = _solid_corners(scales.sum(0) > 0)
+    faces = _faces_of_nodes(operator.grid)
+    touched = faces[corners[:, 0]] | faces[corners[:, -1]]
     numbers = lumps.number[corners]
     meets_its_copy = (lumps.arm[corners[:, -1]] <= lumps.arm[corners[:, 0]]).any(1)
-    strained = (numbers != numbers[:, :1]).any(1) | meets_its_copy
-    of_nodes = np.zeros(grid.shape, np.uint8)  # a bit for each axis on whose faces a node lies
-    if grid.boundary == MIRROR:
-        for axis in range(grid.dimension):
-            np.moveaxis(of_nodes, axis, 0)[[0, -1]] |= 1 << axis
-    faces = of_nodes.ravel()[corners]
-    held = faces.any(1)
-    inner = corners[strained & ~held]
+    strained = (numbers != numbers[:, :1]).any(1) | meets_its_copy | (touched > 0)
+    sets, set_of_case = np.unique(odd_axes(physics) & faces.max(), axis=0, return_inverse=True)
+    size = lumps.total * len(rigid_motions(physics))
+    totals = [scipy.sparse.csr_array((size, size)) for _ in sets]
     galerkin = partial(_galerkin, operator, scales.reshape(len(scales), -1), lumps)
-    shared = galerkin(inner, np.ones((*inner.shape, physics.components), bool))
-    if not held.any():
-        return _inverse(shared)[None], np.zeros(physics.cases, int)
-    kinds, kind_of = np.unique(odd_axes(physics), axis=0, return_inverse=True)
-    outer = (galerkin(corners[held], faces[held, :, None] & odd == 0) for odd in kinds)
-    return np.array([_inverse(shared + matrix) for matrix in outer]), kind_of
+    for axes in np.unique(touched[strained]):  # several sets fix the same values on these elements
+        group = corners[strained & (touched == axes)]
+        patterns, pattern_of_set = np.unique(sets & axes, axis=0, return_inverse=True)
+        parts = [galerkin(group, faces[group, None] & odd == 0) for odd in patterns]
+        totals = [total + parts[pattern] for total, pattern in zip(totals, pattern_of_set, strict=True)]
+    return np.array([_inverse(total.toarray()) for total in totals]), set_of_case

@@ -41,11 +41,13 @@ REPEATS = (15 / 31, 1.55)
 REPEATED_GAIN = 5.0
 REPEATED_SHARE = 1 / 12  # the most voxels of the level that is repeated, over the finest grid's
 REPEATED_VOXELS = 500  # and its fewest: a smaller one no longer resolves the parts
-# From some steps on, a solve is slow if its error falls by less than these factors a step: over all steps
-# from 1, and in the last. The rigid motions of lumps then halve the steps, for the cost of about fifteen.
-SLOW_FROM = 4
-SLOW_MEAN_RATE = 0.45
-SLOW_LAST_RATE = 0.3
+# A barely connected solid shows in the first solve: after a few steps the error is still large, and falls
+# slowly. The rigid motions of its lumps then halve the steps, for the cost of twenty or more. On other slow
+# solids, such as a battery's electrode or a porous rubber, they save less than they cost.
+TELLING_STEP = 4
+SLOW_ERROR = 0.08
+SLOW_RATE = 0.3  # of that step's error to the one before
+RUBBERY = 10  # C11 / G, from nu = 0.44
 LUMPED_VOXELS = range(10_000, 5_000_000)  # a smaller grid is quick anyway, and a larger has too many lumps
 TINY = 1e-30  # a node's block below this is void; its inverse is still finite in single precision
 
@@ -166,6 +168,13 @@ class Level:
         return [*launches, *self.fixed.zero(fields.out, cases)]
 
 
+def _suits_lumps(operator: Operator) -> bool:
+    grid = operator.grid
+    on_cpu = grid.device.where.type == "cpu"  # a GPU would be done before its host had the lumps
+    rubbery = any(material[0, 0] > RUBBERY * material[-1, -1] for material in operator.materials)
+    return on_cpu and grid.voxels in LUMPED_VOXELS and not rubbery
+
+
 class Multigrid:
     def __init__(self, finest: Level, slender: bool = False) -> None:
         operator = finest.operator
@@ -175,8 +184,7 @@ class Multigrid:
             self.levels.append(Level(coarser, COARSE_SWEEPS))
         self._repeated = self._level_to_repeat() if slender else None
         always = operator.grid.device.zeros(1, dtype=torch.int64)
-        on_cpu = operator.grid.device.where.type == "cpu"  # a GPU would be done before its host had the lumps
-        self._may_adapt = slender and on_cpu and operator.grid.voxels in LUMPED_VOXELS
+        self._may_adapt = slender and _suits_lumps(operator)
         self._last_error = 0.0
         self._rigid_steps: list[Launch] = []
         self.setup: list[Launch] = [finest.weigh]
@@ -196,12 +204,14 @@ class Multigrid:
         return None
 
     def adapt(self, steps: float, error: float) -> bool:
-        """Add the lumps' motions once a solve proves slow. The scales must then stay as they are."""
-        slow = steps >= SLOW_FROM and error > max(SLOW_MEAN_RATE**steps, SLOW_LAST_RATE * self._last_error)
+        """Add the lumps' motions if the first solve proves slow. The scales must then stay as they are."""
+        slow = error > max(SLOW_ERROR, SLOW_RATE * self._last_error)
         self._last_error = error
-        if not (slow and self._may_adapt):
+        if not self._may_adapt or steps < TELLING_STEP:
             return False
         self._may_adapt = False
+        if not slow:
+            return False
         finest = self.levels[0]
         u, residual, cases = self._corrected
         correction = rigid_correction(finest.operator, u, residual, cases)
