@@ -14,12 +14,14 @@ from cellsmith.voxels.boundary import MIRROR, PERIODIC, Boundary
 from cellsmith.voxels.connectivity import find_parts
 from cellsmith.voxels.physics.physics import AXES
 
-# A mismatch stands out where it exceeds the largest inside by both of these. `benchmarks/homogenize.py faces`
-# counts the periodic cells and the scans that are then taken for the other.
+# A mismatch stands out where it exceeds the largest inside by the sum of two margins.
+# `benchmarks/homogenize.py faces` counts the periodic cells and the scans that are then taken for the other.
 SPREADS = 0.5  # the spread is from the median inside to the largest
-DEVIATIONS = 2.5  # of a count of independent voxels, which is the count's root
+DEVIATIONS = 2.0  # of a count of independent voxels, which is the count's root
+RATIO_OF_ALL = 1.5  # to the largest, however small those margins are: for the sums over all axes
+RATIO_OF_ONE = 2.0  # and for one axis alone, such as that of a core in air
 FEWEST_CHANGES = 7  # planes that differ from the next; fewer are a few flat faces, and give no statistics
-TANGENT_AREA = 2.5  # over its growth in the next plane: 1.4 for a circle that touches a face, 0.5 for a ball
+TANGENT_AREA = 3.0  # over its growth in the next plane: 1.4 for a circle that touches a face, 0.5 for a ball
 CHANNEL_SHARE = 1 / 3  # of a face, at most; a phase with more is a pattern of blocks
 
 
@@ -30,10 +32,9 @@ class _Mismatch(NamedTuple):
     largest: float  # of neighbouring planes inside
     median: float
 
-    @property
-    def stands_out(self) -> bool:
+    def stands_out(self, ratio: float) -> bool:
         margin = SPREADS * (self.largest - self.median) + DEVIATIONS * np.sqrt(self.largest)
-        return bool(self.across > self.largest + margin)
+        return bool(self.across > max(self.largest + margin, ratio * self.largest))
 
 
 def _offset(one: np.ndarray, other: np.ndarray) -> int:
@@ -92,7 +93,9 @@ def _unmatched_axes(labels: np.ndarray) -> list[str]:
     unequal = [axis for axis in axes if axis.mismatch.across]
     varied = [axis for axis in axes if np.count_nonzero(axis.inside) >= FEWEST_CHANGES]
     total = _Mismatch(*np.sum([_Mismatch(0, 0, 0), *(axis.mismatch for axis in varied)], 0))
-    suspects = [axis for axis in varied if total.stands_out or axis.mismatch.stands_out]
+    suspects = varied
+    if not total.stands_out(RATIO_OF_ALL):
+        suspects = [axis for axis in varied if axis.mismatch.stands_out(RATIO_OF_ONE)]
     if not suspects and len(unequal) == 1 and unequal[0].cuts_a_channel():
         suspects = unequal
     if not suspects or _only_touched(axes):
