@@ -118,6 +118,27 @@ def turbomace(path, model, radials):
     return best_call(variants, structures, (1, 10, 100)) | {"version": version("turbomace")}
 
 
+def turbomace_d3(path):
+    """PBE with its defaults. Each structure keeps its context, and with it the lists of pairs."""
+    import turbomace as tm
+
+    dispersion = tm.Dispersion(method="pbe")
+    contexts = {}
+
+    def compute(batch):
+        (atoms,) = batch
+        if id(atoms) not in contexts:
+            contexts[id(atoms)] = dispersion.create_context(atoms.numbers, "cpu")
+        positions = np.ascontiguousarray(atoms.positions)
+        outputs = np.zeros(1), np.zeros((len(atoms), 3)), np.zeros((3, 3))
+        addresses = [output.ctypes.data for output in outputs]
+        geometry = positions.ctypes.data, atoms.cell.array, atoms.pbc.tolist()
+        contexts[id(atoms)].compute_ptr(*geometry, *addresses, 0, 0, 0, True)
+        return outputs[1]
+
+    return best_call({"direct sum": compute}, ase.io.read(path, ":"), [1]) | {"version": version("turbomace")}
+
+
 def symmetrix(path, model):
     from symmetrix import Symmetrix
 
