@@ -147,6 +147,16 @@ def test_a_torchsim_model_gets_each_structures_own_extras(reader):
     assert [atoms.get_potential_energy() for atoms in results] == [21, 29, 70, 370, 4070]
 
 
+def test_d3_adds_to_a_model_of_sim_states(reader):
+    structures = [bulk("Cu"), molecule("H2O")]
+    plain, alone = (cellsmith.evaluate(structures, model) for model in (reader, cellsmith.D3("pbe")))
+    for both, a, b in zip(cellsmith.evaluate(structures, reader, d3="pbe"), plain, alone, strict=True):
+        assert both.get_potential_energy() == pytest.approx(
+            a.get_potential_energy() + b.get_potential_energy(), abs=1e-5
+        )
+        np.testing.assert_allclose(both.get_stress(), a.get_stress() + b.get_stress(), atol=1e-6)
+
+
 def test_a_calculator_sees_a_change_of_charge(reader):
     atoms = attached(bulk("Cu"), cellsmith.Calculator(reader))
     assert atoms.get_potential_energy() == 70

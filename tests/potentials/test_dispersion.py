@@ -13,6 +13,7 @@ from ase import Atoms
 from ase.build import bulk, fcc111, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.mixing import SumCalculator
+from ase.calculators.vasp import Vasp
 from ase.cluster import Octahedron
 from dftd3.ase import DFTD3
 from support import data
@@ -191,6 +192,18 @@ def test_a_command_records_it_and_resumes_only_with_it(tmp_path):
         assert refused.status == 2 and "d3-pbe-bj" in refused.err
 
 
+class D3DispersionModel(torch.nn.Module):
+    pass
+
+
+class TorchSum(torch.nn.Module):
+    """As TorchSim adds its models."""
+
+    def __init__(self):
+        super().__init__()
+        self.models = torch.nn.ModuleList([torch.nn.Identity(), D3DispersionModel()])
+
+
 class Headed(EMT):
     head = "omol"
 
@@ -203,8 +216,9 @@ class Headed(EMT):
         (lambda d3: DFTD3(method="PBE", damping="d3bj"), "DFTD3 computes it"),
         (lambda d3: SumCalculator([EMT(), DFTD3(method="PBE", damping="d3bj")]), "DFTD3 computes it"),
         (lambda d3: SumCalculator([EMT(), cellsmith.Calculator(d3)]), "it is a D3 term"),
+        (lambda d3: TorchSum(), "D3DispersionModel computes it"),
         (lambda d3: Headed(), "omol"),
-        (lambda d3: EMT(ivdw=12), "ivdw is set"),
+        (lambda d3: Vasp(ivdw=12), "ivdw is set"),
     ],
 )
 def test_dispersion_is_not_counted_twice(d3, make, cause):
@@ -220,6 +234,9 @@ def test_a_checkpoint_that_was_trained_with_it_is_refused(model, d3, monkeypatch
     renamed.write_bytes(catalogue.locate("sevennet-0")[1].read_bytes())
     with pytest.raises(InputError, match=r"tuned_on_SPICE\.pth has dispersion already"):
         cellsmith.load_model(renamed, "cpu", d3="pbe")
+    for name in ("width_d32.pth", "pbe_no_d3.pth"):
+        renamed = renamed.rename(tmp_path / name)
+        assert cellsmith.load_model(renamed, "cpu", d3="pbe").name == f"{name} + d3-pbe-bj"
     monkeypatch.setitem(catalogue.MODELS, "sevennet-0", replace(published, with_dispersion=(None,)))
     with pytest.raises(InputError, match="sevennet-0 has dispersion already"):
         model + d3

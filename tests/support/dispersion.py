@@ -4,6 +4,7 @@ import numpy as np
 from ase import Atoms
 from ase.build import bcc110, bulk, fcc111, graphene, molecule, nanotube
 from ase.calculators.calculator import Calculator
+from ase.stress import full_3x3_to_voigt_6_stress
 from ase.units import Bohr, Hartree
 from dftd3 import interface
 
@@ -29,7 +30,9 @@ class Reference(Calculator):
         cell = atoms.cell.complete().array / Bohr
         cell[~atoms.pbc] *= 10 * CONVERGED_REACH  # the library repeats a cell along all three vectors
         lattice = (cell, np.full(3, True)) if atoms.pbc.any() else ()
-        model = interface.DispersionModel(atoms.numbers, atoms.positions / Bohr + cell[~atoms.pbc].sum(0) / 2, *lattice)
+        model = interface.DispersionModel(
+            atoms.numbers, atoms.positions / Bohr + cell[~atoms.pbc].sum(0) / 2, *lattice
+        )
         if atoms.pbc.all():
             model.set_ewald_summation(mesh=-1, tolerance=1e-6)
         elif atoms.pbc.any():
@@ -38,7 +41,7 @@ class Reference(Calculator):
         self.results = {
             "energy": Hartree * float(found["energy"]),
             "forces": -Hartree / Bohr * found["gradient"],
-            "stress": Hartree * found["virial"] / (atoms.cell.volume or np.inf),
+            "stress": Hartree * full_3x3_to_voigt_6_stress(found["virial"]) / (atoms.cell.volume or np.inf),
         }
 
 

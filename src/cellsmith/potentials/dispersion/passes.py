@@ -31,7 +31,7 @@ from cellsmith.potentials.dispersion.tables import (
     ElementData,
 )
 from cellsmith.potentials.dispersion.walk import PairWalk, Partners
-from cellsmith.potentials.dispersion.windows import Ending, Window, attracting, counting
+from cellsmith.potentials.dispersion.windows import Truncation, Window, attracting, counting
 from cellsmith.potentials.neighbours import FARTHEST
 
 STATE_SHARPNESS = 4.0  # a state weighs exp(-4 (N - its own N)^2)
@@ -107,12 +107,12 @@ def _coordinate(
     kinds: Kinds[Pointer],
     tables: ElementData[Pointer],
     *,
-    ending: Ending,
+    truncation: Truncation,
 ) -> None:
     row = k.program
     slot = members.slot[row]
     with k.when(members.active[slot]):
-        window = Window(k, ending, kinds.molecular[slot], data.radii.dtype)
+        window = Window(k, truncation, kinds.molecular[slot], data.radii.dtype)
         own_radius = data.radii[row]
         counted = k.variable(0, data.radii.dtype, wide=True)
         for partners in PairWalk(k, atoms, layouts, members, window.reach).partners():
@@ -202,14 +202,14 @@ def _attract(
     parameters: Damping,
     *,
     zero_damping: bool,
-    ending: Ending,
+    truncation: Truncation,
 ) -> None:
     row = k.program
     slot = members.slot[row]
     dtype = data.factors.dtype
     with k.when(members.active[slot]):
         damping = Damping(*(k.convert(value, dtype, False) for value in parameters))
-        window = Window(k, ending, kinds.molecular[slot], dtype)
+        window = Window(k, truncation, kinds.molecular[slot], dtype)
         strengths = _PairStrength(k, data, atoms.rows, kinds.precise[slot])
         own_size = data.sizes[row]
         own_radii = ELEMENTS * data.numbers[row]
@@ -248,12 +248,12 @@ def _respond(
     shares: Shares[Pointer],
     total: Observables[Pointer],
     *,
-    ending: Ending,
+    truncation: Truncation,
 ) -> None:
     row = k.program
     slot = members.slot[row]
     with k.when(members.active[slot]):
-        window = Window(k, ending, kinds.molecular[slot], data.radii.dtype)
+        window = Window(k, truncation, kinds.molecular[slot], data.radii.dtype)
         own_radius = data.radii[row]
         own_sensitivity = data.sensitivities[row]
         pull = _Pull(k, data.radii.dtype)
@@ -302,7 +302,7 @@ class Passes:
         walked = (self._data, self._columns.atoms, self._columns.layouts, batch.members)
         self._launches = [
             _classify.bind(batch.slots, kinds, batch.numbers, batch.lattice, batch.members, threaded=None),
-            _coordinate.bind(rows, *walked, kinds, tables, ending=counting()),
+            _coordinate.bind(rows, *walked, kinds, tables, truncation=counting()),
             _attract.bind(
                 rows,
                 *walked,
@@ -311,9 +311,9 @@ class Passes:
                 shares,
                 damping,
                 zero_damping=zero_damping,
-                ending=attracting(),
+                truncation=attracting(),
             ),
-            _respond.bind(rows, *walked, kinds, shares, batch.observables, ending=counting()),
+            _respond.bind(rows, *walked, kinds, shares, batch.observables, truncation=counting()),
             bind_totals(batch, shares.energies, shares.virials),
         ]
 

@@ -12,7 +12,8 @@ from cellsmith.potentials.potential import Potential, Term
 
 # Words in the name of a model, a head or a task: corrections, and data sets and models that include one.
 TRAINED_WITH_IT = re.compile(
-    r"(?<![a-z0-9])(d3(bj|zero)?|d4|mace.?off|spice|omol|omc|odac|oc25|qcml|rgd1|aimnet|egret)(?![a-z])",
+    r"(?<![a-z0-9])(?<!no[-_])"
+    r"(d[34](bj|zero)?(?![0-9])|mace.?off|spice|omol|omc|odac|oc25|qcml|rgd1|aimnet|egret)(?![a-z])",
     re.IGNORECASE,
 )
 CORRECTING_CLASS = re.compile(r"D[34](?![a-z0-9])|Dispersion|AIMNet|vdWTkatchenko")
@@ -32,7 +33,7 @@ def _parts(model: object) -> Iterator[object]:
 
 def _trained_with_it(names: Sequence[object]) -> str | None:
     marked = [name for name in names if isinstance(name, str) and TRAINED_WITH_IT.search(name)]
-    return f"{marked[0]} names training data that include it" if marked else None
+    return f"to judge by the name {marked[0]}" if marked else None
 
 
 def _outside_sign(model: object) -> str | None:

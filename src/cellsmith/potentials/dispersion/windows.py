@@ -29,7 +29,7 @@ class Shell(NamedTuple):
     outer: float
 
 
-class Ending(NamedTuple):
+class Truncation(NamedTuple):
     """Of one sum."""
 
     molecular: Shell
@@ -38,7 +38,7 @@ class Ending(NamedTuple):
 
 
 # Time grows with the cube of an outer radius, and the error for a slab falls with it. These give 0.03
-# meV/atom on WBM crystals, and 0.3 on the worst slabs that were tried, of platinum and tungsten.
+# meV/atom on WBM crystals, and 0.35 on the worst slabs that were tried, of platinum and tungsten.
 COUNTING_SHELL = Shell(8.0, 15.0)
 ATTRACTING_SHELL = Shell(19.0, 26.0)
 COUNTED_REACH = 40 * Bohr  # a count does not vanish far away, so this is part of the definition
@@ -46,7 +46,7 @@ MOLECULAR_REACH = 60 * Bohr
 FADE = 1.0  # A, over which a molecule's sums end
 BOND_RANGE = (0.8, 5.6)  # A: the sums of two covalent radii, from H to Cs
 RATIO_RANGE = (0.0, 450.0)  # A^2: s8 C8 / (s6 C6), up to that of francium with the largest s8
-QUADRATURE_POINTS = 32
+NODES, WEIGHTS = np.polynomial.legendre.leggauss(32)
 
 
 def _around(reach: float) -> Shell:
@@ -55,10 +55,9 @@ def _around(reach: float) -> Shell:
 
 def _integral(function: Callable[[np.ndarray], np.ndarray], start: float, stop: float) -> float:
     """Over the space between two radii, without the factor 4 pi. In 1 / r, so that `stop` may be infinite."""
-    nodes, weights = np.polynomial.legendre.leggauss(QUADRATURE_POINTS)
     half = (1 / start - 1 / stop) / 2
-    r = 1 / (1 / stop + half * (nodes + 1))
-    return float(half * weights @ (function(r) * r**4))
+    r = 1 / (1 / stop + half * (NODES + 1))
+    return float(half * WEIGHTS @ (function(r) * r**4))
 
 
 def _bulge(summand: Summand, trait: float, shell: Shell, end: float) -> float:
@@ -80,39 +79,40 @@ def _fit(summand: Summand, traits: np.ndarray, degree: int, shell: Shell, end: f
 
 
 @cache
-def counting() -> Ending:
+def counting() -> Truncation:
     """A pair's trait is its sum of covalent radii."""
 
     def count(r: np.ndarray, bond: float) -> np.ndarray:
         return 1 / (1 + np.exp(STEEPNESS * (1 - bond / r)))
 
     bulge = _fit(count, np.linspace(*BOND_RANGE), 3, COUNTING_SHELL, COUNTED_REACH)
-    return Ending(_around(COUNTED_REACH), COUNTING_SHELL, bulge)
+    return Truncation(_around(COUNTED_REACH), COUNTING_SHELL, bulge)
 
 
 @cache
-def attracting() -> Ending:
+def attracting() -> Truncation:
     """A pair's trait is the strength of its r^-8 term over that of its r^-6 term. Damping has ended here."""
 
     def decay(r: np.ndarray, ratio: float) -> np.ndarray:
         return r**-6.0 + ratio * r**-8.0
 
     bulge = _fit(decay, np.linspace(*RATIO_RANGE), 2, ATTRACTING_SHELL, np.inf)
-    return Ending(_around(MOLECULAR_REACH), ATTRACTING_SHELL, bulge)
+    return Truncation(_around(MOLECULAR_REACH), ATTRACTING_SHELL, bulge)
 
 
 class Window:
     """The weight of one structure's pairs, in a kernel."""
 
-    def __init__(self, k: Trace, ending: Ending, molecular: Value, dtype: torch.dtype) -> None:
+    def __init__(self, k: Trace, truncation: Truncation, molecular: Value, dtype: torch.dtype) -> None:
         inner, outer = (
-            k.where(molecular, *radii) for radii in zip(ending.molecular, ending.periodic, strict=True)
+            k.where(molecular, *radii)
+            for radii in zip(truncation.molecular, truncation.periodic, strict=True)
         )
         self.reach = outer
         self._k = k
         self._outer_square = (outer**2).to(dtype)
         self._rate = (1 / (outer**2 - inner**2)).to(dtype)
-        self._coefficients = [k.where(molecular, 0.0, value).to(dtype) for value in ending.bulge]
+        self._coefficients = [k.where(molecular, 0.0, value).to(dtype) for value in truncation.bulge]
 
     def weight(self, square: Value, trait: Value) -> Curve:
         """For squares up to that of the reach, where it and its slope are zero."""
