@@ -80,8 +80,7 @@ def _from_package() -> ElementData[np.ndarray]:
     return ElementData(
         covalent_radii=Bohr * COV_D3(cpu, torch.float64).numpy()[:ELEMENTS],
         sizes=np.sqrt(3**0.5 * Bohr * R4R2(device=cpu, dtype=torch.float64).numpy()[:ELEMENTS]),
-        pair_radii=Bohr
-        * VDW_PAIRWISE(cpu, torch.float64).numpy().clip(min=1),  # row 0 must not divide by zero
+        pair_radii=Bohr * VDW_PAIRWISE(cpu, torch.float64).numpy().clip(min=1),  # an idle lane divides by it
         states=states,
         factors=np.array([factors for factors, _ in sets]),
         signs=np.array([signs for _, signs in sets]),
