@@ -4,7 +4,7 @@ python benchmarks/models.py table WBM MODULI MODEL[:HEAD]...   speed on one core
 python benchmarks/models.py nequix WBM MODEL PYTHON ANSWERS    accuracy and speed against Nequix's calculator
 python benchmarks/models.py sevennets WBM                      MF-ompa, OMat and Omni with random weights
 
-PYTHON has `nequix`. Its answers take minutes, so they are kept in the file ANSWERS (.npz), and read from there.
+PYTHON has `nequix`. Its answers take minutes, so they are kept in ANSWERS (.npz), and read from there.
 """
 
 import os
@@ -101,8 +101,8 @@ def sevennets(wbm):
         model = cellsmith.load_model(path, "cpu", head=head)
         compare(name, cellsmith.evaluate(few, model), theirs)
         print(
-            f"  a file of {path.stat().st_size / 1e6:.1f} MB, forces up to {np.abs(theirs['forces']).max():.2g},"
-            f" {microseconds(model, crystals):.0f} us an atom"
+            f"  a file of {path.stat().st_size / 1e6:.1f} MB,"
+            f" forces up to {np.abs(theirs['forces']).max():.2g}, {microseconds(model, crystals):.0f} us an atom"
         )
 
 

@@ -1,4 +1,4 @@
-"""Nequix against the recorded answers of its own package, against finite differences, and on the GPU's path."""
+"""Nequix against its own package's recorded answers and finite differences, and on the GPU's path."""
 
 import hashlib
 import io

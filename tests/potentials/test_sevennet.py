@@ -62,7 +62,7 @@ def test_other_published_models(name, head):
 
 
 def test_the_architecture_of_omni(tmp_path):
-    """MF-ompa differs in its tasks, and OMat is like l3i5. benchmarks/models.py runs all three at full width."""
+    """MF-ompa differs in its tasks, and OMat is like l3i5. benchmarks/models.py has all at full width."""
     path = newer_sevennet(tmp_path / "omni.pth", "sevennet-omni", narrowing=16)
     theirs = SevenNetCalculator(str(path), device="cpu", modal="mpa")
     forces = []

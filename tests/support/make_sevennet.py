@@ -39,7 +39,7 @@ MODALS = {
 
 
 def newer_sevennet(path, name, narrowing=1):
-    """The architecture of MF-ompa, OMat or Omni, from sevenn's preset, with that many times fewer channels."""
+    """MF-ompa's, OMat's or Omni's architecture, from sevenn's preset, with that many times fewer channels."""
     preset = Path(sevenn.__file__).with_name("presets") / "mf_ompa_fine_tune.yaml"
     config = yaml.safe_load(preset.read_text())["model"]
     config |= chemical_species_preprocess(MATERIALS, universal=name in MODALS)
