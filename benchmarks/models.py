@@ -101,8 +101,7 @@ def sevennets(wbm):
         model = cellsmith.load_model(path, "cpu", head=head)
         compare(name, cellsmith.evaluate(few, model), theirs)
         print(
-            f"  a file of {path.stat().st_size / 1e6:.1f} MB,"
-            f" forces up to {np.abs(theirs['forces']).max():.2g}, {microseconds(model, crystals):.0f} us an atom"
+            f"  a file of {path.stat().st_size / 1e6:.1f} MB, {microseconds(model, crystals):.0f} us an atom"
         )
 
 
