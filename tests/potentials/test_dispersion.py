@@ -71,12 +71,13 @@ def test_molecules_of_every_element_agree(d3):
 @pytest.mark.parametrize(
     ("given", "functional", "damping"),
     [
-        ("PBE-zero", "pbe", "zero"),
-        ("r2SCAN", "r2scan", "bj"),
+        ("PBE-D3(0)", "pbe", "zero"),
+        ("r2SCAN-D3", "r2scan", "bj"),
         (" B97-D ", "b97d", "bj"),
         ("bp86:bjm", "bp", "bjm"),
+        ("CF22D", "cf22d", "zero"),
         ("M06-L", "m06l", "zero"),
-        ("b2plyp", "b2plyp", "bj"),
+        ("B2PLYP-D3(BJ)", "b2plyp", "bj"),
         ("ωB97X-zero", "wb97x", "zero"),
     ],
 )

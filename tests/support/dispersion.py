@@ -30,9 +30,8 @@ class Reference(Calculator):
         cell = atoms.cell.complete().array / Bohr
         cell[~atoms.pbc] *= 10 * CONVERGED_REACH  # the library repeats a cell along all three vectors
         lattice = (cell, np.full(3, True)) if atoms.pbc.any() else ()
-        model = interface.DispersionModel(
-            atoms.numbers, atoms.positions / Bohr + cell[~atoms.pbc].sum(0) / 2, *lattice
-        )
+        centred = atoms.positions / Bohr + cell[~atoms.pbc].sum(axis=0) / 2
+        model = interface.DispersionModel(atoms.numbers, centred, *lattice)
         if atoms.pbc.all():
             model.set_ewald_summation(mesh=-1, tolerance=1e-6)
         elif atoms.pbc.any():

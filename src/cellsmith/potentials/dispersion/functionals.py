@@ -12,7 +12,7 @@ from cellsmith.core.options import as_choice
 from cellsmith.potentials.dispersion.tables import package_folder
 
 DAMPINGS = ("bj", "zero", "bjm")  # a functional's default is the first that it has
-SUFFIX = re.compile(rf"(.+?)(?:[-:]({'|'.join(DAMPINGS)}))?", re.DOTALL)
+SPELLING = re.compile(rf"(.+?)(?:-d3)?(?:(?:-d3|[-:(])({'|'.join(DAMPINGS)})\)?)?", re.DOTALL)
 PARAMETERS = ("s6", "s8", "a1", "a2", "rs6", "rs8")
 
 
@@ -47,8 +47,10 @@ def _table_name(given: str) -> str:
 
 
 def find_functional(given: object, damping: str | None) -> Functional:
-    """From a name such as PBE, B97-D or pbe-zero."""
-    spelled = SUFFIX.fullmatch(given.strip().lower()) if isinstance(given, str) else None
+    """From a name such as PBE, B97-D, pbe-zero or PBE-D3(BJ)."""
+    spelled = (
+        SPELLING.fullmatch(given.strip().lower().replace("(0)", "(zero)")) if isinstance(given, str) else None
+    )
     if spelled is None:
         raise InputError(f"d3 must be the name of a functional, such as 'pbe', not {given!r}")
     name = _table_name(spelled[1])
@@ -62,5 +64,6 @@ def find_functional(given: object, damping: str | None) -> Functional:
     if chosen not in available:
         others = " and ".join(available) or "dampings that cellsmith lacks"
         raise InputError(f"D3 has no parameters for {name} with {chosen} damping, only with {others}")
-    values = table["default"]["parameter"]["d3"][chosen] | fitted[chosen]
+    defaults = table["default"]["parameter"]["d3"][chosen]
+    values = {"s8": 0.0} | defaults | fitted[chosen]  # CF22D has no r^-8 term, and its entry no s8
     return Functional(name, chosen, {key: float(values[key]) for key in PARAMETERS if key in values})

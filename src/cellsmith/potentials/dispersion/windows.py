@@ -104,10 +104,8 @@ class Window:
     """The weight of one structure's pairs, in a kernel."""
 
     def __init__(self, k: Trace, truncation: Truncation, molecular: Value, dtype: torch.dtype) -> None:
-        inner, outer = (
-            k.where(molecular, *radii)
-            for radii in zip(truncation.molecular, truncation.periodic, strict=True)
-        )
+        inner = k.where(molecular, truncation.molecular.inner, truncation.periodic.inner)
+        outer = k.where(molecular, truncation.molecular.outer, truncation.periodic.outer)
         self.reach = outer
         self._k = k
         self._outer_square = (outer**2).to(dtype)
