@@ -4,8 +4,8 @@ python benchmarks/homogenize_materials.py rubber ENV/bin/FANS sphere32.npy    it
 python benchmarks/homogenize_materials.py polycrystal ENV/bin/FANS [64]       agreement, time and memory
 python benchmarks/homogenize_materials.py elements                            the time of hybrid over q1
 
-FANS is timed at the loosest of its tolerances that is as exact as our default promises, and only its solves
-count. Our time is that of the whole call.
+FANS is timed at the loosest of its tolerances that is as exact as our result with q1: its whole run, less
+that of a tiny cell. Our time is that of the whole call. The time of its iterations alone is printed too.
 """
 
 import itertools
@@ -23,7 +23,6 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 import cellsmith
-from cellsmith.voxels.defaults import TOLERANCE
 
 COPPER = {"C11": 168.4, "C12": 121.4, "C44": 75.4}
 GRAINS = 50
@@ -33,7 +32,7 @@ MANDEL = np.array([1, 1, 1, *[2**0.5] * 3])
 
 
 def fans(program, labels, model, properties, element, tolerance, cases=6):
-    """Its first rows of the Voigt stiffness, and the seconds of its solves."""
+    """Its first rows of the Voigt stiffness, the seconds of its run, and those of its iterations."""
     with h5py.File(scratch("cell.h5"), "w") as file:
         file["/cell/ms"] = labels.T.astype(np.uint16)
         file["/cell/ms"].attrs["permute_order"] = "zyx"
@@ -54,14 +53,15 @@ def fans(program, labels, model, properties, element, tolerance, cases=6):
     scratch("out.h5").unlink(missing_ok=True)
     call = [program, scratch("job.json"), scratch("out.h5")]
     alone = os.environ | {"OMP_NUM_THREADS": "1", "OMPI_MCA_btl": "self", "OMPI_MCA_pml": "ob1"}
-    log = subprocess.run(call, env=alone, capture_output=True, text=True, check=True).stdout
-    scratch("log").write_text(log)
+    run, done = fastest(
+        lambda: subprocess.run(call, env=alone, capture_output=True, text=True, check=True), 1
+    )
     with h5py.File(scratch("out.h5")) as file:
         found = []
         file.visit(found.append)
         stresses = np.array([file[name][...].ravel() for name in found if name.endswith("stress_average")])
-    seconds = sum(map(float, re.findall(r"Total Time \.+ +([\d.]+) sec", log)))
-    return stresses[:, OUR_ORDER] / np.outer(MANDEL[:cases], MANDEL), seconds
+    iterating = sum(map(float, re.findall(r"Total Time \.+ +([\d.]+) sec", done.stdout)))
+    return stresses[:, OUR_ORDER] / np.outer(MANDEL[:cases], MANDEL), run, iterating
 
 
 def rubber(program, path):
@@ -71,7 +71,7 @@ def rubber(program, path):
         ratios = np.array([poisson, 0.2])
         bulk = young / (3 - 6 * ratios)
         moduli = {"bulk_modulus": bulk.tolist(), "shear_modulus": (young / (2 + 2 * ratios)).tolist()}
-        theirs, _ = fans(program, labels, "LinearElasticIsotropic", moduli, "BBAR", 1e-6, cases=1)
+        theirs, *_ = fans(program, labels, "LinearElasticIsotropic", moduli, "BBAR", 1e-6, cases=1)
         result = cellsmith.homogenize(labels, {i: {"E": young[i], "nu": ratios[i]} for i in (0, 1)})
         shears = [(tensor[0, 0] - tensor[0, 1]) / 2 for tensor in (result.tensor, theirs)]
         print(f"nu = {poisson}: (C11 - C12) / 2 is {shears[0]:.4f}, and by FANS {shears[1]:.4f}")
@@ -119,19 +119,20 @@ def polycrystal(program, size="64"):
     labels, turns = voronoi(int(size), GRAINS)
     phases = copper(turns)
     exact = cellsmith.homogenize(labels, phases, element="q1", tolerance=1e-9, precision="double").tensor
-    for tolerance in (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6):
-        theirs, their_seconds = fans(
-            program, labels, "LinearElasticTriclinic", mandel_copper(turns), "HEX8", tolerance
-        )
-        error = abs((theirs + theirs.T) / 2 - exact).max() / exact.max()
-        print(f"FANS at {tolerance:g}: {their_seconds:.2f} s, and {error:.1e} from our converged tensor")
-        if error <= TOLERANCE:
-            break
     plain = cellsmith.homogenize(labels, phases, element="q1").tensor
+    our_error = abs(plain - exact).max() / exact.max()
+    material = ("LinearElasticTriclinic", mandel_copper(turns), "HEX8")
+    _, starting, _ = fans(program, np.arange(64).reshape(4, 4, 4) % GRAINS, *material, 0.1)
+    for tolerance in (1e-2, 3e-3, 1e-3, 3e-4, 1e-4):
+        theirs, run, iterating = fans(program, labels, *material, tolerance)
+        error = abs((theirs + theirs.T) / 2 - exact).max() / exact.max()
+        print(f"FANS at {tolerance:g}: {run - starting:.2f} s ({iterating:.2f} iterating), error {error:.1e}")
+        if error <= our_error:
+            break
     check("difference from FANS, with q1", abs(plain - theirs).max() / exact.max(), most=1e-3)
     seconds, result = fastest(lambda: cellsmith.homogenize(labels, phases))
-    print(f"ours: {seconds:.3f} s, with {result.iterations.sum()} iterations")
-    check("speed over FANS", their_seconds / seconds, least=10)
+    print(f"ours: {seconds:.3f} s, with {result.iterations.sum()} iterations, error {our_error:.1e}")
+    check("speed over FANS", (run - starting) / seconds, least=10)
     small, large = 32, 128
     peak_bytes(small)  # which compiles
     check("bytes a voxel", (peak_bytes(large) - peak_bytes(small)) / (large**3 - small**3), most=250)
