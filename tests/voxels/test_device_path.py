@@ -12,6 +12,7 @@ from cellsmith.core.device import choose_device
 from cellsmith.core.loop import DeviceLoop
 from cellsmith.voxels.physics.physics import Conduction, LinearElasticity, isotropic
 from cellsmith.voxels.solver import multigrid
+from cellsmith.voxels.solver.filling import filled_solver
 from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.solver import Solver
 
@@ -44,15 +45,21 @@ def test_a_late_report_changes_nothing(monkeypatch):
 
 def two_steps():
     """The interpreter is slow, so the cells are tiny and the solves cut short."""
+    random = np.random.default_rng(0)
+    roots = np.eye(3) + random.uniform(0, 0.3, (4, 3, 3))
+    cells = [
+        ((1, 2, 2), LinearElasticity(3), isotropic(3, 1, 0.3), None),
+        ((3, 1, 67), Conduction(3), np.eye(3), None),
+        ((2, 3), LinearElasticity(2), roots @ roots.mT, isotropic(2, 1, 0.3)),  # which are indexed
+    ]
     results = []
-    for shape, elastic, fft in [((1, 2, 2), True, False), ((3, 1, 67), False, False), ((2, 3), True, True)]:
-        solid = isotropic(len(shape), 1, 0.3) if elastic else np.eye(len(shape))
+    for shape, physics, materials, reference in cells:
         grid = Grid.of(shape, choose_device("cpu"))
-        physics = LinearElasticity(len(shape)) if elastic else Conduction(len(shape))
-        solver = Solver(grid, physics, [solid], reference=solid if fft else None)
-        solver.set_scale(torch.tensor(np.random.default_rng(0).uniform(0.1, 1, shape)))
-        solver.solve(1e-6, [1], limit=2 - (len(solid) == 6))
-        results += [solver.u.numpy(), solver.tensor().numpy()]
+        tensors = random.uniform(0.1, 1, (4, 1, 1)) * materials
+        rows = random.permutation(grid.voxels).reshape(shape) % len(tensors)
+        solver = filled_solver(grid, physics, tensors, rows, hybrid=True, reference=reference)
+        solver.solve(1e-6, [1], limit=1 if physics.cases == 6 else 2)
+        results += [solver.u.numpy(), solver.tensor().numpy(), solver.energies.higher_part().numpy()]
     return results
 
 
