@@ -105,7 +105,7 @@ def error(result, tensor):
     return relative_size(result.tensor - tensor, tensor, result.physics)
 
 
-def cover(seed="1"):
+def cover(seed="2"):
     rng = np.random.default_rng(int(seed))
     kinds = [(kind, 2) for kind in (ellipsoids, block, waves) * 4]
     kinds += [(kind, 3) for kind in (ellipsoids, block, waves, lattice, lattice, lattice) * 2]

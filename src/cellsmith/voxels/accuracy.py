@@ -4,7 +4,7 @@ An element's energy in its higher modes, those beyond a uniform strain, falls as
 where the fields are smooth, and more slowly at re-entrant corners and at the steps of a staircase. So that
 energy's share measures the error, and its fall from one grid to the next gives the rate of convergence.
 
-Errors are relative, in the Mandel norm. The factors below were fitted on 34 cells of known shape, and
+Errors are relative, in the Mandel norm. The factors below were fitted on cells of known shape, and
 `benchmarks/grid_error.py` judges them on others.
 """
 
@@ -18,11 +18,11 @@ from cellsmith.voxels.physics.physics import Conduction, Physics
 from cellsmith.voxels.result import in_percent
 from cellsmith.voxels.solver.cg import Convergence
 
-# The error over the higher modes' share: from the smooth shape (its median was 2.4), from the voxels' own
-# (2.7), and what a boundary that is rebuilt from labels leaves (1.1).
-SMOOTH_FACTOR = 6
-SHARP_FACTOR = 7
-REBUILT_FACTOR = 4
+# The error over the higher modes' share, such that nine cells in ten are covered. Its median was under 3.
+SMOOTH_FACTOR = 6  # from the smooth shape
+SHARP_FACTOR = 7  # from the voxels' own
+REBUILT_FACTOR = 8  # after extrapolating, as a boundary that is rebuilt from labels is not the true one
+REBUILT_BONDED_FACTOR = 4  # likewise between solids, whose mixtures swell the share
 DOUBT = 0.3  # the share of its own correction by which an extrapolation may be off
 FALLS = (2, 4)  # of the error from grid to grid: at first order, and at second
 # A staircase's higher modes fall too slowly at first, so its rate is fixed: that of three grids, on average.
@@ -108,7 +108,8 @@ def on_two_grids(coarse: Answer, fine: Answer, physics: Physics, sharp: bool, re
         fields[name] = block_means(field, [count // 2 for count in field.shape[:-1]])
     error = DOUBT * relative_size(tensor - fine.tensor, tensor, physics)
     if rebuilt:
-        error = max(error, REBUILT_FACTOR * _higher_share(coarse, physics))
+        factor = REBUILT_BONDED_FACTOR if coarse.blur else REBUILT_FACTOR
+        error = max(error, factor * _higher_share(coarse, physics))
     answer = fine._replace(
         tensor=tensor, expansion=expansion, convergence=convergence, fields=fields, fractions=coarse.fractions
     )
