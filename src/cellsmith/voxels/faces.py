@@ -18,10 +18,12 @@ from cellsmith.voxels.physics.physics import AXES
 # `benchmarks/homogenize.py faces` counts the periodic cells and the scans that are then taken for the other.
 SPREADS = 0.5  # the spread is from the median inside to the largest
 DEVIATIONS = 2.0  # of a count of independent voxels, which is the count's root
-RATIO_OF_ALL = 1.5  # to the largest, however small those margins are: for the sums over all axes
-RATIO_OF_ONE = 2.0  # and for one axis alone, such as that of a core in air
+RATIO_OF_ALL = 1.5  # to the largest, however small those margins are: for the sums over all unequal faces
+RATIO_OF_ONE = 2.0  # and for one axis alone
 FEWEST_CHANGES = 7  # planes that differ from the next; fewer are a few flat faces, and give no statistics
-TANGENT_AREA = 3.0  # over its growth in the next plane: 1.4 for a circle that touches a face, 0.5 for a ball
+# By dimension, the area on the faces over its growth in the next plane: 1.4 for a circle that touches a face,
+# and 0.5 for a ball, but more on a coarse grid.
+TANGENT_AREA = {2: 3.0, 3: 1.2}
 CHANNEL_SHARE = 1 / 3  # of a face, at most; a phase with more is a pattern of blocks
 
 
@@ -84,14 +86,15 @@ def _only_touched(axes: list[_Planes]) -> bool:
     """Round inclusions that touch the faces from within all widen fast, at the cost of their matrix."""
     replaced = np.concatenate([axis.replaced_inwards() for axis in axes])
     across = sum(axis.mismatch.across for axis in axes)
-    return across < TANGENT_AREA * len(replaced) and bool((replaced == replaced[0]).all())
+    dimension = max(len(axes), 2)  # an axis of one voxel does not count
+    return across < TANGENT_AREA[dimension] * len(replaced) and bool((replaced == replaced[0]).all())
 
 
 def _unmatched_axes(labels: np.ndarray) -> list[str]:
     """Those across which the faces show that the image is cut from something larger."""
     axes = [_Planes(labels, axis) for axis, count in enumerate(labels.shape) if count > 1]
     unequal = [axis for axis in axes if axis.mismatch.across]
-    varied = [axis for axis in axes if np.count_nonzero(axis.inside) >= FEWEST_CHANGES]
+    varied = [axis for axis in unequal if np.count_nonzero(axis.inside) >= FEWEST_CHANGES]
     total = _Mismatch(*np.sum([_Mismatch(0, 0, 0), *(axis.mismatch for axis in varied)], 0))
     suspects = varied
     if not total.stands_out(RATIO_OF_ALL):
