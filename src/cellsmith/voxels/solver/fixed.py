@@ -7,6 +7,7 @@ gives the mixed uniform conditions: a stretch fixes each face's normal displacem
 the tangential ones on the faces across x and y, and the normal one on those across z.
 """
 
+from functools import reduce
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -38,11 +39,18 @@ def odd_axes(physics: Physics) -> np.ndarray:
     return odd_components(physics) @ 2 ** np.arange(physics.dimension)
 
 
-class FaceNodes(NamedTuple, Generic[Array, Count]):
-    """A node on an edge is listed for each of its faces."""
+def face_axes(grid: Grid, planes: slice) -> np.ndarray:
+    """For each node of some planes, a bit for each axis on whose mirrored faces it lies."""
+    bits = [np.zeros(count, np.uint8) for count in grid.shape]
+    if grid.boundary == MIRROR:
+        for axis, along in enumerate(bits):
+            along[[0, -1]] = 1 << axis
+    return reduce(np.bitwise_or.outer, [bits[0][planes], *bits[1:]]).ravel()
 
+
+class FaceNodes(NamedTuple, Generic[Array, Count]):
     places: Array  # in a field
-    axes: Array  # across which the face lies
+    axes: Array  # as from `face_axes`
     listed: Count
 
 
@@ -64,26 +72,18 @@ def _zero(
         entry = k.program % runs * k.lanes + k.lane
         inside = entry < nodes.listed
         place = nodes.places.load(entry, inside)
-        axis = nodes.axes.load(entry, inside)
+        axes = nodes.axes.load(entry, inside)
         for i in range(components):
-            is_odd = (odd[case * components + i] >> axis) & 1 > 0
+            is_odd = odd[case * components + i] & axes > 0
             field.store((slot * components + i) * size + place, 0, inside & is_odd)
 
 
 def _face_nodes(grid: Grid) -> FaceNodes[Tensor, int]:
     """Those of this rank's slab."""
-    along = [np.arange(grid.owned), *map(np.arange, grid.shape[1:])]
-    starts = [grid.slab.start, *[0] * (grid.dimension - 1)]
-    places = []
-    for axis, start in enumerate(starts):
-        ends = np.intersect1d(along[axis], np.array([0, grid.shape[axis] - 1]) - start)
-        indices = np.ix_(*along[:axis], ends, *along[axis + 1 :])
-        places.append(np.ravel_multi_index(indices, grid.stored).ravel())
-    axes = np.repeat(range(grid.dimension), [len(face) for face in places])
+    axes = face_axes(grid, grid.slab)
+    places = np.flatnonzero(axes)
     device = grid.device
-    return FaceNodes(
-        device.tensor(np.concatenate(places), torch.int64), device.tensor(axes, torch.int64), len(axes)
-    )
+    return FaceNodes(device.tensor(places, torch.int64), device.tensor(axes[places], torch.int64), len(places))
 
 
 class FixedValues:

@@ -15,7 +15,7 @@ from scipy import ndimage
 
 from cellsmith.voxels.boundary import MIRROR
 from cellsmith.voxels.physics.physics import Physics
-from cellsmith.voxels.solver.fixed import odd_axes
+from cellsmith.voxels.solver.fixed import face_axes, odd_axes
 from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.operator import Operator
 
@@ -135,20 +135,11 @@ def _inverse(matrix: np.ndarray) -> np.ndarray:
     return stiffened - root @ root.T
 
 
-def _faces_of_nodes(grid: Grid) -> np.ndarray:
-    """A bit for each axis on whose mirrored faces a node lies."""
-    faces = np.zeros(grid.shape, np.uint8)
-    if grid.boundary == MIRROR:
-        for axis in range(grid.dimension):
-            np.moveaxis(faces, axis, 0)[[0, -1]] |= 1 << axis
-    return faces.ravel()
-
-
 def coarse_inverses(operator: Operator, scales: np.ndarray, lumps: Lumps) -> tuple[np.ndarray, np.ndarray]:
     """(Z^T K Z)^-1 for each set of fixed values, and the number of each load case's set."""
     physics = operator.element.physics
     corners = _solid_corners(scales.sum(0) > 0)
-    faces = _faces_of_nodes(operator.grid)
+    faces = face_axes(operator.grid, slice(None))
     touched = faces[corners[:, 0]] | faces[corners[:, -1]]
     numbers = lumps.number[corners]
     meets_its_copy = (lumps.arm[corners[:, -1]] <= lumps.arm[corners[:, 0]]).any(1)
