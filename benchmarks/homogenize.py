@@ -240,7 +240,9 @@ def on_threads(count, call):
 def threads():
     for n in (64, 97, 128):
         solve = porous(n, device="cpu")
-        one, two = in_turns(partial(on_threads, 1, solve), partial(on_threads, 2, solve), repeats=8)
+        one, two = in_turns(
+            partial(on_threads, 1, solve), partial(on_threads, 2, solve), repeats=8 if n == 64 else 3
+        )
         print(f"gyroid {n}^3: one thread {one:.3f} s, two {two:.3f} s")
         check("  two over one", one / two, least=1.7)
 

@@ -44,7 +44,7 @@ def orthotropic(tensor, dimension):
     [
         ((9, 32), POROUS, "multigrid"),
         ((31, 6), CONDUCTING, "multigrid"),
-        ((6, 5, 7), POROUS, "multigrid"),
+        ((6, 5, 16), POROUS, "multigrid"),
         ((4, 1, 17), CONDUCTING, "multigrid"),
         ((7, 16), DENSE, "fft"),
         ((4, 5, 3), DENSE, "fft"),
@@ -90,7 +90,7 @@ def test_a_mirrored_grain_is_another_grain():
         signs = np.array([1, 1, 1, *(-1 if axis in pair else 1 for pair in SHEARS[3])])
         materials = np.concatenate([materials, np.flip(materials, axis) * np.outer(signs, signs)], axis)
     phases = {label: {"C": tensor} for label, tensor in enumerate(tensors)}
-    result = homogenize(image, phases, boundary="mirror", element="q1", **EXACT)
+    result = homogenize(image, phases, boundary="mirror", **EXACT)
     expected = Assembled(materials, (1, 1, 1), elastic=True).tensor()
     np.testing.assert_allclose(orthotropic(result.tensor, 3), expected, atol=1e-8)
 

@@ -14,13 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cellsmith.core.kernels.launch import Array, Count, blocks, kernel
+from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.voxels.boundary import MIRROR
 from cellsmith.voxels.physics.physics import AXES, Physics
+from cellsmith.voxels.solver import pointwise
 from cellsmith.voxels.solver.grid import Grid, Launch
-
-LANES = 128
 
 
 def reversed_loads(physics: Physics) -> np.ndarray:
@@ -65,17 +64,12 @@ def _zero(
     *,
     components: int,
 ) -> None:
-    runs = blocks(nodes.listed, k.lanes)
-    slot = k.program // runs
+    slot = pointwise.slot_of(k, nodes.listed)
     case = cases[slot]
     with k.when(case >= 0):
-        entry = k.program % runs * k.lanes + k.lane
-        inside = entry < nodes.listed
-        place = nodes.places.load(entry, inside)
-        axes = nodes.axes.load(entry, inside)
-        for i in range(components):
-            is_odd = odd[case * components + i] & axes > 0
-            field.store((slot * components + i) * size + place, 0, inside & is_odd)
+        for i, entry, _, inside in pointwise.walk(k, nodes.listed, components):
+            is_odd = odd[case * components + i] & nodes.axes.load(entry, inside) > 0
+            field.store((slot * components + i) * size + nodes.places.load(entry, inside), 0, is_odd)
 
 
 def _face_nodes(grid: Grid) -> FaceNodes[Tensor, int]:
@@ -83,7 +77,9 @@ def _face_nodes(grid: Grid) -> FaceNodes[Tensor, int]:
     axes = face_axes(grid, grid.slab)
     places = np.flatnonzero(axes)
     device = grid.device
-    return FaceNodes(device.tensor(places, torch.int64), device.tensor(axes[places], torch.int64), len(places))
+    return FaceNodes(
+        device.tensor(places, torch.int64), device.tensor(axes[places], torch.int64), len(places)
+    )
 
 
 class FixedValues:
@@ -102,14 +98,13 @@ class FixedValues:
             return []
         slots, components = field.shape[:2]
         launch = _zero.bind(
-            slots * blocks(self._nodes.listed, LANES),
+            slots * pointwise.programs(self.grid.device, self._nodes.listed),
             field,
             self._nodes,
             self._odd_axes,
             cases,
             self.grid.size,
             components=components,
-            lanes=LANES,
-            threaded=self.grid.options(slots)["threaded"],
+            **self.grid.pointwise_options(slots),
         )
         return [launch]

@@ -25,6 +25,7 @@ Launch = Callable[[], object]
 Index = TypeVar("Index", int, torch.Tensor)
 ALONE = Ranks()
 GHOST_PLANES = 2
+BOX_NUMBERS = 7
 GATHERED_NODES = 40_000  # a coarse grid this small costs less to repeat on every rank than to exchange
 THREADED_NODES = {2: 8_000, 3: 4_000}  # by dimension; below this, waking threads costs more than it saves
 HUGE_ITEMS = 1 << 20  # from here NumPy allocates, which asks for huge pages and so faults far less often
@@ -52,7 +53,7 @@ class Extents(NamedTuple, Generic[Count]):
 class Tiling(NamedTuple, Generic[Array, Count]):
     """Boxes that cover planes of a grid, one for a program, and that grid's extents."""
 
-    boxes: Array  # [x0, x1, y0, y1, z0, z1]
+    boxes: Array  # [x0, x1, y0, y1, z0, z1, the rows joined to the first]
     tiles: Count
     planes: Count
     ny: Count
@@ -193,11 +194,26 @@ class Grid:
         bounds = []
         for along, place in zip(cuts, places, strict=True):
             bounds += [along[place], along[place + 1]]
-        boxes = self.device.tensor(np.column_stack(bounds), torch.int32)
+        joined = self._joined_rows(np.diff(cuts[1])[places[1]])
+        boxes = self.device.tensor(np.column_stack([*bounds, joined]), torch.int32)
         return Tiling(boxes, len(boxes), *self.extents)
 
+    def _joined_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Rows that end in void can be walked as one, so the node after 64 voxels needs no run of its own.
+
+        A box's last row stays apart, as its upper nodes are another's. No run may reach from a node to the
+        one above it.
+        """
+        if self.boundary.margin and self.extents.nz >= self.lanes:
+            return np.maximum(rows - 2, 0)
+        return np.zeros_like(rows)
+
     def _cpu_edges(self, planes: int, slots: int) -> tuple[int, int, int]:
+        """A margin adds no box."""
         _, ny, nz = self.extents
+        margin = self.boundary.margin
+        planes = max(planes - margin, 1)
+        ny = max(ny - margin, 1)
         along_x, along_y = CPU_TILE
         threads = torch.get_num_threads()
         wanted = 1 if threads == 1 else CPU_TILES_A_THREAD * threads
@@ -206,7 +222,7 @@ class Grid:
                 along_y //= 2
             else:
                 along_x //= 2
-        return along_x, along_y, nz
+        return along_x + margin, along_y + margin, nz
 
     def _gpu_edges(self, planes: int, slots: int) -> tuple[int, int, int]:
         """A box is one run of lanes deep."""

@@ -11,7 +11,7 @@ import torch
 
 from cellsmith.core.kernels.launch import Count
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
-from cellsmith.voxels.solver.grid import Indexing, Tiling
+from cellsmith.voxels.solver.grid import BOX_NUMBERS, Indexing, Tiling
 
 Summand = TypeVar("Summand", Value, Number, torch.Tensor)
 AHEAD = 128  # items that are prefetched; 64 and 256 were slower
@@ -43,7 +43,9 @@ class Box:
         self.k = k
         self.tiling = tiling
         self.indexing = indexing
-        self.x0, self.x1, self.y0, self.y1, self.z0, self.z1 = (tiling.boxes[6 * tile + i] for i in range(6))
+        *bounds, self.joined = (tiling.boxes[BOX_NUMBERS * tile + i] for i in range(BOX_NUMBERS))
+        self.x0, self.x1, self.y0, self.y1, self.z0, self.z1 = bounds
+        self._length = tiling.nz  # of the present row
         self.size = tiling.planes * tiling.ny * tiling.nz
 
     def _sides(self, index: Value, count: Value) -> list[Value]:
@@ -65,14 +67,24 @@ class Box:
             if self.indexing.dimension == 2:
                 yield Row(x, self.y0, [i * nz for i in planes])
                 continue
-            for y in self.k.range(self.y0 - below, self.y1 + above):
+            for y in self._row_numbers(self.y0 - below, self.y1 + above):
                 yield Row(x, y, [(i * ny + j) * nz for i in planes for j in self._sides(y, ny)])
+
+    def _row_numbers(self, first: Value, stop: Value) -> Iterator[Value]:
+        """On a CPU, the box's first row runs on through those that are `joined` to it."""
+        k = self.k
+        if k.triton:
+            yield from k.range(first, stop)
+            return
+        for y in k.range(first, stop - self.joined):
+            self._length = k.where(y == self.y0, self.joined + 1, 1) * self.tiling.nz
+            yield k.where(y > self.y0, y + self.joined, y)
 
     def runs(self) -> Iterator["Lanes"]:
         """A GPU's box is a single run, so its masks and offsets are made once for all rows."""
-        firsts = [self.z0] if self.k.triton else self.k.range(self.z0, self.z1, self.k.lanes)
+        firsts = [self.z0] if self.k.triton else self.k.range(0, self._length, self.k.lanes)
         for z in firsts:
-            yield Lanes(self.k, z, self.tiling.nz)
+            yield Lanes(self.k, z, self._length)
 
     def line_masks(self, row: Row, run: "Lanes") -> list[Value]:
         """Which lanes of each of a row's lines of nodes belong to the box."""
