@@ -80,7 +80,7 @@ def test_a_classic_netcdf_file_that_is_cut_short_is_refused(kind, frames, tmp_pa
         density = file.createVariable("density", "f8", axes)
         density.units = "1"
         density[:] = [DENSITY] * frames or DENSITY
-    assert (as_start(path, 2) == DENSITY).all()
+    assert (as_start(path, DENSITY.shape, 0.5) == DENSITY).all()
     whole = path.read_bytes()
     for size in (len(whole) - 1, len(whole) // 2, 30):
         path.write_bytes(whole[:size])

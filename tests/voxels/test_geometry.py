@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import trimesh
 
-from cellsmith import InputError
+from cellsmith import InputError, design
 from cellsmith.voxels.connectivity import find_pieces
 from cellsmith.voxels.defaults import LATTICES
 from cellsmith.voxels.geometry import lattices, levels, mesh
@@ -47,6 +47,16 @@ def test_a_sheet_has_the_area_of_its_minimal_surface(name, area):
     values = field(*places)
     slope = np.linalg.norm([field(*(places + 1e-7 * step[:, None])) - values for step in np.eye(3)], axis=0)
     assert np.mean(slope / 1e-7 * (values < 0.1)) / 0.2 == pytest.approx(area, rel=0.015)
+
+
+@pytest.mark.filterwarnings("ignore::cellsmith.MissedTarget")
+def test_a_design_starts_from_a_lattice_at_its_volume(few_samples):
+    goal = {"maximize": "conductivity", "volume": 0.4, "max_evaluations": 2, "attempts": 1}
+    named = design((12, 12, 12), start="Gyroid", **goal)
+    given = design((12, 12, 12), start=voxelize("gyroid", grid=12, volume=0.4).fractions, **goal)
+    np.testing.assert_array_equal(named.density, given.density)
+    with pytest.raises(InputError, match="gyroid is a 3D lattice"):
+        design((12, 12), start="gyroid", **goal)
 
 
 def test_the_fractions_of_a_disc_give_its_area_at_second_order():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import trimesh
 from support import ROOT
+from support.processes import forked_ranks
 
 from cellsmith import Homogenized, InputError, homogenize, voxelize
 from cellsmith.voxels.boundary import MIRROR, PERIODIC
@@ -142,6 +143,14 @@ def test_a_refined_scan_is_its_refined_mirrored_image():
     np.testing.assert_allclose(mirrored.tensor.diagonal(), built.tensor.diagonal(), rtol=1e-3)
 
 
+def test_a_refined_polycrystal_lies_within_its_stated_error():
+    angles = np.random.default_rng(0).uniform(0, 180, 12)
+    phases = {grain: f"C11=168,C12=121,C44=75,angle={angle}" for grain, angle in enumerate(angles)}
+    fine = homogenize(grains((192, 192), 12, seed=0), phases).tensor
+    refined = homogenize(grains((24, 24), 12, seed=0), phases, refine=2)
+    assert np.linalg.norm(refined.tensor - fine) / np.linalg.norm(fine) < refined.grid_error < 0.01
+
+
 def test_refined_fields_have_the_images_shape_and_expansion_follows_levin():
     disc = radii(20)[:, 1:-1] < 0.3
     phases = {0: "E=1,nu=0.3,alpha=1e-5", 1: "E=10,nu=0.3,alpha=4e-5"}
@@ -154,6 +163,23 @@ def test_refined_fields_have_the_images_shape_and_expansion_follows_levin():
     np.testing.assert_allclose(result.thermal_expansion.diagonal(), levin, rtol=1e-3)
 
 
+def test_two_ranks_refine_a_mirrored_crop_as_one_does(tmp_path):
+    labels = grains((40, 40), 30, seed=1) % 3
+    np.save(tmp_path / "scan.npy", labels)
+    phases = ["0:void", "1:E=1,nu=0.3,alpha=1e-5", "2:C11=9,C12=4,C44=3,angle=20,alpha=3e-5"]
+    options = ["--refine=2", "--boundary=mirror", "--crop=:21,:34", "--json"]
+    args = ["homogenize", tmp_path / "scan.npy", *(f"--phase={phase}" for phase in phases), *options]
+    (status, text), _ = (rank.end() for rank in forked_ranks(2, tmp_path / "log.txt", *args))
+    split = json.loads(text.splitlines()[-1])
+    whole = homogenize(labels, phases, refine=2, boundary="mirror", crop=":21,:34")
+    assert status == 0 and whole.tensor.any()
+    assert split["grid_error"] == pytest.approx(whole.grid_error, rel=0.01)
+    np.testing.assert_allclose(split["stiffness"], whole.tensor, atol=1e-4)
+    np.testing.assert_allclose(
+        np.array(split["thermal_expansion"], float), whole.thermal_expansion, atol=1e-7
+    )
+
+
 @pytest.mark.parametrize("phases", [INSULATING, POROUS, {0: "k=1", 1: "k=1000"}])
 def test_contacts_that_carry_the_load_are_named(phases):
     board = np.kron([[1, 0], [0, 1]], np.ones((16, 16), int))
@@ -161,6 +187,12 @@ def test_contacts_that_carry_the_load_are_named(phases):
     assert "Contacts at edges or corners carry the load x" in str(result) and result.grid_error >= 0.99
     board[15:17, 15:17] = board[15:17, [0, -1]] = board[[0, -1], 15:17] = 1
     assert "Contacts" not in str(homogenize(board, phases))
+
+
+def test_a_chain_of_corners_is_no_exact_conductor():
+    """Its field is uniform in each voxel, so the higher modes show nothing."""
+    result = homogenize(np.eye(16, dtype=int), INSULATING)
+    assert "carry the load x, y" in str(result) and result.grid_error >= 0.99
 
 
 def test_contacts_beside_a_firm_path_are_named():
@@ -207,6 +239,7 @@ def test_a_crop_is_that_block(crop):
 @pytest.mark.parametrize(
     ("cell", "options", "cause"),
     [
+        ("gyroid", {}, "voxelize"),
         (np.ones((4, 4)), {"refine": 3}, "refine must be"),
         (np.ones((4, 4)), {"crop": "0:2"}, "as in 0:4,0:4"),
         (np.ones((4, 4)), {"crop": np.s_[::2, :]}, "START:STOP"),

@@ -18,7 +18,7 @@ from cellsmith.cli.numbers import numbers
 from cellsmith.core.defaults import DEVICE, PRECISION
 from cellsmith.core.signals import StopRequest
 from cellsmith.topology.inputs import defaults
-from cellsmith.voxels.defaults import PLANE
+from cellsmith.voxels.defaults import LATTICES, PLANE
 
 TARGET_HELP = "K=0.1,G=0.05 or E=0.08,nu=-0.3 or k=0.3, or a file with the Voigt tensor."
 MAXIMIZE_HELP = "bulk, shear or conductivity, at a given --volume."
@@ -32,6 +32,7 @@ SPACING_HELP = "Voxel edges, in any unit. Default: 1."
 PLANE_HELP = f"In 2D: strain or stress. Default: {PLANE}."
 TOLERANCE_HELP = f"The relative error allowed. Default: {defaults.TOLERANCE}."
 ATTEMPTS_HELP = f"Starts to try before giving up. Default: {defaults.ATTEMPTS}."
+START_HELP = f"A density (.npy, or .nc of cellsmith or muTopOpt), or a lattice: {', '.join(LATTICES)}."
 SEED_HELP = f"Of the noise to start from. Default: {defaults.SEED}."
 PHASE_FIELD_HELP = "Find the optimal density of a phase field with this interface weight."
 DENSITY_HELP = f"With --phase-field: nodal or element. Default: {defaults.DENSITY}."
@@ -53,7 +54,7 @@ def design(
     plane: Annotated[str | None, Option(help=PLANE_HELP)] = None,
     tolerance: Annotated[float | None, Option(help=TOLERANCE_HELP)] = None,
     attempts: Annotated[int | None, Option(help=ATTEMPTS_HELP)] = None,
-    start: Annotated[Path | None, Option(help="A density: .npy, or .nc of cellsmith or muTopOpt.")] = None,
+    start: Annotated[Path | None, Option(help=START_HELP)] = None,
     seed: Annotated[int | None, Option(help=SEED_HELP)] = None,
     phase_field: Annotated[float | None, Option(help=PHASE_FIELD_HELP)] = None,
     density: Annotated[str | None, Option(help=DENSITY_HELP)] = None,

@@ -126,7 +126,7 @@ def run_design(
     recipe = recipe_for(settings)
     device = place_design(recipe, device, ranks)
     recipe.check_memory(options.start is not None, device, ranks)
-    start = as_start(options.start, len(settings.grid))
+    start = as_start(options.start, settings.grid, settings.starting_volume)
     stored = described(settings, start, device)
     with holding(checkpoint, options.files().values(), ranks):
         run = DesignRun(stored, device, ranks, checkpoint, resume, stop, progress)

@@ -71,7 +71,8 @@ class DesignJob:
         if not (self.resume and self.output.exists()) or (unfinished and self.overwrite):
             return None
         settings = options.checked()
-        wanted = described(settings, as_start(options.start, len(settings.grid)), self.device)
+        start = as_start(options.start, settings.grid, settings.starting_volume)
+        wanted = described(settings, start, self.device)
         try:
             result = Design.load(self.output)
             wanted.check_resumes(self.output, result.settings.stored())

@@ -10,7 +10,7 @@ from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
 from cellsmith.voxels.boundary import Boundary
 from cellsmith.voxels.cell import LabelledCell
-from cellsmith.voxels.contacts import carried_by_contacts
+from cellsmith.voxels.contacts import find_contacts
 from cellsmith.voxels.effective import effective_tensor
 from cellsmith.voxels.expansion import thermal_expansion
 from cellsmith.voxels.fields import local_fields
@@ -22,14 +22,12 @@ from cellsmith.voxels.solver.solver import Progress, Solver
 from cellsmith.voxels.solving import solve_cell
 from cellsmith.voxels.specimens import VoxelImage
 
-ROUGH = 0.02  # of some load's energy in the higher modes; a load that contacts carry has several times that
-
 
 class Answer(NamedTuple):
     tensor: np.ndarray
     higher: np.ndarray  # the part of each diagonal entry that is in the elements' higher modes
     blur: float  # see `LabelledCell`
-    on_contacts: np.ndarray  # the part of the tensor that only contacts at edges or corners carry
+    on_contacts: np.ndarray  # the part of the tensor that may rest on contacts at edges or corners
     expansion: np.ndarray | None  # [axis, axis], with NaN where nothing holds the cell together
     convergence: Convergence
     fields: dict[str, np.ndarray]
@@ -66,6 +64,7 @@ class Question:
         with self.timers("phases and paths"):
             cell = LabelledCell(image, self.phases, settings.spacing, settings.plane, self.boundary)
             cell.drop_islands()
+            contacts = find_contacts(cell)
         solved = solve_cell(cell, settings, self.device, self.ranks, self.timers, progress)
         with self.timers("tensor"):
             tensor = effective_tensor(cell, solved.solver)
@@ -74,10 +73,6 @@ class Question:
         if cell.expands:
             with self.timers("expansion"):
                 expansion = cell.physics.as_matrix(thermal_expansion(cell, solved.solver)[cell.cases])
-        on_contacts = np.zeros_like(tensor)
-        if (higher > ROUGH * tensor.diagonal()).any():
-            with self.timers("phases and paths"):
-                on_contacts = carried_by_contacts(cell, tensor)
         fields = {}
         if load is not None:
             with self.timers("local fields"):
@@ -87,7 +82,7 @@ class Question:
             tensor=tensor[users],
             higher=higher[cell.cases],
             blur=cell.blur,
-            on_contacts=on_contacts[users],
+            on_contacts=contacts.carried(tensor)[users],
             expansion=expansion,
             convergence=Convergence(*(part[cell.cases] for part in solved.convergence)),
             fields=fields,

@@ -4,6 +4,8 @@ Elements that share a node are joined there. A true point or line carries nothin
 does not resolve carries an unknown load, so such a tensor says more of the grid than of the material.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from cellsmith.voxels.cell import LabelledCell
@@ -14,6 +16,16 @@ SKELETON_CONTRAST = 30  # a phase that is so much stiffer than the next carries 
 HANGING_SHARE = 0.1  # of the skeleton; from here, what only contacts hold is worth a note
 ROUNDING = 1e-9  # of a projector's entries
 ADVICE = "The tensor then depends on the grid; use an image that resolves those joints."
+
+
+class Contacts(NamedTuple):
+    loads: np.ndarray  # the projector on those that have no path through faces
+    hanging: float = 0  # the share of the skeleton that only contacts hold
+
+    def carried(self, tensor: np.ndarray) -> np.ndarray:
+        """The part of an effective tensor that may rest on them."""
+        lost = self.loads @ tensor @ self.loads
+        return lost + self.hanging * (tensor - lost)
 
 
 def _skeleton(cell: LabelledCell) -> np.ndarray:
@@ -28,24 +40,29 @@ def _carrying_voxels(pieces: Pieces) -> int:
     return int(pieces.sizes()[list(pieces.periods)].sum())
 
 
-def carried_by_contacts(cell: LabelledCell, tensor: np.ndarray) -> np.ndarray:
-    """The part of the effective tensor that has no path through faces. The cell gets a note of it."""
+def find_contacts(cell: LabelledCell) -> Contacts:
+    """In a cell whose islands are dropped. It gets a note where they matter."""
     rows = _skeleton(cell)
     if rows[:-1].all():
-        return np.zeros_like(tensor)
+        return Contacts(np.zeros_like(cell.resisted))
     stiff = look_up(rows, cell.index)
     by_faces = find_pieces(stiff, faces=True, boundary=cell.boundary)
     firm = cell.resisted_by(by_faces)
-    if by_faces.count == 1 and np.allclose(firm, cell.resisted):
-        return np.zeros_like(tensor)
+    if by_faces.count == len(by_faces.periods) and np.allclose(firm, cell.resisted):
+        return Contacts(np.zeros_like(cell.resisted))
     joined = _carrying_voxels(by_faces)
     del by_faces  # its memory is needed
-    by_nodes = find_pieces(stiff, boundary=cell.boundary)
-    lost = cell.resisted_by(by_nodes) - firm
+    resisted = cell.resisted
+    carrying = np.count_nonzero(stiff)
+    if not np.array_equal(rows, cell.solid):  # the soft solids hold the stiff one's islands
+        by_nodes = find_pieces(stiff, boundary=cell.boundary)
+        resisted = cell.resisted_by(by_nodes)
+        carrying = _carrying_voxels(by_nodes)
+    lost = resisted - firm
     loads = cell.load_names(lost.diagonal() > ROUNDING)
-    hanging = 1 - joined / _carrying_voxels(by_nodes) if by_nodes.periods else 0
+    hanging = 1 - joined / carrying if carrying else 0
     if loads:
         cell.notes.append(f"Contacts at edges or corners carry the load {', '.join(loads)}. {ADVICE}")
     elif hanging > HANGING_SHARE:
         cell.notes.append(f"Contacts at edges or corners hold {hanging:.0%} of what carries load. {ADVICE}")
-    return lost @ tensor @ lost
+    return Contacts(lost, hanging)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -176,6 +177,8 @@ def as_specimen(given: GivenCell, crop: GivenCrop | None, refine: int, sharp: bo
                 " or add sharp=True to split their voxels as they are"
             )
         return _graded(given, crop)
+    if isinstance(given, str | Path):
+        raise InputError(f"give what read_image or voxelize makes of {str(given)!r}, and not its name")
     labels = as_array("the labels", given, "whole numbers")
     block = as_crop(crop, labels.shape)
     return _Segmented(labels[block], sharp, _ends(crop, block), mixes=refine > 1 and not sharp)

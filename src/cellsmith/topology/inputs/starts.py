@@ -1,6 +1,7 @@
 """A density that the user gives to start from. It is a host array on any grid."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,9 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.memory import check_fits, free_host_bytes
 from cellsmith.topology.inputs.tables import is_npy
 from cellsmith.topology.result import Design
+from cellsmith.voxels.defaults import LATTICES
 from cellsmith.voxels.files.classic import check_whole
+from cellsmith.voxels.geometry.voxelize import lattice_named, voxelize
 
 OVERSHOOT = 0.05  # beyond 0 and 1 that is clipped, as is left by resampling
 READING_BYTES = 32  # for each value: four copies in double precision
@@ -63,16 +66,23 @@ def _as_array(given: GivenStart) -> np.ndarray:
     return np.asarray(given)
 
 
-def as_start(given: GivenStart | None, dimension: int) -> np.ndarray | None:
-    """From an array, a result, an .npy file, or a NetCDF file of ours or of muTopOpt."""
+def as_start(given: GivenStart | None, grid: Sequence[int], volume: float) -> np.ndarray | None:
+    """From an array, a result, .npy, our or muTopOpt's NetCDF, or the name of a lattice of this `volume`."""
     if given is None:
         return None
+    dimension = len(grid)
+    lattice = lattice_named(given)
+    if lattice is not None:
+        if dimension != 3:
+            raise InputError(f"the start {lattice} is a 3D lattice, and the grid is 2D")
+        return voxelize(lattice, grid=grid, volume=volume).fractions.astype(float)
     name = f"the start {given}" if isinstance(given, str | Path) else "the start"
     try:
         start = _as_array(given)
     except (OSError, ValueError, EOFError, RuntimeError, AttributeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read {name} (.npy or NetCDF): {cause}") from error
+        kinds = f".npy, NetCDF, or one of {', '.join(LATTICES)}"
+        raise InputError(f"cannot read {name} ({kinds}): {cause}") from error
     if start.dtype.kind not in "biuf" or start.ndim != dimension or not start.size:
         raise InputError(
             f"{name} must be a {dimension}D array of numbers; it is {start.shape} of {start.dtype}"
