@@ -261,11 +261,11 @@ def test_a_run_fails_alone_keeps_its_frames_and_stays_failed(enter):
 def test_what_cannot_run_keeps_its_place_in_a_call(enter):
     overlapping = alloys()[0]
     overlapping.positions[1] = overlapping.positions[0]
-    structures = [overlapping, "text", molecule("N2")]
+    structures = [overlapping, "text", ase.Atoms(), molecule("N2")]
     Path("text").write_text("no structure")
     runs = cellsmith.md(structures, MORSE, steps=20, temperature_k=[10, 20], log="log.csv", plot="runs.png")
-    assert [run.status for run in runs] == ["failed"] * 4 + ["finished"] * 2
-    assert [len(run.log["time_fs"]) for run in runs] == [0] * 4 + [1] * 2
+    assert [run.status for run in runs] == ["failed"] * 6 + ["finished"] * 2
+    assert [len(run.log["time_fs"]) for run in runs] == [0] * 6 + [1] * 2
     assert "density_g_cm3" not in runs[-1].summary.means and Path("runs.png").read_bytes()[1:4] == b"PNG"
 
 

@@ -64,7 +64,7 @@ class _Session:
         for place, atoms in self._runner.stream(self._recorder.opening(structures)):
             ended = self._recorder.close(place, atoms)
             self.summaries[place] = summarize(ended, atoms, self._settings)
-            if place < reports.MOST_PLOTTED:
+            if place < reports.MOST_PLOTTED and ended.frames:
                 ended.result = records.encode(atoms)
                 self.first_runs.append(ended)
             yield place, atoms

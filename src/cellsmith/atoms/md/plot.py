@@ -87,7 +87,7 @@ def draw_runs(runs: Sequence[Run], total: int, settings: DynamicsSettings) -> Fi
     width, height = ROW_INCHES
     figure = Figure(figsize=(width, height * max(len(runs), 1)), layout="constrained")
     if len(runs) < total:
-        figure.suptitle(f"The first {len(runs)} of {total:,} runs")
+        figure.suptitle(f"{len(runs)} of {total:,} runs")
     for row, run in zip(figure.subfigures(max(len(runs), 1), squeeze=False)[:, 0], runs, strict=False):
         _draw_run(row, run, settings)
     return figure

@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -84,7 +85,8 @@ def write_plot(
     """`runs` are the first of `total`."""
     from cellsmith.atoms.md.plot import DOTS_AN_INCH, draw_runs  # Matplotlib is slow to import
 
-    with replacing(path) as partial:
+    with replacing(path) as partial, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # an id may have letters that the font lacks
         figure = draw_runs(runs, total, settings)
         figure.savefig(partial, dpi=DOTS_AN_INCH, format="png", metadata={JOB_KEY: job or ""})
 
