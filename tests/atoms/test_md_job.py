@@ -302,6 +302,25 @@ def test_a_resume_that_is_refused_says_why_and_changes_nothing(enter):
     assert job(40, resume=True, overwrite=True).counts == {"finished": 4}
 
 
+def test_replacing_anothers_file_does_not_lose_the_runs(enter):
+    job()
+    Path("log.csv").write_text("mine")
+    with audit_steps() as steps:
+        job(resume=True, overwrite=True)
+    assert not steps and Path("log.csv").read_text().startswith("structure,")
+
+
+def test_an_input_that_changes_gives_no_output_and_loses_no_run(enter, monkeypatch):
+    original = Path("in.extxyz").read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="changed while the job ran"):
+        patch.setattr(working.RollCall, "wait_for_all", lambda *_: Path("in.extxyz").write_text("other"))
+        job()
+    assert not Path("final.extxyz").exists()
+    Path("in.extxyz").write_bytes(original)
+    with audit_steps() as steps:
+        assert job(resume=True).counts == {"finished": 4} and not steps
+
+
 def test_a_ramp_resumes_but_is_not_extended(enter):
     job(ramp_to_k=1000)
     assert job(ramp_to_k=1000, resume=True).finished_before
@@ -370,3 +389,12 @@ def test_ranks_and_signals_change_no_byte(enter, tmp_path):
     ranks = forked_ranks(2, tmp_path / "rank.log", *COMMAND, "--steps", 150, "--resume")
     assert [rank.end()[0] for rank in ranks] == [0, 0]
     assert contents() == expected
+
+
+def test_a_rank_saves_its_runs_when_another_dies(enter, tmp_path):
+    survivor, doomed = forked_ranks(2, tmp_path / "rank.log", *COMMAND, "--steps", 10**6)
+    log = Path("final.extxyz.partial/runs/0.csv")
+    assert survivor.until(lambda: log.exists() and log.stat().st_size)
+    doomed.signal(signal.SIGKILL)
+    status, text = survivor.end()
+    assert status == 1 and "another rank died" in text and log.with_suffix(".npz").exists()

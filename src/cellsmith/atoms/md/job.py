@@ -1,16 +1,16 @@
 """Dynamics from files to files. Its runs lie in the journal's folder, and afterwards in OUTPUT.resume."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ase import Atoms
 
 from cellsmith.atoms import files
-from cellsmith.atoms.jobs.campaign import Sources
+from cellsmith.atoms.jobs.campaign import Item, Sources
 from cellsmith.atoms.jobs.identity import EarlierRun, Identity, identify
 from cellsmith.atoms.jobs.job import Job, Outcome, Progress, Request
-from cellsmith.atoms.jobs.outputs import Outputs, is_occupied
+from cellsmith.atoms.jobs.outputs import Outputs, is_made_by, is_occupied
 from cellsmith.atoms.jobs.tally import Note, note_of, note_of_unreadable
 from cellsmith.atoms.md import reports
 from cellsmith.atoms.md.recording import RunRecorder
@@ -36,6 +36,14 @@ def _with_restart(outputs: Outputs) -> Outputs:
         return outputs
     results = outputs.results if outputs.results.name not in ("", "..") else outputs.results.resolve()
     return replace(outputs, restart=results.with_name(f"{results.name}.resume"))
+
+
+def _checked_items(sources: Sources) -> Iterator[Item]:
+    """A file that is unchanged now was so when it was read. So no run is of other input."""
+    for number in range(len(sources.inputs)):
+        for _, item in sources.frames(number, lambda _: True):
+            sources.check_unchanged([number])
+            yield item
 
 
 class DynamicsJob(Job):
@@ -79,7 +87,7 @@ class DynamicsJob(Job):
         if outcome.finished_before:
             return outcome
         self._working = True
-        worker = Worker(runner, recorder, sources, self.ranks, self._timers)
+        worker = Worker(runner, recorder, self.ranks, self._timers)
         if self.ranks.rank > 0:
             worker.run(self._structures(sources), lambda steps: None)
         else:
@@ -97,9 +105,7 @@ class DynamicsJob(Job):
 
     def _structures(self, sources: Sources) -> Iterator[tuple[int, Atoms]]:
         """Every rank reads them all, which costs little beside their dynamics."""
-        numbers = range(len(sources.inputs))
-        items = (item for number in numbers for _, item in sources.frames(number, lambda _: True))
-        for item in self.task.replicas(items):
+        for item in self.task.replicas(_checked_items(sources)):
             if isinstance(item, files.Unreadable):
                 self._unreadable.append(note_of_unreadable(item))
             else:
@@ -108,39 +114,36 @@ class DynamicsJob(Job):
 
     def _begin_runs(self, identity: Identity, outcome: DynamicsOutcome) -> bool:
         """Fill the journal with the runs that go on. Or fill `outcome`, and say that all is done."""
-        request = self.request
-        if request.resume and self.journal.has_results():
+        resume = self.request.resume
+        if resume and self.journal.has_results():
             stored = self.journal.stored_job()
             runs = self._folder.runs(self._folder.places())
             self._check_continues(self.journal.folder, stored, identity, runs)
-            self._unless_overwritten(lambda: self._check_own(identity))
+            self._check_own(identity)
             self.journal.begin(identity.description, keep=True)
             return False
-        if request.resume:
-            self._unless_overwritten(lambda: self._reopen(identity, outcome))
+        if resume:
+            try:
+                self._reopen(identity, outcome)
+            except InputError:
+                if not self.request.overwrite:
+                    raise
         if outcome.finished_before:
             self.journal.remove()
-        elif not (request.resume and self.journal.has_results()):
+        elif not (resume and self.journal.has_results()):
             self.journal.begin(identity.description, keep=False)
             self.journal.runs.mkdir()
         return outcome.finished_before
 
-    def _unless_overwritten(self, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except InputError:
-            if not self.request.overwrite:
-                raise
-
     def _check_own(self, identity: Identity) -> None:
-        EarlierRun(self.task, identity, self.outputs, self.request.output_format).check_is_own()
+        if not self.request.overwrite:
+            EarlierRun(self.task, identity, self.outputs, self.request.output_format).check_is_own()
 
     def _check_continues(
         self, place: Path, stored: Mapping[str, object], identity: Identity, runs: Iterable[Run]
     ) -> None:
         then = stored.get("settings")
-        is_ramp = isinstance(then, dict) and "ramp_to_k" in then
-        if is_ramp and isinstance(then, dict) and then["steps"] != self._steps_wanted:
+        if isinstance(then, dict) and "ramp_to_k" in then and then["steps"] != self._steps_wanted:
             raise InputError(
                 f"cannot resume from {place} with other steps: its ramp spans {then['steps']:,}. "
                 "To go on after a ramp, give its output as the input of another job"
@@ -155,17 +158,16 @@ class DynamicsJob(Job):
         """Report a finished job. If it is to go on or lacks an output, put its runs back into the journal."""
         path = self.outputs.restart
         if path is None or not path.exists():
-            if is_occupied(self.outputs.results):
-                self._check_own(identity)
-                raise InputError(f"cannot resume without {path}; give --overwrite to run again")
             self._check_own(identity)
+            if is_occupied(self.outputs.results):
+                raise InputError(f"cannot resume without {path}; give --overwrite to run again")
             return
         with open_restart(path) as restart, self._timers("reading"):
             manifest = restart.manifest
             self._check_continues(path, manifest.description, identity, restart.runs())
             self._check_own(identity)
-            is_whole = set(self._kinds) <= set(manifest.written) and all(map(is_occupied, self.outputs.paths))
-            if is_whole and manifest.steps == self._steps_wanted:
+            is_current = manifest.steps == self._steps_wanted and set(self._kinds) <= set(manifest.written)
+            if is_current and all(is_made_by(output, identity.id) for output in self.outputs.paths):
                 self._report(restart.runs(), manifest.unreadable, outcome)
                 outcome.finished_before = True
             else:

@@ -12,7 +12,6 @@ from ase import Atoms
 
 from cellsmith.atoms.driver.runner import Runner
 from cellsmith.atoms.files import records
-from cellsmith.atoms.jobs.campaign import Sources
 from cellsmith.atoms.jobs.outputs import JOB_KEY
 from cellsmith.atoms.md.recording import RunRecorder
 from cellsmith.core.ranks import Ranks
@@ -72,12 +71,9 @@ class RollCall:
 
 
 class Worker:
-    def __init__(
-        self, runner: Runner[Any], recorder: RunRecorder, sources: Sources, ranks: Ranks, timers: Timers
-    ) -> None:
+    def __init__(self, runner: Runner[Any], recorder: RunRecorder, ranks: Ranks, timers: Timers) -> None:
         self._runner = runner
         self._recorder = recorder
-        self._sources = sources
         self._ranks = ranks
         self._timers = timers
         self._roll = RollCall(ranks)
@@ -100,9 +96,9 @@ class Worker:
             try:
                 while not caught and self._runner.turn():
                     self._after_step(show)
-            except ConnectionError:  # another rank has stopped
-                self._save_running()
+            except ConnectionError:  # another rank has stopped, maybe at the same signal
                 if not caught:
+                    self._save_running()
                     raise
             self._save_running()
         return caught[0] if caught else None
@@ -122,7 +118,6 @@ class Worker:
         if not self._runner.finished:
             return
         with self._timers("writing"):
-            self._sources.check_unchanged()  # so no run is of other input
             while self._runner.finished:
                 place, (atoms,) = self._runner.finished.popleft()
                 atoms.info[JOB_KEY] = self._recorder.job
@@ -134,7 +129,6 @@ class Worker:
         states = self._runner.checkpoint()
         self._save_ended()
         with self._timers("writing"):
-            self._sources.check_unchanged()
             for place, state in states.items():
                 run = self._recorder.running[place]
                 run.state = state
