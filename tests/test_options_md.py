@@ -12,6 +12,7 @@ import typer
 from ase.build import bulk
 from support.processes import call
 from support.structures import distorted
+from torch.distributed.run import get_args_parser
 
 import cellsmith
 from cellsmith import InputError, cli
@@ -185,6 +186,14 @@ def test_the_command_asks_for_the_same_job(option, monkeypatch):
         cellsmith.md_files(**options)
     assert "noted" in call("md", *(word for item in options.items() for word in words_of(*item))).err
     assert jobs[0] == jobs[1]
+
+
+def test_torchrun_passes_each_option_on():
+    """It looks for abbreviations of its own options even among the program's."""
+    parser = get_args_parser()
+    options = typer.main.get_command(cli.app).commands["md"].params
+    words = ["md", *(option.opts[-1] for option in options)]
+    assert parser.parse_args(["-m", "cellsmith", *words]).training_script_args == words
 
 
 def test_the_command_has_no_other_option():

@@ -112,7 +112,12 @@ def md(
     trajectory: Annotated[
         Path | None, typer.Option(help="Record frames in an .extxyz or .traj file.")
     ] = None,
-    log: Annotated[Path | None, typer.Option(help="Record energies and the like in a .csv file.")] = None,
+    log: Annotated[
+        Path | None,
+        typer.Option(
+            "--log", "--log-file", help="Record energies in a .csv file. torchrun needs the second name."
+        ),
+    ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the runs in a .png file.")] = None,
     format: structures.FormatOption = None,
     types: structures.TypesOption = None,
