@@ -17,6 +17,7 @@ import torch
 from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
+from support import ROOT
 from support.audit import audit_steps
 from support.processes import Forked, call, forked_ranks
 
@@ -336,6 +337,16 @@ def test_a_log_and_a_plot_can_be_asked_for_afterwards(enter):
     with audit_steps() as steps:
         job(temperature_k=300, plot="runs.png", resume=True)
     assert not steps and contents() == expected
+
+
+@pytest.mark.parametrize("name", ["finished", "stopped"])
+def test_a_job_in_the_first_format_goes_on(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "samples" / "md-1", tmp_path / "job"))
+    options = {"ensemble": "npt", "thermostat": "nose-hoover", "swap": "Cu:Ni", "every": 4, "log": "log.csv"}
+    outcome = cellsmith.md_files("in.extxyz", f"{name}.extxyz", MORSE, steps=24, resume=True, **options)
+    log = np.genfromtxt("log.csv", delimiter=",", names=True)
+    assert outcome.counts == {"finished": 1} and log["step"].tolist() == list(range(0, 25, 4))
+    assert np.ptp(log["conserved_energy"]) < 0.05 * np.ptp(log["potential_energy"])
 
 
 COMMAND = ["md", "in.extxyz", "--temperature-k", 300, 600, "--every", 10, "--device", "cpu"]

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from ase import Atoms
 
-from cellsmith.atoms.driver.entries import Entry, Group
+from cellsmith.atoms.driver.entries import Entry, Group, Preparation
 from cellsmith.atoms.driver.recorder import Recorder
 from cellsmith.atoms.driver.results import result, stresses, volumes
 from cellsmith.atoms.driver.state import Values
+from cellsmith.atoms.dynamics.preparation import Prepared
 from cellsmith.atoms.dynamics.replicas import PRESSURE_KEY, TEMPERATURE_KEY
 from cellsmith.atoms.files import records
 from cellsmith.atoms.jobs.outputs import JOB_KEY
@@ -125,13 +126,14 @@ class RunRecorder(Recorder):
             run.state = None
         return run
 
-    def begin(self, group: Group[Any]) -> None:
+    def begin(self, group: Group[Preparation]) -> None:
         (entry,) = group.entries
         run = self._run_of[entry] = self.running[group.key]
-        run.timestep_fs = entry.preparation.timestep_fs
-        run.thermostat_time_fs = entry.preparation.thermostat_time_fs
+        prepared = cast(Prepared, entry.preparation)
+        run.timestep_fs = prepared.timestep_fs
+        run.thermostat_time_fs = prepared.thermostat_time_fs
 
-    def add(self, entry: Entry[Any], frame: Values) -> int:
+    def add(self, entry: Entry[Preparation], frame: Values) -> int:
         run = self._run_of[entry]
         step = int(frame["step"][0])
         self._reach(run, step)
@@ -155,10 +157,10 @@ class RunRecorder(Recorder):
             _append(self.folder.frames(run.place), _frame_record(run, atoms, frame, marks))
         run.frames += 1
 
-    def finish(self, group: Group[Any], state: Values) -> None:
+    def finish(self, group: Group[Preparation], state: Values) -> None:
         run = self._run_of.pop(group.entries[0])
         self._reach(run, int(state["step"][0]))
         run.state = state
 
-    def discard(self, group: Group[Any]) -> None:
+    def discard(self, group: Group[Preparation]) -> None:
         self._run_of.pop(group.entries[0], None)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from ase.data import atomic_numbers
@@ -14,6 +13,7 @@ from cellsmith.atoms.driver.recorder import Recorder
 from cellsmith.atoms.driver.results import provenance
 from cellsmith.atoms.driver.runner import Runner
 from cellsmith.atoms.dynamics.method import RESULT_KEYS, Dynamics
+from cellsmith.atoms.dynamics.preparation import Prepared
 from cellsmith.atoms.dynamics.replicas import Replicator
 from cellsmith.atoms.dynamics.settings import MOST_STEPS, DynamicsSettings
 from cellsmith.atoms.files.fields import VERSION_KEY
@@ -79,7 +79,7 @@ class Simulating(Task):
     def trials(self) -> list[Trial]:
         return [trial_of(self.dynamics)]
 
-    def streamer(self, potential: Potential, timers: Timers, recorder: Recorder | None) -> Runner[Any]:
+    def streamer(self, potential: Potential, timers: Timers, recorder: Recorder | None) -> Runner[Prepared]:
         """The number of steps is no setting of a run that more steps would only continue."""
         stored = self.dynamics.stored() | {"every": self.every}
         if self.dynamics.ramp_to_k is None:

@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from ase import Atoms
 
 from cellsmith.atoms.driver.runner import Runner
+from cellsmith.atoms.dynamics.preparation import Prepared
 from cellsmith.atoms.files import records
 from cellsmith.atoms.jobs.outputs import JOB_KEY
 from cellsmith.atoms.md.recording import RunRecorder
@@ -71,7 +71,7 @@ class RollCall:
 
 
 class Worker:
-    def __init__(self, runner: Runner[Any], recorder: RunRecorder, ranks: Ranks, timers: Timers) -> None:
+    def __init__(self, runner: Runner[Prepared], recorder: RunRecorder, ranks: Ranks, timers: Timers) -> None:
         self._runner = runner
         self._recorder = recorder
         self._ranks = ranks
