@@ -60,7 +60,7 @@ class StructureWriter:
         if is_compressed(self.path) and (self.is_folder or self.format == "db"):
             raise InputError(f"cannot write {self.path}: a database or a folder cannot be compressed")
         if self.is_folder:
-            _check_folder(self.path, overwrite)
+            check_folder(self.path, overwrite)
         else:
             check_output(self.path, overwrite)
         if self.summary is None:
@@ -79,7 +79,7 @@ class StructureWriter:
         self._lost.clear()
         self._hidden.clear()
         with ExitStack() as stack:
-            target = stack.enter_context(_filling(self.path) if self.is_folder else replacing(self.path))
+            target = stack.enter_context(filling(self.path) if self.is_folder else replacing(self.path))
             results = self._decoded(records, self._open_summary(target, stack))
             structures = (atoms for _, atoms in results if atoms is not None)
             if self.is_folder:
@@ -163,7 +163,7 @@ class StructureWriter:
         }
         repeats: dict[str, int] = {}
         for index, atoms in enumerate(structures):
-            stem = _file_stem(str(atoms.info.get("id", index)) or str(index))
+            stem = file_stem(str(atoms.info.get("id", index)) or str(index))
             name = stem + suffix
             while name.casefold() in taken:
                 repeats[stem] = repeats.get(stem, 1) + 1
@@ -185,7 +185,7 @@ def _counted(structures: Counter[str]) -> str:
     return ", ".join(parts)
 
 
-def _check_folder(path: Path, overwrite: bool) -> None:
+def check_folder(path: Path, overwrite: bool) -> None:
     if not path.is_dir():
         if os.path.lexists(path):
             raise InputError(f"{path} is a file, and this format is written as a folder")
@@ -197,7 +197,7 @@ def _check_folder(path: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def _filling(path: Path) -> Iterator[Path]:
+def filling(path: Path) -> Iterator[Path]:
     """Yield a scratch folder. It becomes `path`, or its files move there, if the block succeeds."""
     exists = path.is_dir()
     scratch = path / ".cellsmith.partial" if exists else scratch_path(path)  # on the same file system
@@ -226,7 +226,7 @@ def is_result(path: Path) -> bool:
         return False
 
 
-def _file_stem(name: str) -> str:
+def file_stem(name: str) -> str:
     # ASE takes any file with POSCAR or OUTCAR in its name for one.
     name = re.sub("(POS|CONT|OUT|XDAT)CAR", lambda word: word[0].lower(), name.replace("/", "_"))
     name = _UNSAFE.sub(lambda character: f"%{ord(character[0]):02X}", name)
