@@ -64,8 +64,8 @@ def working(summary):
     return sum(seconds for stage, seconds in summary["stages"].items() if stage not in starting)
 
 
-def peer(python, function, **arguments):
-    call = [python, Path(__file__).with_name("relax_peers.py"), function, json.dumps(arguments)]
+def peer(python, function, script="relax_peers.py", **arguments):
+    call = [python, Path(__file__).with_name(script), function, json.dumps(arguments)]
     done = subprocess.run(call, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr[-3000:])
