@@ -89,11 +89,9 @@ def gas():
     """P V / kT has the gamma distribution of shape N + 1."""
     potential = IdealGas(1.0, "cpu", "double", {})
     atoms = Atoms("Ar4", 6 * np.arange(12).reshape(4, 3), cell=[30] * 3, pbc=True)
-    cases = {thermostat: {"thermostat": thermostat} for thermostat in THERMOSTATS}
-    cases["langevin, three lengths"] = {"strain_mask": (1, 1, 1, 0, 0, 0)}
-    for name, options in cases.items():
-        options |= {"ensemble": "npt", "pressure_gpa": 0.001, "temperature_k": 300, "every": 1000}
-        runs = cellsmith.md([atoms] * 200, potential, steps=12_000, **options)
+    options = {"ensemble": "npt", "pressure_gpa": 0.001, "temperature_k": 300, "every": 1000}
+    for name in THERMOSTATS:
+        runs = cellsmith.md([atoms] * 200, potential, steps=12_000, thermostat=name, **options)
         reduced = np.array([run.log["volume"][3:] for run in runs]) * 0.001 * units.GPa / (units.kB * 300)
         compare(f"{name}, mean", estimate(reduced.mean(axis=1)), 5)
         compare(f"{name}, variance", estimate(((reduced - 5) ** 2).mean(axis=1)), 5)

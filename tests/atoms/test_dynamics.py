@@ -272,10 +272,17 @@ def test_a_start_far_from_equilibrium_is_named():
     assert refused.atoms.info["reason"].startswith("two atoms overlap")
 
 
-def test_a_gas_without_pressure_is_named():
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "only a pressure above zero"),
+        ({"pressure_gpa": 0.007, "barostat": "anisotropic"}, "use an isotropic barostat"),
+    ],
+)
+def test_a_barostat_that_cannot_hold_a_gas_is_named(options, words):
     gas = Atoms("Ar2", [(0, 0, 0), (6, 6, 6)], cell=[12] * 3, pbc=True)
-    (run,) = sample([gas], IdealGas(), steps=3000, ensemble="npt", barostat_time_fs=40)
-    assert "only a pressure above zero" in run.atoms.info["reason"]
+    (run,) = sample([gas], IdealGas(), steps=3000, ensemble="npt", barostat_time_fs=40, **options)
+    assert words in run.atoms.info["reason"]
 
 
 def held(atoms, constraint):

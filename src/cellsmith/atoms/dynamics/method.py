@@ -14,6 +14,7 @@ from cellsmith.potentials.evaluator import LARGEST_GROWTH
 
 RESULT_KEYS = ("steps", "time_fs", "timestep_fs", "degrees_of_freedom", "swap_acceptance")  # of `info`
 EARLY_STEPS = 20  # within which a failure comes from the start, more likely than from the dynamics
+FLOWED_STRETCH = 5.0  # of one axis of a cell over another, which no solid takes
 HOT_K = 5000.0  # above which the default time step may be too long, and few models were trained
 
 
@@ -28,6 +29,11 @@ def _likely_cause(run: Prepared, step: int, temperature_k: float) -> str:
     if temperature_k > HOT_K:
         return f"at {temperature_k:,.0f} K it likely needs {shorter}, or is beyond what the model knows"
     return f"the model is likely unsound for this structure, or its energy is not smooth; or try {shorter}"
+
+
+def _has_flowed(first_cell: np.ndarray, cell: np.ndarray) -> bool:
+    deformation = np.linalg.solve(first_cell, cell)
+    return bool(np.isfinite(deformation).all() and np.linalg.cond(deformation) > FLOWED_STRETCH)
 
 
 class Dynamics(Method[Prepared]):
@@ -57,6 +63,9 @@ class Dynamics(Method[Prepared]):
         if self.settings.swap_only:
             return f"in step {step + 1:,}, {reason}"
         cause = _likely_cause(entry.preparation, step, values["temperature_k"].item())
+        is_shape_free = self.settings.ensemble == "npt" and not self.settings.cell_rules.hydrostatic
+        if is_shape_free and _has_flowed(entry.atoms.cell.array, values["cell"].reshape(3, 3)):
+            cause = "its cell has lost its shape, as a fluid's does; use an isotropic barostat"
         return f"in step {step + 1:,}, {reason}: {cause}"
 
     def results(self, ended: Ended[Prepared]) -> list[Atoms]:
@@ -87,7 +96,9 @@ class Dynamics(Method[Prepared]):
 
     def _reason(self, outcome: RunEnd, ended: Ended[Prepared], n: int) -> str:
         entry = ended.entries[n]
-        values = {name: np.asarray(ended.by_slot(name)[n]) for name in ("step", "temperature_k", "jump")}
+        values = {
+            name: np.asarray(ended.by_slot(name)[n]) for name in ("step", "temperature_k", "jump", "cell")
+        }
         if outcome == RunEnd.EVAPORATED:
             return (
                 f"in step {values['step'] + 1:,}, its volume had grown {LARGEST_GROWTH:.0f} times: "
