@@ -40,11 +40,23 @@ def compare(name, found, expected, expected_error=0.0):
     check("  errors apart", abs(mean - expected) / np.hypot(error, expected_error), most=MOST_ERRORS)
 
 
+def at_mean_energy(run):
+    """Its last structure, with momenta that give it the run's mean energy, and so its temperature."""
+    means = run.summary.means
+    kinetic = (
+        means["kinetic_energy"].value + means["potential_energy"].value - run.atoms.get_potential_energy()
+    )
+    atoms = run.atoms.copy()
+    atoms.set_momenta(atoms.get_momenta() * np.sqrt(kinetic / atoms.get_kinetic_energy()))
+    return atoms
+
+
 def drift():
     model = cellsmith.load_model("sevennet-0", "cpu", "single")
     crystal = bulk("OLi2", "fluorite", 4.7, cubic=True).repeat(2)
-    (hot,) = cellsmith.md(crystal, model, steps=200, temperature_k=1400, thermostat="csvr", timestep_fs=2)
-    (run,) = cellsmith.md(hot.atoms, model, steps=3000, ensemble="nve", every=1)
+    (heated,) = cellsmith.md(crystal, model, steps=600, temperature_k=1400, thermostat="csvr", timestep_fs=2)
+    hot = at_mean_energy(heated)
+    (run,) = cellsmith.md(hot, model, steps=3000, ensemble="nve", every=1)
     energies = 1000 * run.log["conserved_energy"] / len(crystal)
     slope = np.polyfit(run.log["time_fs"] / 1000, energies, 1)[0]
     print(f"{run.log['time_fs'][-1]:.0f} fs at {run.log['temperature_k'].mean():.0f} K")
@@ -52,7 +64,7 @@ def drift():
     spreads = []
     for timestep in (2, 1, 0.5):
         options = {"steps": round(100 / timestep), "every": round(2 / timestep), "timestep_fs": timestep}
-        (run,) = cellsmith.md(hot.atoms, model, ensemble="nve", **options)
+        (run,) = cellsmith.md(hot, model, ensemble="nve", **options)
         spreads.append(1000 * run.log["conserved_energy"].std() / len(crystal))
     print("the energy's spread at 2, 1 and 0.5 fs:", *(f"{spread:.4f}" for spread in spreads), "meV/atom")
     check(
@@ -116,12 +128,8 @@ def liquid():
     options["steps"] = LIQUID_STEPS
     timestep = LIQUID_STEP_FS * units.fs
 
-    def for_ase():
-        atoms = start.atoms.copy()
-        atoms.calc = cellsmith.Calculator(potential)
-        return atoms
-
-    atoms = for_ase()
+    atoms = start.atoms.copy()
+    atoms.calc = cellsmith.Calculator(potential)
     couplings = {"tdamp": 400 * units.fs, "pdamp": 2000 * units.fs}
     piston = IsotropicMTKNPT(atoms, timestep, LIQUID_K, LIQUID_GPA * units.GPa, **couplings)
     mass = atoms.get_masses().sum() * units._amu * 1e27
@@ -134,11 +142,8 @@ def liquid():
         compare(f"{thermostat}, density in g/cm3", (density.value, density.error), *theirs)
 
     (canonical,) = cellsmith.md(start.atoms, potential, thermostat="csvr", **options)
-    means = canonical.summary.means
-    atoms = for_ase()
-    kinetic_energy = means["kinetic_energy"].value + means["potential_energy"].value
-    kinetic_energy -= atoms.get_potential_energy()  # so that the total is the canonical mean
-    atoms.set_momenta(atoms.get_momenta() * np.sqrt(kinetic_energy / atoms.get_kinetic_energy()))
+    atoms = at_mean_energy(canonical)
+    atoms.calc = cellsmith.Calculator(potential)
     paths = ase_series(VelocityVerlet(atoms, timestep), atoms.get_positions, 50)
     near, far = (np.square(paths[:, lag:] - paths[:, :-lag]).mean(axis=(1, 2, 3)) for lag in (4, 12))
     theirs = estimate(1e4 * (far - near) / (2 * 8 * 50 * LIQUID_STEP_FS))

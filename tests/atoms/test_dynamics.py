@@ -211,6 +211,23 @@ def test_a_thermostat_brings_the_centre_to_rest(thermostat):
     np.testing.assert_allclose(run.atoms.get_momenta().sum(axis=0), expected, rtol=1e-9)
 
 
+@pytest.mark.parametrize(
+    ("options", "degrees"),
+    [
+        ({}, [6, 6, 6, 6, 3, 3]),
+        ({"thermostat": "csvr"}, [3, 3, 6, 4, 1, 3]),
+        ({"ensemble": "nve"}, [3, 3, 6, 6, 1, 3]),
+    ],
+)
+def test_a_rotation_that_is_conserved_is_no_degree_of_freedom(options, degrees):
+    boxed = molecule("H2O", vacuum=5, pbc=True)
+    cramped = molecule("H2O", vacuum=1.5, pbc=True)
+    gas = Atoms("Ar2", [(0, 0, 0), (4, 4, 4)], cell=[20] * 3, pbc=True)
+    structures = [molecule("H2O"), boxed, cramped, warm(molecule("H2O")), molecule("N2"), gas]
+    runs = sample(structures, IdealGas(), steps=0, **options)
+    assert [run.atoms.info["degrees_of_freedom"] for run in runs] == degrees
+
+
 def test_the_default_time_step_suits_the_lightest_atom_that_moves():
     held = molecule("HCl")
     held.set_constraint(constraints.FixAtoms(mask=held.numbers == 1))

@@ -6,6 +6,7 @@ import numpy as np
 from ase import Atoms
 from ase.units import kB
 
+from cellsmith.atoms.dynamics.molecules import is_isolated, rigid_rotation
 from cellsmith.atoms.dynamics.replicas import conditions_of, random_key
 from cellsmith.atoms.dynamics.settings import Conditions, Couplings, DynamicsSettings
 from cellsmith.atoms.dynamics.swaps import Candidates, find_candidates
@@ -34,6 +35,11 @@ class Mechanics(NamedTuple):
     free: np.ndarray  # Q
     inverse_mass: np.ndarray  # W
     has_fixed_centre: bool  # by a constraint
+
+    @property
+    def is_free(self) -> np.ndarray:
+        """For each atom: in every direction."""
+        return (self.free == np.eye(3)).all(axis=(1, 2))
 
     @property
     def held_directions(self) -> np.ndarray:
@@ -108,13 +114,10 @@ def _given_momenta(atoms: Atoms, mechanics: Mechanics, settings: DynamicsSetting
     return mechanics.without_drift(momenta) if mechanics.has_fixed_centre else momenta
 
 
-def _rotation(positions: np.ndarray, masses: np.ndarray, momenta: np.ndarray) -> np.ndarray:
-    """The part of the momenta that turns the structure as a rigid body."""
-    arms = positions - np.average(positions, axis=0, weights=masses)
-    second_moment = (masses[:, None] * arms).T @ arms
-    inertia = second_moment.trace() * np.eye(3) - second_moment
-    spin = np.linalg.pinv(inertia, rtol=SINGULAR_SHARE) @ np.cross(arms, momenta).sum(axis=0)
-    return masses[:, None] * np.cross(spin, arms)
+def _conserves_rotation(atoms: Atoms, mechanics: Mechanics, settings: DynamicsSettings) -> bool:
+    if len(atoms) == 1 or settings.ensemble == "npt" or settings.thermostat_in_use == "langevin":
+        return False
+    return bool(mechanics.is_free.all()) and is_isolated(atoms)
 
 
 def _first_motion(
@@ -122,34 +125,26 @@ def _first_motion(
 ) -> tuple[np.ndarray, int]:
     """The momenta, and the degrees of freedom. Those that are drawn have exactly the temperature.
 
-    Only Langevin's noise turns a free molecule. Otherwise its rotation stays zero if it starts so; and if
-    not, a thermostat that scales the momenta can change only its speed, which is one degree of freedom.
+    A rotation that is conserved stays zero if it starts so. If not, a thermostat that scales the momenta can
+    change only its speed, which is one degree of freedom.
     """
     degrees = mechanics.degrees_of_freedom
     if degrees == 0:
         raise InputError("its constraints leave no atom free to move")
-    given = _given_momenta(atoms, mechanics, settings)
-    momenta = given
+    axes = min(len(atoms), 3) if _conserves_rotation(atoms, mechanics, settings) else 0
+    momenta = _given_momenta(atoms, mechanics, settings)
     if momenta is None:
         normals = np.random.Generator(np.random.Philox(key=key)).standard_normal(atoms.positions.shape)
         momenta = mechanics.without_drift(mechanics.allowed(np.sqrt(mechanics.masses)[:, None] * normals))
-    thermostat = settings.thermostat_in_use
-    is_free_molecule = (
-        not atoms.pbc.any() and degrees == 3 * len(atoms) - 3 and (mechanics.free == np.eye(3)).all()
-    )
-    if is_free_molecule and thermostat != "langevin":
-        axes = min(len(atoms), 3)
-        rotation = _rotation(atoms.positions, mechanics.masses, momenta)
-        if given is None:
-            momenta = momenta - rotation
-        if given is None or mechanics.kinetic(rotation) <= NO_ROTATION * mechanics.kinetic(momenta):
-            degrees -= axes
-        elif thermostat:
-            degrees -= axes - 1
-    if given is None:
-        wanted = 0.5 * degrees * kB * conditions_of(atoms, settings).temperature_k
-        momenta = momenta * np.sqrt(wanted / mechanics.kinetic(momenta))
-    return momenta, degrees
+        if axes:
+            momenta -= rigid_rotation(atoms.positions, mechanics.masses, momenta)
+        wanted = 0.5 * (degrees - axes) * kB * conditions_of(atoms, settings).temperature_k
+        return momenta * np.sqrt(wanted / mechanics.kinetic(momenta)), degrees - axes
+    if axes:
+        rotation = rigid_rotation(atoms.positions, mechanics.masses, momenta)
+        if mechanics.kinetic(rotation) > NO_ROTATION * mechanics.kinetic(momenta):
+            axes = axes - 1 if settings.thermostat_in_use else 0
+    return momenta, degrees - axes
 
 
 def _strains(
@@ -177,8 +172,7 @@ def _strains(
 def _candidates(atoms: Atoms, mechanics: Mechanics, settings: DynamicsSettings) -> Candidates:
     if mechanics.has_fixed_centre:
         raise InputError("a swap moves the centre of mass, so its FixCom cannot hold; remove it")
-    is_free = (mechanics.free == np.eye(3)).all(axis=(1, 2))
-    return find_candidates(atoms.numbers, is_free, settings.swap_pairs)
+    return find_candidates(atoms.numbers, mechanics.is_free, settings.swap_pairs)
 
 
 def prepare_run(atoms: Atoms, lattice: np.ndarray, settings: DynamicsSettings) -> Prepared:
