@@ -213,7 +213,7 @@ def default_times():
         "particles 900 x 700": (blobs(900, 700, solid=0.3), PARTICLES),
     }
     solves = {name: partial(cellsmith.homogenize, *job, device="cpu") for name, job in jobs.items()}
-    print(json.dumps({name: fastest(solve, 4)[0] for name, solve in solves.items()}))
+    print(json.dumps({name: fastest(solve)[0] for name, solve in solves.items()}))
 
 
 def against(source):

@@ -22,7 +22,7 @@ from cellsmith.voxels.boundary import PERIODIC, Boundary
 from cellsmith.voxels.solver import pointwise
 
 Launch = Callable[[], object]
-Index = TypeVar("Index", int, torch.Tensor)
+Index = TypeVar("Index", np.ndarray, torch.Tensor)
 ALONE = Ranks()
 GHOST_PLANES = 2
 BOX_NUMBERS = 7

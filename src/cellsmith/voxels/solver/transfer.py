@@ -55,25 +55,25 @@ def _upper_shares(fine: Grid, coarse: Grid, axis: int, voxels: bool) -> np.ndarr
     return (i * m - i // 2 * n) / n
 
 
-def _axis_taps(shares: np.ndarray, m: int, own: slice, stored_at: Callable[[int], int]) -> Taps:
-    """Those of the m coarse nodes that lie around each of the `own` fine ones."""
+def _axis_taps(shares: np.ndarray, own: slice, stored_at: np.ndarray, halved: bool) -> Taps:
+    """The coarse nodes around each of the `own` fine ones, by where they are stored."""
+    places = stored_at.tolist()
     taps = []
-    for i in range(own.start, own.stop):
-        low = i if m == len(shares) else i // 2
-        around = [(low, 1 - shares[i]), (low + 1, shares[i])]
-        taps.append([(stored_at(j), weight) for j, weight in around if weight])
+    for i, share in enumerate(shares[own].tolist(), own.start):
+        low = i // 2 if halved else i
+        taps.append([(places[j], weight) for j, weight in [(low, 1 - share), (low + 1, share)] if weight])
     return taps
 
 
 def _taps(fine: Grid, coarse: Grid, voxels: bool) -> list[Taps]:
     """The coarse planes around each of this rank's fine planes, and likewise the rows."""
-    my = coarse.extents.ny
-    first = coarse.slab.start
+    ny, my = fine.extents.ny, coarse.extents.ny
+    nx, mx = fine.shape[0], coarse.shape[0]
     along_x = _upper_shares(fine, coarse, 0, voxels)
     along_y = _upper_shares(fine, coarse, 1, voxels) if fine.dimension == 3 else np.zeros(1)
     return [
-        _axis_taps(along_x, coarse.shape[0], fine.slab, lambda j: coarse.stored_plane(j - first)),
-        _axis_taps(along_y, my, slice(0, len(along_y)), lambda j: j % my),
+        _axis_taps(along_x, fine.slab, coarse.stored_plane(np.arange(mx + 1) - coarse.slab.start), mx < nx),
+        _axis_taps(along_y, slice(0, ny), np.arange(my + 1) % my, my < ny),
     ]
 
 
