@@ -196,9 +196,8 @@ def faces():
         print(f"periodic {name}: mirrored {counts[0]} of 400 in 2D, {counts[1]} of 100 in 3D", flush=True)
     for name, make in cells.SCANS.items():
         for dimension, edges in [(2, (24, 64)), (2, (128, 256)), (3, (24, 48))]:
-            print(
-                f"scan of {name}, {dimension}D, {edges}: mirrored {mirrored(make, 40, dimension, edges)} of 40"
-            )
+            count = mirrored(make, 40, dimension, edges)
+            print(f"scan of {name}, {dimension}D, {edges}: mirrored {count} of 40")
     check("periodic cells mirrored", wrong, most=0)
 
 

@@ -119,6 +119,14 @@ def test_a_crop_of_oblique_fibres_keeps_its_axis(direction, phases):
     assert abs(axes[:, -1] @ direction) / np.linalg.norm(direction) > np.cos(np.radians(5))
 
 
+def test_stiff_oblique_fibres_are_no_softer_than_their_matrix():
+    """The mirrored image's entries would be, with the couplings."""
+    image = cells.fibres(np.random.default_rng(1), 128, (0.87, 0.5))
+    result = homogenize(image, ["0:E=1,nu=0.3", "1:E=100,nu=0.3"])
+    assert "the whole tensor is the mean fields' estimate" in str(result)
+    assert min(result.constants["E_x"], result.constants["E_y"]) > 1
+
+
 def uniform_solver(shape, precision="double"):
     """With its own Green operator."""
     material = isotropic(len(shape), 1, 0.3)

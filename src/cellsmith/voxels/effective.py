@@ -14,7 +14,8 @@ from cellsmith.voxels.cell import LabelledCell
 from cellsmith.voxels.solver.fixed import reversed_loads
 from cellsmith.voxels.solver.solver import Solver
 
-LEAST_SHARE = 0.05  # of its stiffness, which every load keeps when two estimates are combined
+REUSS_SHARE = 0.5  # a tensor under this share of the Reuss bound is impossible, however coarse the grid
+LEAST_SHARE = 0.05  # of its mirrored stiffness, which every load keeps where there is no such bound
 SINGULAR = 1e-12  # eigenvalues below this share of the largest are rounding
 ESTIMATED = "The couplings that mirroring erases are estimates, from the mean fields over the image."
 TOO_OBLIQUE = (
@@ -77,38 +78,41 @@ def _mean_strains(cell: LabelledCell, solver: Solver) -> np.ndarray:
     return np.eye(cell.physics.cases) + np.einsum("cia,via->cv", gradients, cell.physics.gradient)
 
 
-def _allowed_share(tensor: np.ndarray, change: np.ndarray) -> float:
-    """How much of a change can be added to a tensor, at most all, before some load is left too soft."""
-    values, vectors = np.linalg.eigh(tensor)
+def _least_ratio(tensor: np.ndarray, reference: np.ndarray) -> float:
+    """Of a load's energies in the two, over all loads."""
+    values, vectors = np.linalg.eigh(reference)
     whitening = vectors / np.sqrt(np.maximum(values, SINGULAR * values.max()))
-    loss = -np.linalg.eigvalsh(whitening.T @ change @ whitening)[0]
-    return (1 - LEAST_SHARE) / max(loss, 1 - LEAST_SHARE)
+    return float(np.linalg.eigvalsh(whitening.T @ tensor @ whitening)[0])
+
+
+def _joined(
+    cell: LabelledCell, mirrored: np.ndarray, couplings: np.ndarray, estimate: np.ndarray
+) -> np.ndarray:
+    """Where the two would be too soft together, the less certain gives way."""
+    if not cell.has_void:  # so the mean strains are exact
+        reuss = np.linalg.inv(np.tensordot(cell.shares, np.linalg.inv(cell.tensors[:-1]), 1))
+        if _least_ratio(mirrored + couplings, reuss) >= REUSS_SHARE:
+            return mirrored + couplings
+        if _least_ratio(estimate, reuss) >= REUSS_SHARE:
+            cell.notes.append(TOO_OBLIQUE.format("the whole tensor is the mean fields' estimate"))
+            return estimate
+    loss = -_least_ratio(couplings, mirrored)
+    share = (1 - LEAST_SHARE) / max(loss, 1 - LEAST_SHARE)
+    if share < 1:
+        cell.notes.append(TOO_OBLIQUE.format(f"the couplings are cut to {share:.0%}"))
+    return mirrored + share * couplings
 
 
 def _with_couplings(cell: LabelledCell, solver: Solver, energies: np.ndarray) -> np.ndarray:
-    """Where the two would not be positive definite together, the less certain gives way."""
     cases = np.flatnonzero(cell.resisted.any(1))
     block = np.ix_(cases, cases)
     parity = reversed_loads(cell.physics)[cases]
     survives = (parity[:, None] == parity).all(-1)
-    mirrored = np.where(survives, energies[block], 0)
     estimate = np.linalg.lstsq(_mean_strains(cell, solver)[block], _mean_stresses(cell, solver)[block])[0]
     estimate = (estimate + estimate.T) / 2
-    couplings = np.where(survives, 0, estimate)
-    share = _allowed_share(mirrored, couplings)
-    tensor = np.zeros_like(energies)
-    tensor[block] = mirrored + share * couplings
     cell.notes.append(ESTIMATED)
-    if share == 1:
-        return tensor
-    if cell.has_void or np.linalg.eigvalsh(estimate)[0] <= 0:
-        cell.notes.append(TOO_OBLIQUE.format(f"the couplings are cut to {share:.0%}"))
-        return tensor
-    change = mirrored + couplings - estimate
-    share = _allowed_share(estimate, change)
-    tensor[block] = estimate + share * change
-    if share < 1:
-        cell.notes.append(TOO_OBLIQUE.format("those entries are raised towards the mean fields' estimate"))
+    tensor = np.zeros_like(energies)
+    tensor[block] = _joined(cell, survives * energies[block], np.where(survives, 0, estimate), estimate)
     return tensor
 
 
