@@ -32,7 +32,7 @@ def strain_matrix(point, spacing, elastic):
 
 
 def assumed_stresses(point, elastic):
-    """Pian's stresses [Voigt component, parameter]: each is multilinear in the axes that it does not involve."""
+    """Pian's stresses [Voigt component, parameter]: each is multilinear in the axes not its own."""
     d = len(point)
     components = [(a,) for a in range(d)] + (SHEARS[d] if elastic else [])
     columns = []

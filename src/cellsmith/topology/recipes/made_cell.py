@@ -142,7 +142,7 @@ class MadeCellRecipe(Recipe):
         return can_refine and error is not None and error > HOPELESS + self.settings.tolerance
 
     def follow(self, run: DesignRun, start: np.ndarray | None) -> Design:
-        """A resumed run's best cell is judged again, since an earlier release may have used another element."""
+        """A resumed run's best cell is judged again, as an earlier release had another element."""
         best = run.state.best
         if best is not None:
             with run.timers("final check"):

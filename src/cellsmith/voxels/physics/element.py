@@ -78,20 +78,14 @@ class Element:
                 table[:, mode] = physics.gradient[..., axis] * 2.0 ** (1 - physics.dimension) / edge
         return table.reshape(physics.cases, -1)
 
-    def _material_of(self, material: np.ndarray, power: int) -> np.ndarray:
-        """C_n."""
-        if not self.hybrid:
-            return material
-        varied = {AXES[axis] for axis in range(self.physics.dimension) if power & self.bit(axis)}
-        return relaxed(
-            material, [case for case, name in enumerate(self.physics.names) if varied.isdisjoint(name)]
-        )
-
     def matrix(self, material: np.ndarray, spacing: Spacing) -> np.ndarray:
         """H, for a material or an array of them."""
+        by_power = material[..., None, :, :]
+        if self.hybrid:
+            by_power = relaxed(by_power, _stressed_cases(self))
         strains = _strains(self, spacing)
-        terms = [b.T / 3 ** n.bit_count() @ self._material_of(material, n) for n, b in enumerate(strains)]
-        return np.concatenate(terms, -1) @ np.concatenate(strains)
+        stresses = (by_power @ strains).reshape(*material.shape[:-2], -1, self.unknowns)
+        return strains.reshape(-1, self.unknowns).T @ stresses
 
     def affine(self, spacing: Spacing) -> np.ndarray:
         """The modes [case, unknown] of the unit macroscopic strains."""
@@ -143,9 +137,16 @@ class Element:
 
 
 @lru_cache(KEPT_SPACINGS)
-def _strains(element: Element, spacing: Spacing) -> list[np.ndarray]:
-    """Every B_n. On a small cell, making such tables takes longer than the solve."""
-    return [element.strain(spacing, power) for power in range(element.corners)]
+def _strains(element: Element, spacing: Spacing) -> np.ndarray:
+    """Every B_n, times the root of its weight. On a small cell, such tables take longer than the solve."""
+    return np.array([element.strain(spacing, n) / 3 ** (n.bit_count() / 2) for n in range(element.corners)])
+
+
+@cache
+def _stressed_cases(element: Element) -> np.ndarray:
+    """[n, case]: whether a component of the hybrid element's stress has a term with this power."""
+    involved = [sum({element.bit(AXES.index(axis)) for axis in name}) for name in element.physics.names]
+    return (np.arange(element.corners)[:, None] & involved) == 0
 
 
 @cache

@@ -17,11 +17,11 @@ COMPARED_BITS = 36  # of an entry, so that rounding does not tell multiples of a
 
 
 class MaterialField(NamedTuple):
-    """The phase p has sum_t scales[t, p] materials[t], or else scales[0, p] materials[index[p]]."""
+    """The phase p has sum_t scales[t, p] materials[t], or else scales[0, p] materials[picks[p]]."""
 
     materials: np.ndarray  # with a largest entry of 1
     scales: np.ndarray  # [term, phase]
-    index: np.ndarray | None = None
+    picks: np.ndarray | None = None  # [phase], where they are indexed
 
 
 def mix_isotropic(tensors: np.ndarray) -> MaterialField:

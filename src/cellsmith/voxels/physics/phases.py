@@ -74,7 +74,7 @@ def _by_key(items: Iterable[tuple[str, object]], given: object) -> dict[str, obj
 
 def _numbers(name: str, given: object) -> np.ndarray:
     try:
-        numbers = np.array(given, float)
+        numbers = np.array(math.nan if np.iscomplexobj(given) else given, float)
     except (TypeError, ValueError, OverflowError):
         numbers = np.array(math.nan)
     if not np.isfinite(numbers).all():
@@ -121,10 +121,10 @@ def _tensor(name: str, given: object, sizes: tuple[int, int]) -> np.ndarray:
     )
 
 
-def _check_moduli(moduli: Iterable[float], given: object) -> None:
+def _check_moduli(moduli: Iterable[float], whose: str) -> None:
     if not all(LEAST_MODULUS <= modulus <= MOST_MODULUS for modulus in moduli):
         limits = f"{LEAST_MODULUS:g} to {MOST_MODULUS:g}"
-        raise InputError(f"moduli and conductivities cannot be negative, or outside {limits}: {given!r}")
+        raise InputError(f"moduli and conductivities cannot be negative, or outside {limits}: {whose}")
 
 
 def _definite(tensor: np.ndarray, name: str) -> Rows:
@@ -135,7 +135,7 @@ def _definite(tensor: np.ndarray, name: str) -> Rows:
 
 def _isotropic(values: dict[str, float], given: object) -> Material:
     """K beside G is the bulk modulus, and alone it is the conductivity, in either letter case."""
-    _check_moduli([values[name] for name in ("e", "k", "g") if values.get(name)], given)
+    _check_moduli([values[name] for name in ("e", "k", "g") if values.get(name)], repr(given))
     match sorted(values):
         case ["k"]:
             return Material(conductivity=values["k"])

@@ -108,7 +108,9 @@ class Physics(ABC):
             rows = material.stiffness or material.conductivities
             tensors.append(own(rows) if rows else space._isotropic_tensor(material, plane))
         whole = _in_image_axes(tensors, materials)
-        return relaxed(whole, self._in_cell) if self.planar and plane == "stress" else whole
+        if self.planar and plane == "stress":
+            return relaxed(whole, np.isin(range(space.cases), self._in_cell))
+        return whole
 
     def thermal_stresses(self, materials: Sequence[Material], plane: str = defaults.PLANE) -> np.ndarray:
         """beta [material, case], in the image's axes: the stress is C strain - beta dT."""
@@ -154,9 +156,8 @@ class Physics(ABC):
     def _projections(self) -> np.ndarray:
         """[modulus, case, case]: a mean modulus is the sum of these times the tensor's entries."""
         entries = np.eye(self.cases**2).reshape(-1, self.cases, self.cases)
-        return np.array([list(self.mean_moduli(entry).values()) for entry in entries]).T.reshape(
-            -1, *entries[0].shape
-        )
+        moduli = np.array([list(self.mean_moduli(entry).values()) for entry in entries])
+        return moduli.T.reshape(-1, self.cases, self.cases)
 
     def _from_moduli(self, moduli: np.ndarray) -> np.ndarray:
         """Isotropic tensors from [..., modulus]."""
@@ -318,17 +319,17 @@ def _in_image_axes(tensors: Sequence[np.ndarray], materials: Sequence[Material])
     return anisotropy.in_image_axes(np.array(tensors), [m.euler or (0, 0, 0) for m in materials])
 
 
-def relaxed(tensors: np.ndarray, kept: Sequence[int]) -> np.ndarray:
-    """[..., case, case], where only these cases have a response: the inverse of the compliance's block.
+def relaxed(tensors: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """[..., case, case], responding only in the cases `kept` [..., case]: the compliance block's inverse.
 
     It comes from eliminating the others, which needs no inverse of a nearly incompressible tensor.
     """
-    for case in set(range(tensors.shape[-1])) - set(kept):
-        column = tensors[..., case, None]
-        pivot = column[..., case, None, :]
-        tensors = tensors - column * (column / np.where(pivot > 0, pivot, 1)).mT
-        tensors[..., case, :] = tensors[..., :, case] = 0
-    return tensors
+    for case in range(tensors.shape[-1]):
+        column = tensors[..., case]
+        pivot = column[..., case]
+        shares = column / np.where(kept[..., case] | (pivot <= 0), np.inf, pivot)[..., None]
+        tensors = tensors - column[..., None] * shares[..., None, :]
+    return tensors * (kept[..., None] & kept[..., None, :])
 
 
 def physics_of(materials: Iterable[Material], dimension: int) -> Physics:

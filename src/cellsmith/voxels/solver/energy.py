@@ -225,9 +225,6 @@ class Energies:
         """What the higher modes gave to the last `tensor`."""
         return self._mean(self._sums[1])
 
-    def tensors(self) -> tuple[Tensor, Tensor]:
-        return self.tensor(), self.higher_part()
-
     def _mean(self, sums: Tensor) -> Tensor:
         return self.grid.ranks.sum_(sums.sum(0)) / self.grid.voxels
 

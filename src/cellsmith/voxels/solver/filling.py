@@ -35,7 +35,7 @@ def filled_solver(
 ) -> Solver:
     """`rows` covers the whole grid. Indexed materials are preconditioned as if they were isotropic."""
     field = material_field(physics, tensors, hybrid)
-    stand_in = None if field.index is None else mix_isotropic(physics.isotropic_means(tensors))
+    stand_in = None if field.picks is None else mix_isotropic(physics.isotropic_means(tensors))
     solver = Solver(
         grid,
         physics,
@@ -49,7 +49,7 @@ def filled_solver(
     tables = [*field.scales]
     if stand_in is not None:
         fields += [solver.operator.material, *solver.mixed.scale]
-        tables += [field.index, *stand_in.scales]
+        tables += [field.picks, *stand_in.scales]
     _fill(grid, rows, fields, tables)
     solver.set_scale()
     return solver
