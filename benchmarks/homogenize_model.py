@@ -71,7 +71,7 @@ class CountedOperations(TorchDispatchMode):
 def operator_share(args):
     """Of the slab's voxels, in one launch of the operator. Its tiling comes last."""
     tiling = Tiling(*args[-len(Tiling._fields) :])
-    boxes = tiling.boxes.numpy()[: tiling.tiles]
+    boxes = tiling.boxes.numpy()[: tiling.tiles, :6]
     covered = (boxes[:, 1::2] - boxes[:, ::2]).prod(1).sum()
     return covered / (tiling.planes * tiling.ny * tiling.nz)
 

@@ -121,13 +121,19 @@ class _CellSolve:
         )
 
     def _solve(
-        self, solver: Solver, cases: np.ndarray, limit: int, strains: np.ndarray | None = None
+        self,
+        solver: Solver,
+        cases: np.ndarray,
+        limit: int,
+        strains: np.ndarray | None = None,
+        energy: float = 0.0,
     ) -> Convergence:
         return solver.solve(
             self.settings.tolerance,
             cases,
             strains=strains,
             floor=FLOOR * self.cell.softest,
+            energy=energy,
             limit=limit,
             impatient=solver.grid.device.precision == "single",
             progress=self.progress if strains is None else None,
@@ -141,7 +147,8 @@ class _CellSolve:
         d = solver.grid.dimension
         normal = solver.tensor().cpu().numpy()[:d, :d] + FLOOR * self.cell.softest * np.eye(d)
         lower = np.linalg.cholesky(normal)
-        soft = np.flatnonzero(normal.diagonal() > SOFTER * lower.diagonal() ** 2)
+        energies = lower.diagonal() ** 2
+        soft = np.flatnonzero(normal.diagonal() > SOFTER * energies)
         left = self.settings.max_iterations - int(found.iterations[soft].max(initial=0))
         found.converged[soft] = False
         if not (len(soft) and left):
@@ -150,7 +157,7 @@ class _CellSolve:
         parts[:d, :d] = lower / lower.diagonal()
         strains = np.linalg.inv(parts)
         solver.combine(strains)
-        further = self._solve(solver, soft, left, strains)
+        further = self._solve(solver, soft, left, strains, float(energies[soft].max()))
         solver.combine(parts)
         found.iterations[soft] += further.iterations
         found.error[soft] = further.error

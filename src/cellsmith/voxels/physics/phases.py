@@ -74,7 +74,8 @@ def _by_key(items: Iterable[tuple[str, object]], given: object) -> dict[str, obj
 
 def _numbers(name: str, given: object) -> np.ndarray:
     try:
-        numbers = np.array(math.nan if np.iscomplexobj(given) else given, float)
+        is_complex = np.asarray(given).dtype.kind == "c"
+        numbers = np.array(math.nan) if is_complex else np.array(given, float)
     except (TypeError, ValueError, OverflowError):
         numbers = np.array(math.nan)
     if not np.isfinite(numbers).all():

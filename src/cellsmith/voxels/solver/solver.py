@@ -31,6 +31,7 @@ from cellsmith.voxels.solver.operator import Fused, Operands, Operator
 
 Progress = Callable[[int, str], None]  # cases done, and a text
 SLOW_MODE_SHARE = 0.1  # a confirmed solve expects modes as slow as effective / stiffest, divided by this
+RESUMED_MARGIN = 3  # on the ratio that a long solve has measured, as its own estimate has
 BATCHED_NODES = {"cpu": 20_000, "cuda": 2_200_000}  # up to here, all cases run at once, to save launches
 LIMIT = 1000  # iterations of a case, for a caller without a limit of its own
 FLOOR = 1e-9  # of a diagonal entry, likewise: far below that of any connected cell of a material near 1
@@ -132,6 +133,7 @@ class Solver:
         strains: np.ndarray | None = None,
         confirm: bool = True,
         floor: float = FLOOR,
+        energy: float = 0.0,
         limit: int = LIMIT,
         impatient: bool = False,
         progress: Progress | None = None,
@@ -141,15 +143,19 @@ class Solver:
         `self.u[case]` answers the macroscopic strain `strains[case]`, or else the case's unit strain, which
         is what `tensor` and `loads` expect. `confirm` ends on a true residual, and allows for slow modes in
         the error. An `impatient` solve gives all cases up as soon as one seems beyond the precision.
+
+        A solve that goes on from the last one starts with only slow modes left, which its first steps do not
+        show. Given the `energy` that it expects, it takes over the last solve's ratio of error to residual.
         """
         self._apply(np.eye(self.physics.cases) if strains is None else strains)
         voxels = self.grid.voxels
         rounding = torch.finfo(self.u.dtype).eps ** 2
+        known = RESUMED_MARGIN * energy * float(self.cg.recurrence.ratio.max()) if energy else 0.0
         stop = Stop(
             tolerance=tolerance,
             floor=floor * voxels,
             confirm=1.0 if confirm else 0.0,
-            stiffest=SLOW_MODE_SHARE * voxels if confirm else 0.0,
+            stiffest=max(SLOW_MODE_SHARE, known) * voxels if confirm else 0.0,
             hopeless=rounding * voxels if impatient else 0.0,
         )
         return self._run(self.loop, self.u, cases, stop, limit, progress)
