@@ -1,10 +1,10 @@
-"""The stated grid error and `refine`, against shapes whose tensors are known. docs/grid-error.md has the results.
+"""The stated grid error and `refine`, on shapes whose tensors are known. docs/grid-error.md has the results.
 
 python benchmarks/grid_error.py cover [SEED]  how often the stated error covers the true one, on random cells
-python benchmarks/grid_error.py gyroid        a gyroid from a 0/1 image at 32^3, and from its fractions at 64^3
+python benchmarks/grid_error.py gyroid        a gyroid from a 0/1 image at 32^3, and from fractions at 64^3
 
-No constant of the estimate was fitted on these cells. A shape is a field that is negative in label 1. Its true
-tensor comes from two much finer grids, with solid fractions, by Richardson's rule.
+The estimate for `refine` was fitted with seed 1, and nothing with any other. A shape is a field that is
+negative in label 1. Its true tensor is extrapolated from its fractions on two much finer grids.
 """
 
 from functools import reduce

@@ -185,7 +185,7 @@ class LabelledCell:
             share = np.count_nonzero(floating) / floating.size
             self.notes.append(f"Floating islands carry no load: {islands}, with {share:.3%} of the volume.")
         self.resisted = self.resisted_by(pieces)
-        free = self.load_names(~self.resisted.any(1))
+        free = self.load_names(self.resisted.diagonal() == 0)
         if free:
             loads = ", ".join(free)
             self.notes.append(f"No connected path carries the load {loads}: those rows and columns are zero.")

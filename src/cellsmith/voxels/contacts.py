@@ -53,7 +53,7 @@ def find_contacts(cell: LabelledCell) -> Contacts:
     joined = _carrying_voxels(by_faces)
     del by_faces  # its memory is needed
     resisted = cell.resisted
-    carrying = np.count_nonzero(stiff)
+    carrying = int(np.count_nonzero(stiff))
     if not np.array_equal(rows, cell.solid):  # the soft solids hold the stiff one's islands
         by_nodes = find_pieces(stiff, boundary=cell.boundary)
         resisted = cell.resisted_by(by_nodes)

@@ -10,7 +10,7 @@ Crop = tuple[tuple[int, int], ...]  # the start and the stop along each axis
 GivenCrop = str | Sequence[slice | Sequence[int | None]]
 
 
-def _ranges(given: GivenCrop) -> list[Sequence[object]]:
+def _ranges(given: GivenCrop) -> list[Sequence[int | None]]:
     if not isinstance(given, str):
         if any(isinstance(part, slice) and part.step not in (None, 1) for part in given):
             raise ValueError

@@ -18,10 +18,13 @@ def _triangles(path: Path) -> np.ndarray:
     try:
         with path.open("rb") as file:
             triangles = np.array(trimesh.load_mesh(file, "stl", process=False).triangles)
-    except (ValueError, LookupError, ImportError):  # for bytes that are no text, it seeks a further package
+    except (ValueError, LookupError):
         triangles = np.empty((0, 3, 3))
     if not len(triangles):
-        raise InputError(f"{path} has no triangles: it is empty, cut short, or no STL file")
+        raise InputError(
+            f"{path} gives no triangles: it is empty, cut short, longer than its header says, written with"
+            " decimal commas, or no STL file"
+        )
     if not np.isfinite(triangles).all():
         raise InputError(f"{path} has corners that are not finite numbers")
     return triangles

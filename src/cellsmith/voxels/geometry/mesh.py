@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 PIECES_AT_ONCE = 100_000  # bounds the memory
-ROUNDING = 1e-9  # of a voxel's volume
+ROUNDING = 1e-9  # of a voxel's edge: a corner that is so near a plane lies on it
 
 
 class _Facets(NamedTuple):
