@@ -239,6 +239,7 @@ def test_a_crop_is_that_block(crop):
 @pytest.mark.parametrize(
     ("cell", "options", "cause"),
     [
+        (np.tri(6) + 0.5, {"refine": 2}, "segment it first"),
         ("gyroid", {}, "voxelize"),
         (np.ones((4, 4)), {"refine": 3}, "refine must be"),
         (np.ones((4, 4)), {"crop": "0:2"}, "as in 0:4,0:4"),

@@ -55,7 +55,7 @@ def solver_order(shape: Sequence[int]) -> tuple[int, ...]:
     return (*reversed(rest), longest)
 
 
-def _check_values(values: np.ndarray) -> None:
+def check_values(values: np.ndarray) -> None:
     if values.dtype.kind == "f":
         odd = values[~np.isfinite(values) | (values != np.floor(values))]
         if odd.size:
@@ -100,7 +100,7 @@ def _indexed(image: np.ndarray | MixedImage, order: Sequence[int]) -> tuple[Mixe
     if isinstance(image, MixedImage):
         rows = Mixtures(*(part[values] for part in image.rows))
     else:
-        _check_values(values)
+        check_values(values)
         rows = Mixtures(values[:, None], np.ones((len(values), 1)))
     return MixedImage(index_labels(voxels.transpose(order), values), rows), counts
 

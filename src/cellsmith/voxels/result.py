@@ -140,7 +140,7 @@ class Homogenized(Effective):
     @property
     def tortuosity(self) -> np.ndarray | None:
         """Along each axis, where just one label conducts, and does so alike in all directions."""
-        solids = [label for label in self.fractions if not self.phases[label].void]
+        solids = [label for label, share in self.fractions.items() if share and not self.phases[label].void]
         if len(solids) != 1 or not self.phases[solids[0]].conductivity:
             return None
         straight = self.fractions[solids[0]] * self.phases[solids[0]].conductivity

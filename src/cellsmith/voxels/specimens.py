@@ -11,11 +11,12 @@ from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.boundary import Boundary
-from cellsmith.voxels.cell import as_array
+from cellsmith.voxels.cell import as_array, check_values
 from cellsmith.voxels.crop import Crop, GivenCrop, as_crop
 from cellsmith.voxels.geometry.mixed import MixedImage, from_fractions, split
 from cellsmith.voxels.geometry.smoothing import smoothed
 from cellsmith.voxels.geometry.voxelize import Voxelized
+from cellsmith.voxels.labels import count_labels
 from cellsmith.voxels.physics.phases import label_name, parse_label
 
 GivenCell = ArrayLike | Voxelized | Mapping[int, ArrayLike]
@@ -72,10 +73,11 @@ class _Segmented(Specimen):
         return self.voxels
 
     def refined(self, boundary: Boundary) -> TwoGrids:
+        check_values(count_labels(self.voxels)[0])
         smooth = None if self.sharp else smoothed(self.voxels, boundary)
-        return (
-            TwoGrids(self.voxels, split(self.voxels)) if smooth is None else TwoGrids(*smooth, rebuilt=True)
-        )
+        if smooth is None:
+            return TwoGrids(self.voxels, split(self.voxels))
+        return TwoGrids(*smooth, rebuilt=True)
 
 
 @dataclass
@@ -159,9 +161,8 @@ def _graded(given: Mapping[int, ArrayLike], crop: GivenCrop | None = None) -> _G
         raise InputError(f"with those of label 0, the fractions must add up to 1, not to {total.min():g}")
     if has_rest:
         arrays[0] = 1 - total
-    return _Graded(
-        np.array(list(arrays)), np.stack(list(arrays.values())).clip(0, 1), has_rest, _ends(crop, block)
-    )
+    fractions = np.stack(list(arrays.values())).clip(0, 1)
+    return _Graded(np.array(list(arrays)), fractions, has_rest, _ends(crop, block))
 
 
 def as_specimen(given: GivenCell, crop: GivenCrop | None, refine: int, sharp: bool) -> Specimen:
