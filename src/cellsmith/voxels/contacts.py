@@ -18,7 +18,7 @@ ROUNDING = 1e-9  # of a projector's entries
 ADVICE = "The tensor then depends on the grid; use an image that resolves those joints."
 
 
-class Contacts(NamedTuple):
+class Hinges(NamedTuple):
     loads: np.ndarray  # the projector on those that have no path through faces
     hanging: float = 0  # the share of the skeleton that only contacts hold
 
@@ -40,16 +40,16 @@ def _carrying_voxels(pieces: Pieces) -> int:
     return int(pieces.sizes()[list(pieces.periods)].sum())
 
 
-def find_contacts(cell: LabelledCell) -> Contacts:
+def find_contacts(cell: LabelledCell) -> Hinges:
     """In a cell whose islands are dropped. It gets a note where they matter."""
     rows = _skeleton(cell)
     if rows[:-1].all():
-        return Contacts(np.zeros_like(cell.resisted))
+        return Hinges(np.zeros_like(cell.resisted))
     stiff = look_up(rows, cell.index)
     by_faces = find_pieces(stiff, faces=True, boundary=cell.boundary)
     firm = cell.resisted_by(by_faces)
     if by_faces.count == len(by_faces.periods) and np.allclose(firm, cell.resisted):
-        return Contacts(np.zeros_like(cell.resisted))
+        return Hinges(np.zeros_like(cell.resisted))
     joined = _carrying_voxels(by_faces)
     del by_faces  # its memory is needed
     resisted = cell.resisted
@@ -65,4 +65,4 @@ def find_contacts(cell: LabelledCell) -> Contacts:
         cell.notes.append(f"Contacts at edges or corners carry the load {', '.join(loads)}. {ADVICE}")
     elif hanging > HANGING_SHARE:
         cell.notes.append(f"Contacts at edges or corners hold {hanging:.0%} of what carries load. {ADVICE}")
-    return Contacts(lost, hanging)
+    return Hinges(lost, hanging)
