@@ -43,7 +43,9 @@ def test_a_slow_solve_is_carried_to_its_end():
     problem = DesignProblem(GRID, **OPTIONS, precision="double")
     problem.value_and_gradient(HINGED)
     phases = {0: "E=1e-6,nu=0.3", 1: "E=1,nu=0.3"}
-    expected = homogenize(HINGED, phases, tolerance=1e-10, precision="double")
+    expected = homogenize(
+        HINGED, phases, element="q1", boundary="periodic", tolerance=1e-10, precision="double"
+    )
     assert expected.iterations.min() > QUICK_ITERATIONS
     np.testing.assert_allclose(problem.tensor, expected.stiffness, atol=1e-8 * expected.stiffness.max())
 
