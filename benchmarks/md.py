@@ -41,9 +41,7 @@ def contest(name, file, python, steps, targets):
     model = cellsmith.load_model(file, "cpu")
     for atoms, count, seconds, target in zip(structures, OUR_STEPS, theirs["seconds"], targets, strict=True):
         ours = step_seconds(atoms, model, count)
-        print(
-            f"{len(atoms)} atoms: {1 / ours:.4g} steps a second; {name} {theirs['version']}: {1 / seconds:.4g}"
-        )
+        print(f"{len(atoms)} atoms: {1 / ours:.4g} steps/s; {name} {theirs['version']}: {1 / seconds:.4g}")
         check(f"{len(atoms)} atoms, speed over {name}", seconds / ours, least=target)
 
 

@@ -1,9 +1,10 @@
 """Long checks that dynamics is right. docs/performance-md.md holds the results.
 
 python benchmarks/md_ensembles.py drift      Li2O at 1,400 K with SevenNet-0, in single precision
-python benchmarks/md_ensembles.py kinetic    the kinetic energy under each thermostat, with and without constraints
+python benchmarks/md_ensembles.py kinetic    the kinetic energy, with and without constraints
 python benchmarks/md_ensembles.py gas        the volume of an ideal gas
-python benchmarks/md_ensembles.py liquid     liquid argon's density and diffusion, against ASE's integrators
+python benchmarks/md_ensembles.py density    liquid argon's, against ASE's barostat
+python benchmarks/md_ensembles.py diffusion  liquid argon's, against ASE's velocity Verlet
 
 Couplings are the defaults. An error is the standard one, from independent runs or from blocks.
 """
@@ -118,40 +119,49 @@ def ase_series(dynamics, observe, every):
     return np.array(np.split(np.array(frames[1:]), BLOCKS))
 
 
-def liquid():
-    """108 atoms. ASE's integrators get the same forces, and its diffusion is from plain Newtonian dynamics."""
+def liquid_argon():
+    """108 atoms with their potential, and the options of a run. ASE's integrators get the same forces."""
     potential = cellsmith.LennardJones(120 * units.kB, 3.4, 8.5, device="cpu")
     crystal = bulk("Ar", a=5.78, cubic=True).repeat(3)
-    options = {"temperature_k": LIQUID_K, "timestep_fs": LIQUID_STEP_FS}
-    (melt,) = cellsmith.md(crystal, potential, steps=1000, **options | {"temperature_k": 300})
-    (start,) = cellsmith.md(melt.atoms, potential, steps=1000, **options)
-    options["steps"] = LIQUID_STEPS
-    timestep = LIQUID_STEP_FS * units.fs
+    options = {"temperature_k": LIQUID_K, "timestep_fs": LIQUID_STEP_FS, "steps": 1000}
+    (melt,) = cellsmith.md(crystal, potential, **options | {"temperature_k": 300})
+    (cooled,) = cellsmith.md(melt.atoms, potential, **options)
+    return cooled.atoms, potential, options | {"steps": LIQUID_STEPS}
 
-    atoms = start.atoms.copy()
+
+def density():
+    start, potential, options = liquid_argon()
+    atoms = start.copy()
     atoms.calc = cellsmith.Calculator(potential)
     couplings = {"tdamp": 400 * units.fs, "pdamp": 2000 * units.fs}
-    piston = IsotropicMTKNPT(atoms, timestep, LIQUID_K, LIQUID_GPA * units.GPa, **couplings)
+    piston = IsotropicMTKNPT(atoms, LIQUID_STEP_FS * units.fs, LIQUID_K, LIQUID_GPA * units.GPa, **couplings)
     mass = atoms.get_masses().sum() * units._amu * 1e27
     theirs = estimate(mass / ase_series(piston, atoms.get_volume, 5).mean(axis=1))
+    options |= {"ensemble": "npt", "pressure_gpa": LIQUID_GPA}
     for thermostat in THERMOSTATS:
-        (run,) = cellsmith.md(
-            start.atoms, potential, ensemble="npt", pressure_gpa=LIQUID_GPA, thermostat=thermostat, **options
-        )
-        density = run.summary.means["density_g_cm3"]
-        compare(f"{thermostat}, density in g/cm3", (density.value, density.error), *theirs)
+        (run,) = cellsmith.md(start, potential, thermostat=thermostat, **options)
+        ours = run.summary.means["density_g_cm3"]
+        compare(f"{thermostat}, g/cm3", (ours.value, ours.error), *theirs)
 
-    (canonical,) = cellsmith.md(start.atoms, potential, thermostat="csvr", **options)
+
+def diffusion():
+    """ASE's is that of Newton's equations, at the canonical mean of the energy."""
+    start, potential, options = liquid_argon()
+    (canonical,) = cellsmith.md(start, potential, thermostat="csvr", **options)
     atoms = at_mean_energy(canonical)
     atoms.calc = cellsmith.Calculator(potential)
-    paths = ase_series(VelocityVerlet(atoms, timestep), atoms.get_positions, 50)
+    paths = ase_series(VelocityVerlet(atoms, LIQUID_STEP_FS * units.fs), atoms.get_positions, 50)
     near, far = (np.square(paths[:, lag:] - paths[:, :-lag]).mean(axis=(1, 2, 3)) for lag in (4, 12))
     theirs = estimate(1e4 * (far - near) / (2 * 8 * 50 * LIQUID_STEP_FS))
-    (damped,) = cellsmith.md(start.atoms, potential, **options)
-    ours, slowed = (run.summary.diffusion_cm2_s["Ar"] for run in (canonical, damped))
-    compare("csvr, diffusion in 1e-5 cm2/s", (1e5 * ours.value, 1e5 * ours.error), *theirs)
-    print(f"langevin: {1e5 * slowed.value:.2f} +- {1e5 * slowed.error:.2f}", *damped.summary.notes)
+    for thermostat in THERMOSTATS:
+        runs = cellsmith.md([start] * 6, potential, thermostat=thermostat, **options | {"steps": 3000})
+        found = [run.summary.diffusion_cm2_s["Ar"] for run in runs if run.summary.diffusion_cm2_s]
+        values, errors = 1e5 * np.array([(each.value, each.error) for each in found]).T
+        compare(f"{thermostat}, 1e-5 cm2/s", estimate(values), *theirs)
+        print(
+            f"  {len(found)} runs scatter by {values.std(ddof=1):.2f}, and each reports {errors.mean():.2f}"
+        )
 
 
 if __name__ == "__main__":
-    main([drift, kinetic, gas, liquid], __doc__)
+    main([drift, kinetic, gas, density, diffusion], __doc__)

@@ -59,7 +59,7 @@ def test_the_generator_gives_the_published_words():
 
 @kernel
 def _normals(k, out, keys, step):
-    noise = Noise(k, keys, step, Purpose.THERMOSTAT)
+    noise = Noise(k, keys, step, Purpose.FRICTION)
     matrices.store(out, k.program * k.lanes + k.lane, noise.normals(k.lane))
 
 

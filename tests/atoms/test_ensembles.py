@@ -77,6 +77,15 @@ def test_each_mode_of_a_cold_solid_or_molecule_holds_half_kt(thermostat):
         assert_mean((energies[:, 20:] - energies[:, :1]) / (kB * 5), modes / 2, resolves=0.17, bias=0.01)
 
 
+@pytest.mark.parametrize(("given", "time_fs"), [(None, 10_000), (500, 500)])
+def test_langevin_s_friction_is_as_given_or_else_too_weak_to_slow_diffusion(given, time_fs):
+    """In a gas, a momentum forgets its direction by friction alone."""
+    options = {"timestep_fs": 10, "thermostat_time_fs": given, "steps": 160}
+    (run,) = sample([copper(6)], IdealGas(), ["momenta"], every=20, **options)
+    settled, last = run.series["momenta"][[6, 8]].reshape(2, -1)
+    assert np.log(np.corrcoef(settled, last)[0, 1]) == pytest.approx(-400 / time_fs, rel=0.12)
+
+
 def test_each_replica_follows_its_own_linear_ramp():
     options = {"temperature_k": [200, 1000], "ramp_to_k": 600, "thermostat_time_fs": 4, "steps": 100}
     runs = sample([copper(2)] * 20, IdealGas(), ["temperature_k"], every=25, **options)

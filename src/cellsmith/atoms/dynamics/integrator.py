@@ -19,8 +19,7 @@ from ase.units import GPa, kB
 from cellsmith.atoms.driver.method import LARGEST_NUMBER
 from cellsmith.atoms.dynamics.barostat import Barostat, deform_cell, deformation_of, half_work
 from cellsmith.atoms.dynamics.fields import Clock, Configuration, Move, own_atoms
-from cellsmith.atoms.dynamics.noise import Noise, Purpose
-from cellsmith.atoms.dynamics.thermostats import Bath, Thermostat, chain_factor, rescaling_factor
+from cellsmith.atoms.dynamics.thermostats import Bath, Thermostat, scaling_factor
 from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, kernel
 from cellsmith.core.kernels.matrices import array, load_matrix, load_vector, scaled
@@ -129,13 +128,6 @@ def _centre_acceleration(
     return array(k.where(particles.holds_centre[k.program], item, 0.0) for item in acceleration)
 
 
-def _bath(k: Trace, thermostat: Thermostat[Pointer], clock: Clock[Pointer]) -> Bath:
-    timestep = clock.timestep[k.program]
-    time = thermostat.time(k, clock)
-    noise = Noise(k, clock.random_key, clock.coming_step(k), Purpose.THERMOSTAT)
-    return Bath(clock.kt(k), timestep, time, k.exp(-timestep / time), noise)
-
-
 def _finish_langevin(
     k: Trace,
     positions: Pointer,
@@ -176,38 +168,37 @@ def begin_step(
     barostat: Barostat[Pointer],
     thermostat: Thermostat[Pointer],
     *,
-    kind: str | None,
+    scaling: str | None,
+    has_friction: bool,
     strained: bool,
 ) -> None:
-    """`kind` is the thermostat's. Under any of them, the centre's own motion dies away."""
+    """Under any thermostat, the centre's own motion dies away."""
     slot = k.program
     with k.when(clock.rests(k, members)):
-        bath = _bath(k, thermostat, clock)
-        degrees = particles.degrees_of_freedom[slot]
-        thermal = 0.5 * kB * measures.temperature_k[slot] * degrees
-        scales = kind in ("csvr", "nose-hoover")
-        if kind == "csvr":
-            factor = rescaling_factor(k, bath, thermal, degrees)
-        elif scales:
-            factor = chain_factor(k, bath, thermal, degrees, thermostat.chain)
+        half_step = clock.timestep[slot] / 2
+        if scaling:
+            bath = thermostat.for_scaling(k, clock)
+            degrees = particles.degrees_of_freedom[slot]
+            thermal = 0.5 * kB * measures.temperature_k[slot] * degrees
+            factor = scaling_factor(k, scaling, bath, thermal, degrees, thermostat.chain)
+            centre_velocity = load_vector(measures.centre_velocity, slot)
         if strained:
             strain = load_matrix(barostat.last_strain, slot)
             deformation = deformation_of(strain)
             inverse = matrices.inverse(deformation)
         of_centre = _centre_acceleration(k, now.forces, particles, members)
-        centre_velocity = load_vector(measures.centre_velocity, slot)
-        drift_time = bath.timestep / 2 if kind == "langevin" else bath.timestep
+        drift_time = half_step if has_friction else 2 * half_step
         gained = k.variable(0, torch.float64, wide=True)
         for row, exists in own_atoms(k, members):
             atoms = _AtomLanes(k, particles, row, exists)
             position = atoms.load(now.positions)
             momentum = atoms.load(particles.momenta)
-            if scales:
+            if scaling:
                 along = atoms.share(centre_velocity)
                 rescaled = scaled(momentum - along, factor) + scaled(along, bath.decay)
                 gained += atoms.kinetic(rescaled) - atoms.kinetic(momentum)
                 momentum = rescaled
-            momentum = atoms.kicked(momentum, now.forces, of_centre, bath.timestep / 2)
+            momentum = atoms.kicked(momentum, now.forces, of_centre, half_step)
             if strained:
                 position = deformation @ position
                 gained += atoms.kinetic(momentum @ inverse) - atoms.kinetic(momentum)
@@ -216,8 +207,9 @@ def begin_step(
             atoms.store(now.positions, atoms.drifted(position, momentum, drift_time))
         supplied = measures.supplied[slot] + k.sum(gained)
         k.barrier()
-        if kind == "langevin":
-            supplied += _finish_langevin(k, now.positions, particles, members, bath)
+        if has_friction:
+            friction = thermostat.for_friction(k, clock)
+            supplied += _finish_langevin(k, now.positions, particles, members, friction)
         if strained:
             supplied += half_work(k, now, strain)
             deform_cell(k, now, deformation)

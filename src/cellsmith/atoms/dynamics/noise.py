@@ -23,9 +23,10 @@ SERIES_TERMS = 9  # of a sine or cosine, which is then within 1e-12 up to pi / 2
 
 
 class Purpose(IntEnum):
-    THERMOSTAT = 0
+    FRICTION = 0
     BAROSTAT = 1
     SWAP = 2
+    RESCALING = 3
 
 
 def _high(product: Value) -> Value:

@@ -73,7 +73,8 @@ class Prepared(NamedTuple):
 
     @property
     def thermostat_time_fs(self) -> float:
-        return self.couplings.thermostat
+        """Of Langevin's friction, if the run has that."""
+        return self.couplings.friction
 
 
 def default_timestep_fs(mechanics: Mechanics) -> float:

@@ -38,8 +38,8 @@ class Conditions(NamedTuple):
 class Couplings(NamedTuple):
     """Times, in fs."""
 
-    settling: float  # the thermostat's, at first
     thermostat: float
+    friction: float  # Langevin's, once the run has settled
     barostat: float
 
 
@@ -180,6 +180,13 @@ class DynamicsSettings:
         return None if self.ensemble == "nve" or self.swap_only else self.thermostat or defaults.THERMOSTAT
 
     @property
+    def scaling(self) -> str | None:
+        """The thermostat that scales all momenta. Langevin's default friction is weak, and needs one."""
+        if self.thermostat_in_use != "langevin":
+            return self.thermostat_in_use
+        return "csvr" if self.thermostat_time_fs is None else None
+
+    @property
     def swap_names(self) -> tuple[str, ...]:
         return tuple(self.swap or ())
 
@@ -208,13 +215,12 @@ class DynamicsSettings:
     def couplings(self, timestep_fs: float) -> Couplings:
         shortest = FEWEST_CHAIN_STEPS * timestep_fs if self.thermostat == "nose-hoover" else 0
         given = self.thermostat_time_fs
-        settling = _coupling_time("thermostat_time_fs", given, defaults.THERMOSTAT_TIME_FS, shortest)
-        weakens = self.thermostat_in_use == "langevin" and given is None and self.ramp_to_k is None
+        thermostat = _coupling_time("thermostat_time_fs", given, defaults.THERMOSTAT_TIME_FS, shortest)
         shortest = FEWEST_BAROSTAT_STEPS * timestep_fs
         barostat = _coupling_time(
             "barostat_time_fs", self.barostat_time_fs, defaults.BAROSTAT_TIME_FS, shortest
         )
-        return Couplings(settling, defaults.LANGEVIN_TIME_FS if weakens else settling, barostat)
+        return Couplings(thermostat, given or defaults.LANGEVIN_TIME_FS, barostat)
 
     def stored(self) -> dict[str, object]:
         """As results and journals record them. What is left out was not given."""

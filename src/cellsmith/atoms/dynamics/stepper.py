@@ -68,8 +68,8 @@ def _given_values(run: Prepared, settings: DynamicsSettings) -> dict[str, object
         "inverse_mass": mechanics.inverse_mass,
         "holds_centre": mechanics.has_fixed_centre or settings.ensemble != "nve",
         "degrees_of_freedom": run.degrees_of_freedom,
-        "settling_time": run.couplings.settling * fs,
         "thermostat_time": run.couplings.thermostat * fs,
+        "friction_time": run.couplings.friction * fs,
     }
     if run.strains is not None:
         values["target_pressure"] = run.conditions.pressure_gpa * GPa
@@ -136,8 +136,9 @@ class Mover(Stepper[Prepared]):
             self._beginnings.append(self._bind(draw_strain, *args, lanes=STRAIN_LANES))
         if not settings.swap_only:
             thermostat = Thermostat(*self._tensors(Thermostat._fields))
-            kind = settings.thermostat_in_use
-            self._beginnings.append(self._bind(begin_step, *shared, thermostat, kind=kind, strained=strained))
+            has_friction = settings.thermostat_in_use == "langevin"
+            parts = {"scaling": settings.scaling, "has_friction": has_friction, "strained": strained}
+            self._beginnings.append(self._bind(begin_step, *shared, thermostat, lanes=None, **parts))
         last = (self._batch.ghostly, settings.steps)
         self._endings.append(
             self._bind(end_step, *shared, *last, ensemble=settings.ensemble, may_meet=may_meet)

@@ -14,26 +14,13 @@ from ase.units import fs
 
 from cellsmith.atoms.dynamics.defaults import SETTLING_FS
 from cellsmith.atoms.dynamics.fields import Clock
-from cellsmith.atoms.dynamics.noise import Noise
-from cellsmith.core.kernels.launch import Array
+from cellsmith.atoms.dynamics.noise import Noise, Purpose
+from cellsmith.core.kernels.launch import Array, blocks
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
 
 CHAIN_LENGTH = 6  # with 3, the variance of K in 32 atoms of copper was 16% too high after 6 ps
 CHAIN_SUBSTEPS = 4
-
-
-class Thermostat(NamedTuple, Generic[Array]):
-    """Of each slot."""
-
-    settling_time: Array  # tau, at first
-    thermostat_time: Array
-    chain: Array  # [CHAIN_LENGTH]: the velocities v
-
-    def time(self: "Thermostat[Any]", k: Trace, clock: Clock[Pointer]) -> Value:
-        slot = k.program
-        settles = clock.step[slot] * clock.timestep[slot] < SETTLING_FS * fs
-        return k.where(settles, self.settling_time[slot], self.thermostat_time[slot])
 
 
 class Bath(NamedTuple):
@@ -46,18 +33,45 @@ class Bath(NamedTuple):
     noise: Noise
 
 
-def rescaling_factor(k: Trace, bath: Bath, kinetic: Value, degrees: Value) -> Value:
+def _bath(k: Trace, clock: Clock[Pointer], time: Value, purpose: Purpose) -> Bath:
+    timestep = clock.timestep[k.program]
+    noise = Noise(k, clock.random_key, clock.coming_step(k), purpose)
+    return Bath(clock.kt(k), timestep, time, k.exp(-timestep / time), noise)
+
+
+class Thermostat(NamedTuple, Generic[Array]):
+    """Of each slot. The methods are for a kernel."""
+
+    thermostat_time: Array  # tau
+    friction_time: Array  # Langevin's tau, once the run has settled
+    chain: Array  # [CHAIN_LENGTH]: the velocities v
+
+    def for_scaling(self: "Thermostat[Any]", k: Trace, clock: Clock[Pointer]) -> Bath:
+        return _bath(k, clock, self.thermostat_time[k.program], Purpose.RESCALING)
+
+    def for_friction(self: "Thermostat[Any]", k: Trace, clock: Clock[Pointer]) -> Bath:
+        slot = k.program
+        settles = clock.step[slot] * clock.timestep[slot] < SETTLING_FS * fs
+        time = k.where(settles, self.thermostat_time[slot], self.friction_time[slot])
+        return _bath(k, clock, time, Purpose.FRICTION)
+
+
+def _rescaling_factor(k: Trace, bath: Bath, kinetic: Value, degrees: Value) -> Value:
     """The equation's exact solution, from one normal number for each degree of freedom."""
-    squares = k.variable(0, torch.float64, wide=True)
-    for item, exists in span(k, 1, degrees - 1):
-        squares += k.where(exists, bath.noise.normals(item)[0] ** 2, 0.0)
+    first = k.variable(0, torch.float64, wide=True)
+    squares = k.variable(0, torch.float64, wide=True)  # of the others
+    for item, _ in span(k, 0, blocks(degrees, 3)):
+        for axis, normal in enumerate(bath.noise.normals(item)):
+            degree = 3 * item + axis
+            first += k.where(degree == 0, normal, 0.0)
+            squares += k.where((degree > 0) & (degree < degrees), normal**2, 0.0)
     fresh = (1 - bath.decay) * bath.kt / 2
-    along = k.sqrt(bath.decay * kinetic) + k.sqrt(fresh) * bath.noise.normals(0)[0]
+    along = k.sqrt(bath.decay * kinetic) + k.sqrt(fresh) * k.sum(first)
     factor = k.sqrt((along**2 + fresh * k.sum(squares)) / kinetic)
     return k.where(kinetic > 0, k.where(along < 0, -factor, factor), 1.0)
 
 
-def chain_factor(k: Trace, bath: Bath, kinetic: Value, degrees: Value, chain: Pointer) -> Value:
+def _chain_factor(k: Trace, bath: Bath, kinetic: Value, degrees: Value, chain: Pointer) -> Value:
     """Advance the chain by a symmetric splitting: down it, the momenta, and up again."""
     places = [CHAIN_LENGTH * k.program + link for link in range(CHAIN_LENGTH)]
     velocities = [k.variable(chain[place], torch.float64) for place in places]
@@ -82,3 +96,9 @@ def chain_factor(k: Trace, bath: Bath, kinetic: Value, degrees: Value, chain: Po
     for place, velocity in zip(places, velocities, strict=True):
         chain[place] = velocity
     return factor.get()
+
+
+def scaling_factor(k: Trace, kind: str, bath: Bath, kinetic: Value, degrees: Value, chain: Pointer) -> Value:
+    if kind == "csvr":
+        return _rescaling_factor(k, bath, kinetic, degrees)
+    return _chain_factor(k, bath, kinetic, degrees, chain)

@@ -15,6 +15,7 @@ from cellsmith.atoms.md.averages import Estimate
 
 LAGS_A_RUN = 20
 LAG_RATIO = 3
+STRETCHES = 5  # of a run, each longer than the lags
 SHORTEST_LAG_FS = 200.0  # below it, vibration still adds to the slope of M
 STILL = 1e-3  # A. An atom that never gets farther is fixed
 HOP = 2.0  # A, beyond any vibration
@@ -86,6 +87,16 @@ def _slope(moved: np.ndarray, short: int) -> tuple[float, float]:
     return float(slopes.mean()), float(np.sqrt(max(walk, slopes.var()) / len(slopes)))
 
 
+def _error_in_time(moved: np.ndarray, short: int) -> float:
+    """Of that slope, from stretches of the run. A dense liquid's atoms are all slow or all fast at once."""
+    long = LAG_RATIO * short
+    near, far = (np.square(moved[lag:] - moved[:-lag]).sum(axis=2).mean(axis=1) for lag in (short, long))
+    middle = (long - short) // 2
+    slopes = (far - near[middle : middle + len(far)]) / (long - short)
+    means = [stretch.mean() for stretch in np.array_split(slopes, STRETCHES)]
+    return float(np.std(means, ddof=1) / math.sqrt(STRETCHES))
+
+
 def coefficient(moved: np.ndarray, interval_fs: float) -> Estimate | None:
     """In cm^2/s. None unless the atoms have hopped often, and M has become a straight line.
 
@@ -102,5 +113,6 @@ def coefficient(moved: np.ndarray, interval_fs: float) -> Estimate | None:
     chance = 2 * later_error / max(later, slope)  # relative, so that a steep M does not excuse itself
     if abs(later / slope - 1) > BEND + chance:
         return None
+    error = max(error, _error_in_time(moved, short))
     unit = CM2_A_SECOND / (6 * interval_fs)
     return Estimate(slope * unit, math.hypot(error, (later - slope) / 2) * unit)

@@ -16,7 +16,7 @@ from cellsmith.atoms.md.runs import Run
 SETTLING_SHARE = 0.2  # of a run
 G_A_CM3 = units._amu * 1e27  # in one amu/A^3
 MEV_A_PS = 1e6  # in one eV/fs
-MOST_DAMPING = 0.05  # of a diffusion coefficient, which a thermostat's friction may take without a note
+MOST_DAMPING = 0.02  # of `_damping`, without a note. Liquid argon loses four times that share
 
 
 @dataclass
@@ -88,7 +88,7 @@ def has_paths(settings: DynamicsSettings, samples: np.ndarray) -> bool:
 
 
 def _damping(run: Run, mass: float, coefficient: Estimate, temperature_k: float) -> float:
-    """The share m D / (k T tau), by which a Langevin thermostat's friction lowers D."""
+    """The share m D / (k T tau), by which a Langevin thermostat's friction lowers D at least."""
     in_ase_units = coefficient.value / diffusion.CM2_A_SECOND / units.fs
     return mass * in_ase_units / (units.kB * temperature_k * (run.thermostat_time_fs or np.inf) * units.fs)
 
@@ -117,7 +117,7 @@ def _add_diffusion(
         share = _damping(run, masses[name], value, summary.means["temperature_k"].value)
         if share > MOST_DAMPING:
             advice = "use the thermostat csvr"
-            summary.notes.append(f"friction lowers the diffusion of {name} by about {share:.0%}; {advice}")
+            summary.notes.append(f"friction lowers the diffusion of {name} by {share:.0%} or more; {advice}")
 
 
 def outline(run: Run, atoms: Atoms) -> RunSummary:
