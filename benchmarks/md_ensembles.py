@@ -83,7 +83,7 @@ def kinetic():
     for thermostat in THERMOSTATS:
         for atoms, degrees in ((free, 93), (held, 64)):
             options = {"thermostat": thermostat, "temperature_k": 600, "every": 25}
-            runs = cellsmith.md([atoms] * 16, potential, steps=8000, **options)
+            runs = cellsmith.md([atoms] * 32, potential, steps=8000, **options)
             reduced = np.array([run.log["kinetic_energy"][40:] for run in runs]) / (units.kB * 600)
             half = degrees / 2
             name = f"{thermostat}, {degrees} degrees of freedom"
@@ -153,8 +153,9 @@ def diffusion():
     paths = ase_series(VelocityVerlet(atoms, LIQUID_STEP_FS * units.fs), atoms.get_positions, 50)
     near, far = (np.square(paths[:, lag:] - paths[:, :-lag]).mean(axis=(1, 2, 3)) for lag in (4, 12))
     theirs = estimate(1e4 * (far - near) / (2 * 8 * 50 * LIQUID_STEP_FS))
+    starts = [run.atoms for run in cellsmith.md([start] * 6, potential, **options | {"steps": 200})]
     for thermostat in THERMOSTATS:
-        runs = cellsmith.md([start] * 6, potential, thermostat=thermostat, **options | {"steps": 3000})
+        runs = cellsmith.md(starts, potential, thermostat=thermostat, **options | {"steps": 3000})
         found = [run.summary.diffusion_cm2_s["Ar"] for run in runs if run.summary.diffusion_cm2_s]
         values, errors = 1e5 * np.array([(each.value, each.error) for each in found]).T
         compare(f"{thermostat}, 1e-5 cm2/s", estimate(values), *theirs)
