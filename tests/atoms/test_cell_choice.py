@@ -107,7 +107,7 @@ def test_auto_in_every_basis(make, expected):
 @pytest.mark.parametrize("volume", [40, 60, 100])
 def test_loose_random_crystals_are_free_and_never_fixed(volume):
     found = decisions(scattered(200, volume, closest=1.6, seed=volume))
-    assert found.count("free") >= 190
+    assert found.count("free") >= 185
     assert all(decision == "free" or "--cell" in decision for decision in found)
 
 
@@ -291,6 +291,14 @@ def test_a_cell_that_was_fixed_stays_so_unless_it_is_plainly_bulk():
     assert decisions(freed) == 3 * ["free"]
     assert decisions(held) == 3 * ["fixed"] + ["free"]
     assert decisions(after(held[0])) == ["fixed"]
+
+
+def test_a_distorted_sheet_and_a_molecule_between_slabs_are_not_freed():
+    squeezed = periodic(graphene(vacuum=3))
+    squeezed.set_distance(0, 1, 0.9)
+    slab = periodic(fcc111("Pt", (2, 2, 3), vacuum=4.5))
+    slab += Atoms("H2", [(0, 0, 0), (0.74, 0, 0)])
+    assert all("--cell" in reason for reason in decisions([squeezed, slab]))
 
 
 def test_a_gap_that_closes_in_a_fixed_cell_is_still_vacuum():

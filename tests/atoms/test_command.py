@@ -1,5 +1,7 @@
 """`cellsmith relax` and `cellsmith evaluate`, as users call them."""
 
+import csv
+import gzip
 import json
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms
+from ase.build import bulk
 from support import command
 from support.processes import call
 from support.structures import assert_identical, crystals
@@ -105,3 +108,12 @@ def test_the_trajectory_has_every_step(run, tmp_path):
 def test_help_loads_no_numerical_library():
     code = "import sys, cellsmith.cli; print({'numpy', 'torch', 'ase'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_summary_is_compressed_if_its_name_says_so(model, tmp_path):
+    bulk("Cu").write(tmp_path / "in.extxyz")
+    cellsmith.evaluate_files(
+        tmp_path / "in.extxyz", tmp_path / "out.extxyz", model, summary=tmp_path / "s.csv.gz"
+    )
+    with gzip.open(tmp_path / "s.csv.gz", "rt", encoding="utf-8-sig") as table:
+        assert [row["formula"] for row in csv.DictReader(table)] == ["Cu"]

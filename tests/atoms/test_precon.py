@@ -96,6 +96,12 @@ def test_hydrogens_that_start_too_close_in_a_metal_are_parted(model):
     assert all(len(neighbor_list("i", atoms, 0.7)) == 0 for atoms in results)
 
 
+def test_dense_random_cells_are_opened_up_under_pressure_too(model):
+    results = cellsmith.relax(scattered(6, volume=5, closest=0.6, seed=1), model, pressure_gpa=1)
+    assert calls(results) < 80
+    assert energies(results).min() > -11
+
+
 @pytest.mark.parametrize("options", [{"steps": 0}, {"optimizer": "fire"}, {"constraint": FixAtoms([0, 1])}])
 def test_an_overlap_that_is_not_opened_up_fails(model, options):
     atoms = Atoms("O2", [(0, 0, 0), (0, 0, 0.2)], constraint=options.pop("constraint", None))

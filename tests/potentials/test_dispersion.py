@@ -73,6 +73,7 @@ def test_molecules_of_every_element_agree(d3):
     [
         ("PBE-D3(0)", "pbe", "zero"),
         ("r2SCAN-D3", "r2scan", "bj"),
+        ("PBE-D3M(BJ)", "pbe", "bjm"),
         (" B97-D ", "b97d", "bj"),
         ("bp86:bjm", "bp", "bjm"),
         ("CF22D", "cf22d", "zero"),
@@ -88,6 +89,17 @@ def test_other_functionals_and_dampings_agree(given, functional, damping):
     assert_agree(crystal, Reference(functional, damping), **PERIODIC)
     for result in finite:
         assert_agree(result, Reference(functional, damping), **MOLECULAR)
+
+
+@pytest.mark.parametrize("given", ["wB97X-D3", "PBE-D3"])
+def test_a_name_that_leaves_the_damping_open_is_refused(given):
+    with pytest.raises(cellsmith.InputError, match=r"add \(0\) or \(BJ\)"):
+        cellsmith.D3(given)
+
+
+def test_dispersion_alone_holds_no_crystal_together(model):
+    with pytest.warns(cellsmith.NotConverged, match="no neighbour"):
+        cellsmith.relax(bulk("Cu", "sc", a=8), model, d3="pbe", cell="free")
 
 
 def test_forces_and_stress_are_the_derivatives_of_the_energy():

@@ -204,7 +204,7 @@ def test_other_files_are_refused_with_the_cause(tmp_path):
         cellsmith.load_model(path)
     for content in (b"", b"<html>", locate("sevennet-0")[1].read_bytes()[:500_000]):
         path.write_bytes(content)
-        with pytest.raises(cellsmith.InputError, match="not a PyTorch archive, or it is cut short"):
+        with pytest.raises(cellsmith.InputError, match="no model's file, or it is cut short"):
             cellsmith.load_model(path)
     torch.save(torch.nn.Linear(2, 2).state_dict(), path)
     with pytest.raises(cellsmith.InputError, match="neither a SevenNet checkpoint nor"):

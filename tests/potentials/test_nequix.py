@@ -139,3 +139,11 @@ def test_damaged_bytes_are_refused_in_plain_words(tiny):
         with pytest.raises(cellsmith.InputError) as error:
             cellsmith.load_model(tiny)
         assert not re.search("Error|object|codec|NoneType", str(error.value))
+
+
+def test_a_damaged_file_under_a_published_name_is_refused(tmp_path):
+    content = bytearray(data("models/nequix-oam-1.nqx").read_bytes())
+    content[-8000:-4000] = bytes(4000)
+    (tmp_path / "nequix-oam-1.nqx").write_bytes(content)
+    with pytest.raises(cellsmith.InputError, match="differs from the published"):
+        cellsmith.load_model(tmp_path / "nequix-oam-1.nqx")

@@ -203,6 +203,16 @@ def holds_dispersion(sha256: str, head: str | None) -> bool:
     return any(model.sha256 == sha256 and head in model.with_dispersion for model in MODELS.values())
 
 
+def check_not_damaged(name: str, sha256: str) -> None:
+    """A Nequix file has no checksum of its own, so one under a published name is held to that file's."""
+    published = MODELS.get(name.removesuffix(".nqx"))
+    if isinstance(published, NequixFile) and published.sha256 != sha256:
+        raise InputError(
+            "it differs from the published file of that name. "
+            "Download it again, or rename it if it is your own"
+        )
+
+
 def _our_spelling(name: str) -> str:
     name = re.sub("^7net-", "sevennet-", name.replace("_", "-"))
     return ALIASES.get(name, name)

@@ -103,7 +103,8 @@ class Evaluator:
         self._timers = timers
         self._kinds = potential.lists
         self._shares = np.array(_shares(self._kinds))
-        self.sees_further = any(term.cutoff is None for term in potential.terms)  # perhaps, than any list
+        bonding = [term for term in potential.terms if not term.is_dispersion] or potential.terms
+        self.sees_further = any(term.cutoff is None for term in bonding)  # perhaps, than any list
         zeros = batch.device.zeros
         count = len(self._kinds)
         self.needed = zeros(count, batch.slots, dtype=torch.int64)

@@ -12,7 +12,7 @@ from cellsmith.core.defaults import MODEL, PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.trust import place
-from cellsmith.potentials.catalogue import locate
+from cellsmith.potentials.catalogue import check_not_damaged, locate
 from cellsmith.potentials.checkpoints.readers import reader_for
 from cellsmith.potentials.checkpoints.unpickle import is_script
 from cellsmith.potentials.dispersion.d3 import D3
@@ -40,6 +40,7 @@ def _build(data: bytes, name: str, head: str | None, device: Device) -> Model:
     """From a checkpoint's bytes. A pickled model is a call of this function."""
     chosen = place(device, [])
     identity = {"model": name, "model_sha256": hashlib.sha256(data).hexdigest()}
+    check_not_damaged(name, identity["model_sha256"])
     reader = reader_for(data)
     heads = reader.heads()
     number = _choose_head(heads, head)

@@ -3,6 +3,10 @@
 import csv
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import TextIOWrapper
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -10,6 +14,7 @@ from ase import Atoms
 from ase.units import GPa
 
 from cellsmith.atoms.files.fields import VERSION, VERSION_KEY, results_of, to_json
+from cellsmith.atoms.files.streams import open_bytes
 from cellsmith.core import voigt
 
 _STRESSES = [f"stress_{axes}_GPa" for axes in voigt.NAMES[3]]
@@ -18,6 +23,13 @@ _COLUMNS = (
     *("max_force_eV_A", "volume_A3", "force_calls", "cell_relaxed", "model", "model_sha256", "settings"),
     *(VERSION_KEY, "cellsmith_job", "head", "enthalpy_eV", "volume_change", *_STRESSES),
 )
+
+
+@contextmanager
+def open_table(path: Path) -> Iterator[IO[str]]:
+    """For writing, as spreadsheets read it. It is compressed if its suffix says so."""
+    with open_bytes(path, "wb") as stream, TextIOWrapper(stream, "utf-8-sig", "backslashreplace", "") as file:
+        yield file
 
 
 class Summary:

@@ -15,7 +15,7 @@ from cellsmith.atoms.files import records as record_format
 from cellsmith.atoms.files.fields import UNSAVED_KEY, VERSION_KEY, pack_note
 from cellsmith.atoms.files.formats import format_named
 from cellsmith.atoms.files.streams import is_compressed, open_bytes, plain_name
-from cellsmith.atoms.files.summary import Summary
+from cellsmith.atoms.files.summary import Summary, open_table
 from cellsmith.atoms.files.xyz import EXTRA_KEY
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_output, replacing, scratch_path
@@ -101,8 +101,7 @@ class StructureWriter:
             return None
         inside = self.is_folder and self.summary.parent == self.path
         partial = target / self.summary.name if inside else stack.enter_context(replacing(self.summary))
-        file = partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
-        return Summary(stack.enter_context(file))
+        return Summary(stack.enter_context(open_table(partial)))
 
     def _decoded(
         self, records: Iterable[bytes], summary: Summary | None

@@ -11,7 +11,7 @@ from cellsmith.atoms.driver import trajectory
 from cellsmith.atoms.dynamics.settings import DynamicsSettings
 from cellsmith.atoms.files import records
 from cellsmith.atoms.files.streams import open_bytes, plain_name
-from cellsmith.atoms.files.summary import table_cell
+from cellsmith.atoms.files.summary import open_table, table_cell
 from cellsmith.atoms.jobs.outputs import JOB_KEY
 from cellsmith.atoms.md.runs import LINES_ABOVE_ATOMS, START_ANEW, Run, RunFolder
 from cellsmith.atoms.md.summary import RunSummary
@@ -131,10 +131,7 @@ def _table_row(summary: RunSummary, job: str) -> dict[str, object]:
 def write_table(path: Path, summaries: Sequence[RunSummary], job: str) -> None:
     """A row for each run, with the columns that any of them has."""
     columns = dict.fromkeys(name for summary in summaries for name in _table_row(summary, job))
-    with (
-        replacing(path) as partial,
-        partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
-    ):
+    with replacing(path) as partial, open_table(partial) as file:
         csv.writer(file).writerow(columns)
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         for summary in summaries:

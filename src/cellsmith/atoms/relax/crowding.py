@@ -63,15 +63,19 @@ def _expand(
     cells: Cells[Pointer, Value],
     pressure: Value,
 ) -> None:
-    """Set the condition and the cells' moves. Under pressure, density may be meant. A lane is a slot."""
+    """Set the condition and the cells' moves. A lane is a slot.
+
+    Under pressure, density may be meant, unless the forces show that the structure is far from rest.
+    """
     slot, exists = own_slots(k, cells)
     calls = symptoms.calls.load(slot, exists)
     starting = (
         symptoms.moving.load(slot, exists) & symptoms.crowded.load(slot, exists) & (calls <= MOST_MOVES)
     )
     packing = symptoms.filled.load(slot, exists) / cells.volume.load(slot, exists)
-    may_expand = symptoms.strained.load(slot, exists) & (pressure <= 0)
-    squeezed = may_expand & (packing > SQUEEZED) & (symptoms.residual.load(slot, exists) > TOO_STEEP)
+    steep = symptoms.residual.load(slot, exists) > TOO_STEEP
+    may_expand = symptoms.strained.load(slot, exists) & (steep | (pressure <= 0))
+    squeezed = may_expand & (packing > SQUEEZED) & steep
     dense = ((packing > TOO_DENSE) | squeezed) & (packing < math.inf)
     condition.parting.store(slot, starting, exists)
     condition.too_dense.store(slot, dense, exists)

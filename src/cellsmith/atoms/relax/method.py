@@ -46,7 +46,10 @@ class Ending(IntEnum):
 
 
 STATUSES = {Ending.STEP_LIMIT: "step_limit", Ending.CONVERGED: "converged", Ending.ISOLATED: "failed"}
-ISOLATION = "it is no crystal: an atom has no neighbour within the model's reach"
+ISOLATION = (
+    "an atom has no neighbour within the model's cutoff, so nothing holds the crystal together; "
+    "start denser, or take a model that reaches further"
+)
 
 
 class _Verdicts(NamedTuple, Generic[Array]):

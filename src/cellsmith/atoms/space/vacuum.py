@@ -28,11 +28,12 @@ WIDEST_LAYER_GAP = 5.5  # between halogens or chalcogens, a gap up to this may s
 WIDE_VACUUM = 7.0  # beyond the cutoffs of the models
 REGULAR_SHARE = 0.75  # of the atoms of something that was built
 SHORTEST_BOND = 0.66  # of the sum of the covalent radii; the shortest in those crystals
+MOST_RATTLED = 4  # atoms. Among so few, one bond that is too long or short hides that they were built
 METAL_BONDS = 3  # the fewest that a metal atom has at a surface
 
 # One loose random cell in a hundred is by chance a sheet, wire or molecule with vacuum around it.
 MOST_BY_CHANCE = 20  # atoms; 16 was the most among 19,000 such cells
-MOST_WELL_BONDED_BY_CHANCE = 8  # 6 was the most with usual bonds throughout
+MOST_WELL_BONDED_BY_CHANCE = 7  # 6 was the most with usual bonds throughout
 WIDEST_BY_CHANCE = 10.0
 SHORTEST_METAL_BOND = 0.8  # like SHORTEST_BOND, between two metals
 SYMMETRY_TOLERANCE = 0.2  # a rattled slab keeps its symmetry within this
@@ -182,7 +183,8 @@ def _has_gap(atoms: Atoms, lattice: np.ndarray, width: float) -> bool:
 def _is_symmetric(atoms: Atoms, lattice: np.ndarray) -> bool:
     import spglib
 
-    cell = (lattice, atoms.positions @ np.linalg.inv(lattice), atoms.numbers)
+    fractions = atoms.positions @ np.linalg.inv(lattice)
+    cell = (lattice.tolist(), fractions.tolist(), atoms.numbers.tolist())
     try:
         with warnings.catch_warnings(action="ignore"):
             found = spglib.get_symmetry(cell, SYMMETRY_TOLERANCE)
@@ -216,8 +218,11 @@ def _kind_across_a_gap(near: _ContactGraph, dimensions: int, was_bulk: bool) -> 
     if far is None or len(far.directions(WIDE_VACUUM)) < atoms.pbc.sum():
         return Kind.VACUUM if is_box or near.is_built(metal_bonds=1) else Kind.AMBIGUOUS
     is_bonded_body = (is_box or dimensions == 2) and near.is_one_body(dimensions, BOND)
-    if was_bulk or not near.is_built(1 if is_bonded_body else METAL_BONDS):
+    if was_bulk:
         return Kind.BULK
+    if not near.is_built(1 if is_bonded_body else METAL_BONDS):
+        is_rattled = len(atoms) <= MOST_RATTLED and near.is_one_body(dimensions)
+        return Kind.AMBIGUOUS if is_rattled else Kind.BULK
     layered = far.directions(np.where(far.between(LAYER_FACES), WIDEST_LAYER_GAP, NARROW_VACUUM))
     return Kind.VACUUM if near.is_one_body(dimensions) and len(layered) < atoms.pbc.sum() else Kind.AMBIGUOUS
 
@@ -238,5 +243,7 @@ def shape_of(atoms: Atoms, lattice: np.ndarray, was_bulk: bool = False) -> Shape
             return Shape(kind, directions)
     except TooDense:  # it will fail as collapsed, or expand
         return Shape(Kind.BULK, np.eye(3))
-    built = not was_bulk and near.is_built() and near.is_one_body(len(in_contact))
+    dimensions = len(in_contact)
+    is_whole = near.is_one_body(dimensions) or (dimensions == 2 and near.is_well_bonded(dimensions))
+    built = not was_bulk and near.is_built() and is_whole
     return Shape(Kind.AMBIGUOUS if built else Kind.BULK, in_contact)

@@ -123,7 +123,7 @@ def _open(data: bytes) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(io.BytesIO(data))
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-        raise InputError("it is not a PyTorch archive, or it is cut short") from error
+        raise InputError("it is no model's file, or it is cut short") from error
 
 
 def is_script(data: bytes) -> bool:

@@ -48,9 +48,9 @@ def _table_name(given: str) -> str:
 
 def find_functional(given: object, damping: str | None) -> Functional:
     """From a name such as PBE, B97-D, pbe-zero or PBE-D3(BJ)."""
-    spelled = (
-        SPELLING.fullmatch(given.strip().lower().replace("(0)", "(zero)")) if isinstance(given, str) else None
-    )
+    text = given.strip().lower() if isinstance(given, str) else ""
+    given_as_d3 = text.endswith("-d3")
+    spelled = SPELLING.fullmatch(text.replace("(0)", "(zero)").replace("d3m(bj)", "d3(bjm)"))
     if spelled is None:
         raise InputError(f"d3 must be the name of a functional, such as 'pbe', not {given!r}")
     name = _table_name(spelled[1])
@@ -60,6 +60,8 @@ def find_functional(given: object, damping: str | None) -> Functional:
     table = _read("parameters.toml")
     fitted = table["parameter"][name]["d3"]
     available = [kind for kind in DAMPINGS if kind in fitted]
+    if asked is None and len(available) > 1 and given_as_d3:
+        raise InputError(f"{given!r} stands for zero damping to some, and BJ to others; add (0) or (BJ)")
     chosen = asked or next(iter(available), DAMPINGS[0])
     if chosen not in available:
         others = " and ".join(available) or "dampings that cellsmith lacks"

@@ -12,8 +12,8 @@ from cellsmith.potentials.potential import Potential, Term
 
 # Words in the name of a model, a head or a task: corrections, and data sets and models that include one.
 TRAINED_WITH_IT = re.compile(
-    r"(?<![a-z0-9])(?<!no[-_])"
-    r"(d[34](bj|zero)?(?![0-9])|mace.?off|spice|omol|omc|odac|oc25|qcml|rgd1|aimnet|egret)(?![a-z])",
+    r"(?<![a-z0-9])(?<!no[-_])((pbe|scan)?d[34](bj|zero)?(?![0-9])|vdw|r?vv10"
+    r"|mace.?off|spice|omol|omc|odac|oc25|qcml|rgd1|aimnet|egret)(?![a-z])",
     re.IGNORECASE,
 )
 CORRECTING_CLASS = re.compile(r"D[34](?![a-z0-9])|Dispersion|AIMNet|vdWTkatchenko")
@@ -67,9 +67,10 @@ def _sign(term: Term) -> str | None:
 
 def refuse_double_counting(terms: Sequence[Term]) -> None:
     """Where one of a sum's terms is D3, no other may have dispersion."""
-    added = next((n for n, term in enumerate(terms) if term.is_dispersion), None)
-    if added is None:
+    corrections = [n for n, term in enumerate(terms) if term.is_dispersion]
+    if not corrections:
         return
+    added = corrections[-1]
     for term in (*terms[:added], *terms[added + 1 :]):
         sign = _sign(term)
         if sign:
