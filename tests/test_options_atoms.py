@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
 SILICON = distorted(bulk("Si"), 0, strain=0.0005, rattle=0.002)  # within the tolerance of its symmetry
 SILICON.set_cell(1.02 * SILICON.cell, scale_atoms=True)
 SHEARED = {"structures": "sheared.extxyz", "inputs": "sheared.extxyz"}
+SADDLE = {"structures": "cubic.extxyz", "inputs": "cubic.extxyz"}
 HEADED = {"model": "sevennet-mf-0", "head": "PBE"}
 
 # An option's value, and what it needs changed in the usual call.
@@ -41,6 +42,8 @@ ACTING = {
     "strain_mask": ((1, 0, 0, 0, 0, 0), {}),
     "hydrostatic_strain": (True, SHEARED),
     "constant_volume": (True, SHEARED),
+    "minimum": (True, SADDLE),
+    "seed": (1, SADDLE | {"minimum": True}),
     "strain": (0.02, {}),
     "format": ("vasp", {"structures": "cell.txt", "inputs": "cell.txt", "format": "cif"}),
     "types": (["Ge"], {"structures": "cell.data", "inputs": "cell.data", "types": ["Si"]}),
@@ -95,6 +98,7 @@ def answer(name, changes, folder, monkeypatch):
     monkeypatch.chdir(folder)
     ase.io.write("in.extxyz", SILICON)
     ase.io.write("sheared.extxyz", distorted(SILICON, 1))
+    ase.io.write("cubic.extxyz", bulk("Cu", "sc", a=2.4))
     slab = bulk("Si", cubic=True)
     slab.center(vacuum=5, axis=2)
     ase.io.write("slab.extxyz", slab)

@@ -75,6 +75,10 @@ def _relax(patient: Patient, optimizer: str, count: int, steps: int) -> None:
     cellsmith.relax(crystals, patient.model, optimizer=optimizer, steps=steps, fmax=1e-9, cell="free")
 
 
+def _search(patient: Patient) -> None:
+    cellsmith.relax(_crystals(patient, 1), patient.model, minimum=True, steps=3, fmax=1e3)
+
+
 def _simulate(patient: Patient, ensemble: str, thermostat: str | None) -> None:
     cellsmith.md(_crystals(patient, 1), patient.model, steps=3, ensemble=ensemble, thermostat=thermostat)
 
@@ -113,6 +117,7 @@ CHECKS: dict[str, Check] = {
         name: partial(_relax, optimizer=name, count=1, steps=3)
         for name in ("precon", "lbfgs", "fire", "fire-vv")
     },
+    "minimum": _search,
     "nve": partial(_simulate, ensemble="nve", thermostat=None),
     "nvt, nose-hoover": partial(_simulate, ensemble="nvt", thermostat="nose-hoover"),
     "npt, csvr": partial(_simulate, ensemble="npt", thermostat="csvr"),

@@ -28,6 +28,8 @@ CASES = {
     "--strain-mask": ("", "--strain-mask 0 0 1 0 0 0"),
     "--hydrostatic-strain": ("", "--hydrostatic-strain"),
     "--constant-volume": ("", "--constant-volume"),
+    "--minimum": ("--steps 3", "--minimum"),
+    "--seed": ("", "--seed 1"),
     "--strain": ("", "--strain 0.02"),
     "--trajectory": ("", "--trajectory steps.traj"),
     "--format": ("", "--format vasp"),

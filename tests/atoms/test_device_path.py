@@ -62,6 +62,10 @@ def two_steps():
     results += cellsmith.relax(crystal, cellsmith.Morse(r0=1.3, device="cpu"), optimizer="fire", steps=1)
     morse = cellsmith.Morse(r0=1.3, device="cpu")
     results += cellsmith.evaluate(crystal, morse)
+    chain = Atoms("O3", [(0, 0, 1.1 * n) for n in range(3)])  # squeezed, so it buckles
+    results += cellsmith.relax(
+        chain, cellsmith.Morse(r0=1.3, device="cpu", precision="double"), minimum=True, steps=2, fmax=1e3
+    )
     ((_, group),) = Runner(morse, Verlet(0, 0.1)).stream_groups([(0, [crystal, crystal])])
     results += group
     return np.concatenate(
@@ -74,7 +78,7 @@ def test_triton_path(tmp_path, monkeypatch):
     monkeypatch.setenv("TINY_CHECKPOINT", str(path))
     np.testing.assert_allclose(interpret(two_steps, tmp_path), two_steps(), rtol=1e-8, atol=1e-8)
     expected = {"search", "convolve", "convolve_back", "linear", "forces", "deform", "solve", "sweep", "part"}
-    expected |= {"finish", "agree"}
+    expected |= {"finish", "agree", "hold_still"}
     assert expected <= compile_all(tmp_path)
 
 

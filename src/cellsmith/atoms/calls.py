@@ -191,6 +191,8 @@ def relax(
     strain_mask: Sequence[int] | None = None,
     hydrostatic_strain: bool = False,
     constant_volume: bool = False,
+    minimum: bool = False,
+    seed: int = 0,
     trajectory: str | Path | None = None,
     overwrite: bool = False,
     format: str | None = None,
@@ -205,6 +207,7 @@ def relax(
     structures: ASE, pymatgen or phonopy objects, or paths; one, or any iterable of them.
     model: a name or file, a loaded model, an ASE calculator, a TorchSim model or a batched PyTorch model.
     d3: adds dispersion to the model, for the functional that it was trained on, such as "pbe".
+    minimum: leave saddles, and converge only where the lowest curvature is positive.
     A pressure, strain mask, hydrostatic strain or constant volume means that the cell moves.
     """
     return collect(_relaxing(**locals()))
@@ -225,6 +228,8 @@ def relax_stream(
     strain_mask: Sequence[int] | None = None,
     hydrostatic_strain: bool = False,
     constant_volume: bool = False,
+    minimum: bool = False,
+    seed: int = 0,
     trajectory: str | Path | None = None,
     overwrite: bool = False,
     format: str | None = None,

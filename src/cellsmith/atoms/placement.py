@@ -29,7 +29,9 @@ from cellsmith.potentials.potential import Potential, Term
 CALL_SECONDS = 8e-5  # of one core for one atom, with the default model
 PRECON_CALLS = 6  # of a typical relaxation
 OTHER_CALLS = 25  # and of one with another optimizer
+MINIMUM_CALLS = 24  # and of a search for a minimum
 BOND = 2.5  # A, in the trials' crystals
+CHAIN_BOND = 2.0  # A
 RATTLE = 0.05  # A
 DISPERSIVE_NUMBERS = [6, 14, 29]  # elements whose C6 changes with the coordination there
 NAME_LETTERS = 24  # of each part of a model's description, in a trial's name
@@ -72,6 +74,14 @@ def _relax(optimizer: str, device: Device) -> list[np.ndarray]:
     )
 
 
+def _search(device: Device) -> list[np.ndarray]:
+    """All rest at once. The squeezed chain is pushed off its saddle, and the crystals are probed."""
+    settings = Settings(minimum=True, steps=STEPS, fmax=1e3)
+    chain = Atoms("Cu3", [(0, 0, CHAIN_BOND * n) for n in range(3)])
+    structures = [chain, *trial_crystals([atomic_numbers["Cu"]])]
+    return _results(Runner(trial_potential(device), Relaxation(settings)), structures)
+
+
 def trials(potential: Potential, settings: Settings | None) -> list[Trial]:
     """An optimizer is tried on a pair potential. On a model's surface, rounding could lead it astray.
 
@@ -79,6 +89,8 @@ def trials(potential: Potential, settings: Settings | None) -> list[Trial]:
     """
     optimizer = (settings or Settings()).optimizer
     found = [Trial(f"relaxing with {optimizer}", partial(_relax, optimizer))]
+    if settings and settings.minimum:
+        found.append(Trial("the search for a minimum", _search))
     for term in potential.terms:
         if isinstance(term, Model):
             name = " ".join(str(value)[:NAME_LETTERS] for value in term.describe().values())
@@ -92,7 +104,8 @@ def trials(potential: Potential, settings: Settings | None) -> list[Trial]:
 
 
 def expected_calls(settings: Settings) -> int:
-    return min(PRECON_CALLS if settings.optimizer == "precon" else OTHER_CALLS, settings.steps + 1)
+    usual = PRECON_CALLS if settings.optimizer == "precon" else OTHER_CALLS
+    return min(MINIMUM_CALLS if settings.minimum else usual, settings.steps + 1)
 
 
 def sized(

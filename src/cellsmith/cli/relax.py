@@ -17,9 +17,7 @@ def relax(
     optimizer: Annotated[str, typer.Option(help="precon, lbfgs, fire or fire-vv.")] = defaults.OPTIMIZER,
     fmax: structures.FmaxOption = defaults.FMAX,
     steps: structures.StepsOption = defaults.STEPS,
-    pressure_gpa: Annotated[
-        float, typer.Option(help="Outside pressure on cells that move.")
-    ] = defaults.PRESSURE_GPA,
+    pressure_gpa: structures.PressureOption = defaults.PRESSURE_GPA,
     cell: structures.CellOption = defaults.CELL,
     cell_filter: Annotated[str, typer.Option(help="frechet or unit.")] = defaults.CELL_FILTER,
     keep_symmetry: structures.SymmetryOption = False,
@@ -33,6 +31,10 @@ def relax(
     constant_volume: Annotated[
         bool, typer.Option("--constant-volume", help="Keep the cell's volume.")
     ] = False,
+    minimum: Annotated[
+        bool, typer.Option("--minimum", help="Leave saddles, and confirm a minimum by its curvature.")
+    ] = False,
+    seed: Annotated[int, typer.Option(help="Of the random directions that --minimum tries.")] = 0,
     trajectory: Annotated[Path | None, typer.Option(help="Record every step in this .traj file.")] = None,
     format: structures.FormatOption = None,
     types: structures.TypesOption = None,
@@ -61,6 +63,8 @@ def relax(
         strain_mask=strain_mask,
         hydrostatic_strain=hydrostatic_strain,
         constant_volume=constant_volume,
+        minimum=minimum,
+        seed=seed,
     )
     request = Request(
         inputs=inputs,

@@ -50,6 +50,7 @@ ResumeOption = Annotated[
 FmaxOption = Annotated[float, typer.Option(help="Converged below this force, in eV/A.")]
 StepsOption = Annotated[int, typer.Option(help="The most steps for one structure.")]
 CellOption = Annotated[str, typer.Option(help="free, fixed, or auto: free for bulk crystals only.")]
+PressureOption = Annotated[float, typer.Option(help="Outside pressure on cells that move.")]
 SymmetryOption = Annotated[
     bool, typer.Option("--keep-symmetry", help="Keep the space group found within 0.01 A.")
 ]
@@ -151,6 +152,9 @@ def _note_problems(outcome: "Outcome") -> None:
 
 def _name(structure: "Note") -> str:
     name = structure.get("id", structure["source"])
+    if "energy_gain" in structure:
+        groups = f", {structure['space_groups']}" if "space_groups" in structure else ""
+        return f"{name} ({structure['energy_gain']:.3g} eV gained{groups})"
     return f"{name} ({structure['volume_change']:+.0%})" if "volume_change" in structure else name
 
 
@@ -186,6 +190,8 @@ def _lines(job: "Job", outcome: "Outcome") -> list[str]:
             kind, examples = fewer
             lines.append(f"{kind}: {_names(examples)}")
         lines.append(f"{tally.force_calls / tally.written:.1f} force calls a structure")
+    if tally.saddles.count:
+        lines.append(f"{tally.saddles.count} left a saddle: {_names(tally.saddles)}")
     if tally.changed_cells.count:
         lines.append(
             f"volume changed by over half in {tally.changed_cells.count}: {_names(tally.changed_cells)}"
@@ -214,6 +220,8 @@ def _summary(job: "Job", outcome: "Outcome") -> dict[str, object]:
     if fewer:
         kind, examples = fewer
         summary["fewer_cells"] = {"cell": kind, "count": examples.count, "structures": examples.first}
+    if job.task.settings and job.task.settings.minimum:
+        summary["saddles"] = {"count": tally.saddles.count, "structures": tally.saddles.first}
     if outcome.first_result is not None:
         summary["first_result_seconds"] = outcome.first_result - STARTED
     return summary

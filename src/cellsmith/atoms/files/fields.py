@@ -26,6 +26,7 @@ CELL_RESULTS = frozenset(
 )
 ATOM_RESULTS = frozenset(["forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges"])
 RESULTS = CELL_RESULTS | ATOM_RESULTS
+MINIMUM_KEYS = ("is_minimum", "saddles_escaped", "energy_gain", "space_group_before", "space_group_after")
 RUN_KEYS = frozenset(
     [
         "status",
@@ -34,6 +35,7 @@ RUN_KEYS = frozenset(
         "cell_relaxed",
         "enthalpy",
         "volume_change",
+        *MINIMUM_KEYS,
         "model",
         "model_sha256",
         "head",

@@ -84,6 +84,8 @@ def relax_files(
     strain_mask: Sequence[int] | None = None,
     hydrostatic_strain: bool = False,
     constant_volume: bool = False,
+    minimum: bool = False,
+    seed: int = 0,
     trajectory: FileName | None = None,
     summary: FileName | None = None,
     output_format: str | None = None,
@@ -122,6 +124,8 @@ def relax_files(
         strain_mask=strain_mask,
         hydrostatic_strain=hydrostatic_strain,
         constant_volume=constant_volume,
+        minimum=minimum,
+        seed=seed,
     )
     return run_job(Job(Relaxing(settings), request))
 

@@ -20,6 +20,8 @@ class Note(TypedDict, total=False):
     force_calls: int
     cell_relaxed: bool
     volume_change: float
+    energy_gain: float  # of one that left a saddle, as are its space groups
+    space_groups: str
     steps: int  # bytes of them in the journal, if the job keeps a trajectory
 
 
@@ -36,6 +38,10 @@ def note_of(info: Mapping[str, Any]) -> Note:
     change = info.get("volume_change") or 0.0
     if abs(change) > LARGE_VOLUME_CHANGE:
         note["volume_change"] = float(change)
+    if info.get("saddles_escaped"):
+        note["energy_gain"] = float(info["energy_gain"])
+        if "space_group_before" in info and "space_group_after" in info:
+            note["space_groups"] = f"{info['space_group_before']} to {info['space_group_after']}"
     if "reason" in info:
         note["reason"] = str(info["reason"])
     return note
@@ -68,6 +74,9 @@ class Tally:
     free_cells: Examples = field(default_factory=Examples)
     fixed_cells: Examples = field(default_factory=Examples)
     changed_cells: Examples = field(default_factory=lambda: Examples(("id", "source", "volume_change")))
+    saddles: Examples = field(
+        default_factory=lambda: Examples(("id", "source", "energy_gain", "space_groups"))
+    )
 
     @property
     def written(self) -> int:
@@ -85,3 +94,5 @@ class Tally:
             self.fixed_cells.add(note)
         if "volume_change" in note:
             self.changed_cells.add(note)
+        if "energy_gain" in note:
+            self.saddles.add(note)

@@ -16,11 +16,13 @@ from cellsmith.atoms.driver.method import LARGEST_NUMBER, Context, Ended, Method
 from cellsmith.atoms.driver.results import extents, volumes
 from cellsmith.atoms.driver.state import Values
 from cellsmith.atoms.relax.crowding import Crowding
+from cellsmith.atoms.relax.minima import describe_minima
 from cellsmith.atoms.relax.optimizers import Optimizer
 from cellsmith.atoms.relax.optimizers.fire import Fire
 from cellsmith.atoms.relax.optimizers.lbfgs import Lbfgs
 from cellsmith.atoms.relax.optimizers.precon import Precon
 from cellsmith.atoms.relax.problem import Posed, Problem
+from cellsmith.atoms.relax.saddles import PAIRS, REPORTED, Saddles
 from cellsmith.atoms.relax.settings import Settings
 from cellsmith.atoms.relax.springs import Springs
 from cellsmith.atoms.space.constraints import read_constraints, symmetrized
@@ -123,6 +125,7 @@ class Minimizer(Stepper[Posed]):
         )
         self._springs: Springs | None = None
         self._crowding: Crowding | None = None
+        self._saddles: Saddles | None = None
         self._optimizer = self._make_optimizer() if settings.steps else None
 
     def _make_optimizer(self) -> Optimizer:
@@ -136,7 +139,11 @@ class Minimizer(Stepper[Posed]):
         self._springs = Springs(self.problem, evaluator.neighbours)
         if evaluator.potential.learned:
             self._crowding = Crowding(self.problem, self._context.calls)
-        return Precon(vectors, self._springs)
+        if not self._settings.minimum:
+            return Precon(vectors, self._springs)
+        precon = Precon(vectors, self._springs, PAIRS)
+        self._saddles = Saddles(self.problem, self._springs, precon.history, self._settings)
+        return precon
 
     def rebind(self) -> None:
         if self._springs:
@@ -147,26 +154,40 @@ class Minimizer(Stepper[Posed]):
 
     def start(self, entries: Sequence[Entry[Posed]], geometry: Values) -> Values:
         opening = np.full(len(entries), self._crowding is not None)
-        return {"opening": opening, **self.problem.start(entries, geometry)}
+        of_saddles = self._saddles.start(entries) if self._saddles else {}
+        return {"opening": opening, **self.problem.start(entries, geometry), **of_saddles}
 
     def place(self) -> None:
         self.problem.place()
 
     def advance(self) -> None:
         self.problem.differentiate()
-        self._judge()
+        if self._saddles:
+            self._search(self._saddles)
+            return
+        self._judge(self.problem.residual)
         if self._optimizer:
             moving = self._context.batch.active
             self.problem.move(self._next_move(self._optimizer, moving), moving)
 
-    def _judge(self) -> None:
+    def _search(self, saddles: Saddles) -> None:
+        """Only a structure that has passed the test of its curvature counts as at rest."""
+        assert self._optimizer
+        at_minimum = saddles.review(self._context.evaluator.closest >= CLOSEST)
+        self._judge(torch.full_like(self.problem.residual, torch.inf).masked_fill_(at_minimum, 0))
+        moving = self._context.batch.active
+        descending = moving & saddles.descending
+        self.problem.move(self._next_move(self._optimizer, descending), descending)
+        saddles.move(moving)
+
+    def _judge(self, residual: Tensor) -> None:
         """End the structures that are done. Those that stay active move on."""
         batch = self._context.batch
         evaluator = self._context.evaluator
         problem = self.problem
         findings = _Findings(
             calls=self._context.calls,
-            residual=problem.residual,
+            residual=residual,
             growth=problem.cells.growth,
             value=problem.value,
             gradient_square=problem.vectors.dot(problem.gradient, problem.gradient),
@@ -200,7 +221,6 @@ class Minimizer(Stepper[Posed]):
 
 class Relaxation(Method[Posed]):
     stage = "optimizer"
-    reported = ("ending",)
     bytes_per_atom = 6_000  # L-BFGS keeps 100 pairs
     bytes_per_edge = 40  # for the springs
 
@@ -208,6 +228,7 @@ class Relaxation(Method[Posed]):
         self.settings = settings
         self.needs_stress = needs_stress
         self.most_calls = settings.steps + 1
+        self.reported = ("ending", *REPORTED) if settings.minimum else ("ending",)
 
     def stored(self) -> dict[str, object]:
         return self.settings.stored()
@@ -216,13 +237,16 @@ class Relaxation(Method[Posed]):
         if not self.settings.keep_symmetry:
             return self._poser(intake)
 
-        def snapped(n: int) -> Entry[Posed]:
+        def symmetric(n: int) -> Entry[Posed]:
             atoms = intake.structures[n]
-            entry = self._poser(Intake([symmetrized(atoms)], intake.potential))(0)
+            entry = self._poser(Intake([self.snapped(atoms)], intake.potential))(0)
             entry.atoms = atoms
             return entry
 
-        return snapped
+        return symmetric
+
+    def snapped(self, atoms: Atoms) -> Atoms:
+        return symmetrized(atoms)
 
     def _poser(self, intake: Intake) -> EntryMaker[Posed]:
         rules = self.settings.cell_rules
@@ -259,6 +283,8 @@ class Relaxation(Method[Posed]):
             kind = ended.entries[n].preparation.freedom.kind
             if kind:
                 remember_kind(atoms, kind, last_volumes[n])
+        if self.settings.minimum:
+            describe_minima(structures, ended)
         for n in np.flatnonzero(endings == Ending.ISOLATED).tolist():
             structures[n] = ended.failure(n, ISOLATION)
         return structures

@@ -47,6 +47,8 @@ class Settings:
     strain_mask: Sequence[int] | None = None  # xx yy zz yz xz xy
     hydrostatic_strain: bool = False
     constant_volume: bool = False
+    minimum: bool = False
+    seed: int = 0
 
     def __post_init__(self) -> None:
         plain: dict[str, object] = {
@@ -54,14 +56,26 @@ class Settings:
         }
         plain["fmax"] = as_positive("fmax", self.fmax)
         plain["steps"] = as_whole_number("steps", self.steps, 0, MOST_STEPS)
+        plain["seed"] = as_whole_number("seed", self.seed, 0)
         plain["pressure_gpa"] = as_number("pressure_gpa", self.pressure_gpa) + 0.0  # never -0.0
-        for name in ("keep_symmetry", "hydrostatic_strain", "constant_volume"):
+        for name in ("keep_symmetry", "hydrostatic_strain", "constant_volume", "minimum"):
             plain[name] = as_flag(name, getattr(self, name))
         if self.strain_mask is not None:
             plain["strain_mask"] = as_strain_mask(self.strain_mask)
         for name, value in plain.items():
             object.__setattr__(self, name, value)
         self._check_cell_options()
+        self._check_minimum()
+
+    def _check_minimum(self) -> None:
+        if self.seed and not self.minimum:
+            raise InputError("a seed has no effect without the search for a minimum")
+        if self.minimum and self.optimizer != "precon":
+            raise InputError(f"the search for a minimum needs the optimizer precon, not {self.optimizer}")
+        if self.minimum and self.keep_symmetry:
+            raise InputError("a minimum may have a lower symmetry, so the symmetry cannot be kept as well")
+        if self.minimum and not self.steps:
+            raise InputError("the search for a minimum needs more than 0 steps")
 
     def _check_cell_options(self) -> None:
         if self.cell == "fixed" and self.cell_option:
@@ -115,4 +129,6 @@ class Settings:
     def stored(self) -> dict[str, object]:
         """As results and journals record them."""
         stored = asdict(self) | {"strain_mask": self.mask}
+        if not self.minimum:
+            del stored["minimum"], stored["seed"]
         return stored | {"cell_moves": True} if self.cell_option else stored

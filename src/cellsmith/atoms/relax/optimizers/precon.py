@@ -100,10 +100,10 @@ def _adapt(
 
 
 class Precon:
-    def __init__(self, vectors: Vectors, metric: Metric) -> None:
+    def __init__(self, vectors: Vectors, metric: Metric, memory: int = MEMORY) -> None:
         self.vectors = vectors
         self.metric = metric
-        self.history = History(vectors, MEMORY)
+        self.history = History(vectors, memory)
         declare = vectors.state.by_slot
         self.trust = Trust(declare("trust.scale"), declare("trust.radius"), declare("trust.value"))
 

@@ -1,0 +1,175 @@
+"""Tests whether a structure at rest is at a minimum, and pushes it off a saddle.
+
+With the Hessian H and the masses M, no mode lies below -SOFTEST_THZ if A = H + w^2 M is positive definite.
+Conjugate gradients solve A x = -b for a random b, and each product A s is one force call, a probe at the
+small move s. They cannot shrink the residual's part along a mode of negative curvature, which starts as a
+standard normal number. So either the residual falls below LEAST_RESIDUAL, and the lowest curvature is
+positive, or a probe has s . A s <= 0, and the structure leaves along that s.
+
+The optimizer's history keeps the probes conjugate, and afterwards serves the descent as its Hessian.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+import torch
+from ase import units
+from torch import Tensor
+
+from cellsmith.atoms.driver.entries import Entry
+from cellsmith.atoms.driver.state import Values
+from cellsmith.atoms.relax.optimizers.lbfgs import History, Pair
+from cellsmith.atoms.relax.problem import NO_STRAIN, Posed, Problem
+from cellsmith.atoms.relax.rigid import Floating, floating, hold_still
+from cellsmith.atoms.relax.settings import Settings
+from cellsmith.atoms.relax.springs import BOND, Springs
+from cellsmith.atoms.space.vectors import assign
+
+THZ = 1e-12 * units.s / (2 * math.pi)  # of a mode whose curvature is 1 eV/A^2 for each amu
+SOFTEST_THZ = 0.15
+CURVATURE_NOISE = 5e-4  # eV/A^2, of a probe in single precision
+PROBE = 0.002  # A. Rounding spoils a shorter one, and the third derivative a longer one
+# These were tuned for the fewest force calls; docs/performance-relax.md says on what.
+PAIRS = 40  # in the history
+LEAST_RESIDUAL = 0.05
+SOLVE_TOLERANCE = 0.02
+PUSH = 0.3  # A
+TIGHTENING = 0.2  # of the force at which a structure is at rest, with each saddle: soft modes pull weakly
+LEAST_FORCE = 2e-4  # eV/A, to which it tightens
+REPORTED = ("saddles.left", "saddles.first_value")
+
+
+class Activity(IntEnum):
+    DESCENDING = 0
+    PROBING = 1
+    RETURNING = 2  # from the last probe to the minimum
+
+
+class Saddles:
+    """In each step, call `review` and then `move`. Between them, the optimizer steps where `descending`."""
+
+    def __init__(self, problem: Problem, springs: Springs, history: History, settings: Settings) -> None:
+        self._problem = problem
+        self._springs = springs
+        self._history = history
+        self._settings = settings
+        vectors = problem.vectors
+        self._vectors = vectors
+        state = vectors.state
+        self._activity = state.by_slot("saddles.activity", dtype=torch.int64)
+        self._left = state.by_slot("saddles.left", dtype=torch.int64)
+        self._first_value = state.by_slot("saddles.first_value")  # where it first came to rest
+        self._fmax = state.by_slot("saddles.fmax")
+        self._floating = Floating(
+            masses=state.by_atom("saddles.masses"),
+            offsets=state.by_atom("saddles.offsets", 3),
+            shifts=state.by_slot("saddles.shifts"),
+            turns=state.by_slot("saddles.turns", 3, 3),
+        )
+        self._margin = vectors.declare("saddles.margin")  # w^2 M
+        self._units = vectors.declare("saddles.units")  # the lengths in A of unit steps
+        self._random = vectors.declare("saddles.random")
+        self._rest = vectors.declare("saddles.rest")
+        self._rest_gradient = vectors.declare("saddles.rest_gradient")
+        self._residual = vectors.declare("saddles.residual")
+
+        self._ones = vectors.scalars() + 1
+        self._probe = Pair(vectors.zeros(), vectors.zeros(), vectors.scalars())
+        self.descending = vectors.scalars(dtype=torch.bool)
+        self._arrived = vectors.scalars(dtype=torch.bool)
+        self._solved = vectors.scalars(dtype=torch.bool)
+
+    def start(self, entries: Sequence[Entry[Posed]]) -> Values:
+        each = [self._first_values(entry) for entry in entries]
+        return {f"saddles.{name}": np.concatenate([own[name] for own in each]) for name in each[0]}
+
+    def _first_values(self, entry: Entry[Posed]) -> Values:
+        """A strain counts as the moves that it gives the ends of a bond, for each atom."""
+        constraints, freedom, _ = entry.preparation
+        free = floating(entry.start, entry.lattice, constraints, freedom)
+        margins = (SOFTEST_THZ / THZ) ** 2 * free["masses"] + CURVATURE_NOISE
+        cell_unit = BOND / math.sqrt(entry.size)
+        strains = NO_STRAIN if freedom.strains is None else freedom.strains
+        rng = np.random.default_rng(self._settings.seed)
+        return {
+            "activity": np.array([Activity.DESCENDING]),
+            "left": np.array([0]),
+            "first_value": np.array([np.nan]),
+            "fmax": np.array([self._settings.fmax]),
+            **free,
+            "margin": margins[:, None].repeat(3, axis=1),
+            "margin.cell": np.full((1, 3, 3), margins.mean() * cell_unit**2),
+            "units": np.ones((entry.size, 3)),
+            "units.cell": np.full((1, 3, 3), cell_unit),
+            "random": rng.normal(size=(entry.size, 3)),
+            "random.cell": cell_unit * (strains @ rng.normal(size=9)).reshape(1, 3, 3),
+        }
+
+    def _allowed(self, v: Tensor, chosen: Tensor, *, of_forces: bool) -> Tensor:
+        """Without what the constraints forbid, and without rigid motion. `v` is used up."""
+        vectors = self._vectors
+        projector = self._problem.projector
+        if projector.is_needed:
+            project = projector.of_forces if of_forces else projector.of_moves
+            vectors.atoms(v).copy_(project(vectors.atoms(v)))
+        return hold_still(vectors, v, self._floating, chosen, of_forces=of_forces)
+
+    def review(self, apart: Tensor) -> Tensor:
+        """Take in a force call, and return which slots are at a minimum. Atoms must be `apart` to rest."""
+        problem = self._problem
+        vectors = self._vectors
+        active = problem.batch.active
+        torch.logical_and(active, self._activity == Activity.DESCENDING, out=self.descending)
+        arrived = torch.logical_and(
+            self.descending, apart & (problem.residual < self._fmax), out=self._arrived
+        )
+        on_rows = vectors.spread(arrived)
+        assign(self._rest, on_rows, problem.point)
+        assign(self._rest_gradient, on_rows, problem.gradient)
+        assign(self._residual, on_rows, self._allowed(self._random.clone(), arrived, of_forces=True))
+        assign(self._first_value, arrived & (self._left == 0), problem.value)
+        self._take_probe(active & (self._activity == Activity.PROBING))
+        residual = self._residual / self._units
+        torch.lt(vectors.dot(residual, residual), LEAST_RESIDUAL**2, out=self._solved)
+        return (arrived & self._solved) | (self._activity == Activity.RETURNING)
+
+    def _take_probe(self, probing: Tensor) -> None:
+        vectors = self._vectors
+        s, y, curvature = self._probe
+        torch.sub(self._problem.point, self._rest, out=s)
+        torch.addcmul(self._problem.gradient - self._rest_gradient, self._margin, s, out=y)
+        self._allowed(y, probing, of_forces=True)
+        curvature.copy_(vectors.dot(s, y))
+        share = -vectors.dot(self._residual, s) / curvature
+        vectors.add(self._residual, vectors.spread(share) * y, probing & (curvature > 0))
+
+    def move(self, moving: Tensor) -> None:
+        """Set the next point of the slots that are at rest, over what the optimizer made of it."""
+        vectors = self._vectors
+        spread = vectors.spread
+        probed = moving & (self._activity == Activity.PROBING)
+        concave = probed & (self._probe.curvature <= 0)
+        returning = probed & ~concave & self._solved
+        probing = (probed & ~concave & ~self._solved) | (moving & self._arrived)
+
+        self._history.remember(self._probe, self._arrived, probed, convex=True)
+        direction = self._history.direction(
+            self._residual, lambda q: self._springs.solve(q, SOLVE_TOLERANCE), self._ones, probing
+        )
+        direction = torch.where(spread(concave), self._probe.s, direction)
+        direction = self._allowed(direction, probing, of_forces=False)
+        uphill = vectors.dot(direction, self._rest_gradient) > 0
+        push = torch.where(uphill, -PUSH * self._ones, PUSH)
+        factor = torch.where(concave, push, PROBE) / self._springs.length(direction)
+        point = self._problem.point
+        assign(point, spread(probing | concave), self._rest + spread(factor) * direction)
+        assign(point, spread(returning), self._rest)
+
+        self._activity.masked_fill_(probing, Activity.PROBING)
+        self._activity.masked_fill_(returning, Activity.RETURNING)
+        self._activity.masked_fill_(concave, Activity.DESCENDING)
+        self._left.add_(concave)
+        tighter = (TIGHTENING * self._fmax).clamp(min=min(LEAST_FORCE, self._settings.fmax))
+        assign(self._fmax, concave, tighter)

@@ -1,0 +1,135 @@
+"""The search for a minimum, against Hessians from ASE and structures whose minima are known."""
+
+import json
+
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.build import add_adsorbate, bulk, fcc111, molecule
+from ase.constraints import FixAtoms, FixCom, FixSymmetry
+from ase.vibrations import Vibrations
+from support.audit import audit_steps
+from support.processes import call
+from support.structures import assert_identical, attached, crystals, lennard_jones, residual
+
+import cellsmith
+from cellsmith import InputError
+
+
+def flat_ammonia():
+    return Atoms("NH3", [(0, 0, 0), (1, 0, 0), (-0.5, 0.75**0.5, 0), (-0.5, -(0.75**0.5), 0)])
+
+
+def perovskite():
+    places = [(0, 0, 0), (0.5, 0.5, 0.5), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5)]
+    return Atoms("CaTiO3", scaled_positions=places, cell=[3.9] * 3, pbc=True)
+
+
+def lowest_wavenumber(atoms, calculator, folder):
+    vibrations = Vibrations(attached(atoms, calculator), name=str(folder), delta=0.003)
+    vibrations.run()
+    found = vibrations.get_frequencies()
+    return (found.real - found.imag).min()
+
+
+def test_it_leaves_the_saddle_that_a_plain_relaxation_ends_on(model, tmp_path):
+    (plain,) = cellsmith.relax(perovskite(), model)
+    (found,) = cellsmith.relax(perovskite(), model, minimum=True)
+    assert lowest_wavenumber(plain, cellsmith.Calculator(model), tmp_path / "plain") < -50
+    assert lowest_wavenumber(found, cellsmith.Calculator(model), tmp_path / "found") > -5
+    assert found.info["is_minimum"] and found.info["saddles_escaped"] and residual(found) < 0.05
+    assert found.info["energy_gain"] == pytest.approx(plain.info["enthalpy"] - found.info["enthalpy"])
+    assert found.info["space_group_before"] == "Pm-3m" != found.info["space_group_after"]
+    assert "is_minimum" not in cellsmith.relax(found, model)[0].info
+
+
+def test_the_cell_counts_where_it_is_free(model):
+    """With one atom, only a strain can lead downhill."""
+    copper = bulk("Cu", "bcc", a=2.88)
+    (free,) = cellsmith.relax(copper, model, minimum=True)
+    assert (free.info["space_group_before"], free.info["space_group_after"]) == ("Im-3m", "Fm-3m")
+    for options in ({"cell": "fixed"}, {"hydrostatic_strain": True}):
+        (held,) = cellsmith.relax(copper, model, minimum=True, **options)
+        assert held.info["is_minimum"] and held.info["space_group_after"] == "Im-3m"
+
+
+def test_a_minimum_is_what_a_plain_relaxation_gives(model):
+    structures = [*crystals(4), molecule("CO2"), molecule("C6H6"), Atoms("H")]
+    found = cellsmith.relax(structures, model, minimum=True)
+    for ours, plain in zip(found, cellsmith.relax(structures, model), strict=True):
+        assert ours.info["is_minimum"] and ours.info["saddles_escaped"] == ours.info["energy_gain"] == 0
+        np.testing.assert_allclose(ours.positions, plain.positions, atol=1e-12)
+        np.testing.assert_allclose(ours.get_forces(), plain.get_forces(), atol=1e-12)
+
+
+def test_a_molecule_buckles_also_where_its_box_cuts_it(model):
+    boxed = flat_ammonia()
+    boxed.set_cell([12, 12, 12])
+    boxed.pbc = True
+    boxed.wrap()
+    centred = flat_ammonia()
+    centred.set_constraint(FixCom())
+    results = cellsmith.relax([flat_ammonia(), boxed, centred], model, minimum=True)
+    for found in results:
+        assert found.info["saddles_escaped"] == 1 and found.info["is_minimum"]
+        assert found.get_angle(1, 0, 2, mic=True) == pytest.approx(107, abs=2)
+    np.testing.assert_allclose(results[2].get_center_of_mass(), centred.get_center_of_mass(), atol=1e-9)
+
+
+def test_constraints_hold(model):
+    slab = fcc111("Pt", (2, 2, 2), vacuum=7)
+    add_adsorbate(slab, "O", 1.9, "ontop")
+    slab.set_constraint(FixAtoms(range(8)))
+    cubic = perovskite()
+    cubic.set_constraint(FixSymmetry(cubic))
+    adsorbed, symmetric = cellsmith.relax([slab, cubic], model, minimum=True)
+    np.testing.assert_array_equal(adsorbed.positions[:8], slab.positions[:8])
+    assert (adsorbed.get_distances(8, range(8), mic=True) < 2.2).sum() == 3
+    assert symmetric.info["is_minimum"] and symmetric.info["space_group_after"] == "Pm-3m"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_square_of_four_atoms_folds_into_the_tetrahedron(seed):
+    ours, theirs = lennard_jones()
+    square = Atoms("Ar4", 2.6 * np.array([(0, 0, 0), (1, 0, 0), (1, 1, 0), (0, 1, 0)]))
+    (found,) = cellsmith.relax(square, ours, minimum=True, seed=seed)
+    assert found.info["is_minimum"]
+    np.testing.assert_allclose(
+        found.get_all_distances()[np.triu_indices(4, 1)], 2 ** (1 / 6) * theirs.parameters.sigma, atol=0.02
+    )
+
+
+def test_it_repeats_whatever_its_batch_mates(model):
+    together = cellsmith.relax([*crystals(2), perovskite(), flat_ammonia()], model, minimum=True)
+    assert_identical(together[2:3], cellsmith.relax(perovskite(), model, minimum=True))
+
+
+def test_what_runs_out_of_steps_is_no_minimum(model):
+    with pytest.warns(cellsmith.NotConverged):
+        (found,) = cellsmith.relax(bulk("Si", a=5.46), model, minimum=True, steps=2)
+    assert residual(found) < 0.05 and not found.info["is_minimum"]
+
+
+@pytest.mark.parametrize("options", [{"optimizer": "fire"}, {"keep_symmetry": True}, {"steps": 0}])
+def test_what_contradicts_it_is_refused(options):
+    with pytest.raises(InputError, match="minimum"):
+        cellsmith.relax(bulk("Cu"), minimum=True, **options)
+
+
+def test_the_command_names_what_left_a_saddle(tmp_path):
+    ase.io.write(tmp_path / "in.extxyz", [bulk("Cu"), bulk("Cu", "bcc", a=2.88)])
+    command = ("relax", tmp_path / "in.extxyz", "-o", tmp_path / "out.extxyz", "--minimum", "--resume")
+    assert "eV gained, Im-3m to Fm-3m)" in call(*command).out
+    again = json.loads(call(*command, "--json").out)
+    assert again["finished_before"] and again["saddles"]["structures"][0]["id"] == "in-1"
+    assert [atoms.info["saddles_escaped"] for atoms in ase.io.read(tmp_path / "out.extxyz", ":")] == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
+def test_no_step_waits_for_the_host(model):
+    held = flat_ammonia()
+    held.set_constraint(FixAtoms([0]))
+    with audit_steps() as steps:
+        cellsmith.relax([perovskite(), held], model, minimum=True, steps=8)
+    assert len(steps) >= 8
