@@ -171,6 +171,16 @@ def test_a_card_that_computes_wrongly_gets_no_job(name, verdicts, any_size):
         np.testing.assert_array_equal(ours, theirs)
 
 
+def test_the_search_for_a_minimum_has_its_own_trial(verdicts):
+    def fault(name, args):
+        if name == "kernel hold_still":
+            args[0][::2].mul_(1.1)  # the length of a direction does not matter
+
+    with pretend_card() as card, pytest.raises(InputError, match="search for a minimum differs"):
+        card.fault = fault
+        JOBS["minimum"]("cuda")
+
+
 def test_other_libraries_need_a_new_verdict(verdicts, monkeypatch):
     with pretend_card():
         for setting in ("Triton 1", "Triton 1", "Triton 2"):

@@ -22,6 +22,8 @@ _HOMES = {
     "relax_files": "atoms.jobs.calls",
     "evaluate_files": "atoms.jobs.calls",
     "elastic_files": "atoms.jobs.calls",
+    "phonons": "atoms.studies.phonons.calls",
+    "phonons_files": "atoms.studies.phonons.calls",
     "Calculator": "atoms.calculator",
     "homogenize": "voxels.homogenize",
     "Homogenized": "voxels.result",
@@ -62,6 +64,8 @@ __all__ = [
     "load_model",
     "md",
     "md_files",
+    "phonons",
+    "phonons_files",
     "read_image",
     "relax",
     "relax_files",
@@ -75,6 +79,7 @@ if TYPE_CHECKING:  # editors and type checkers see each name, and no name beside
     from cellsmith.atoms.jobs.calls import elastic_files, evaluate_files, relax_files
     from cellsmith.atoms.md.calls import Simulation, md, md_files
     from cellsmith.atoms.studies.elastic import elastic
+    from cellsmith.atoms.studies.phonons.calls import phonons, phonons_files
     from cellsmith.core.errors import InputError, NotConverged
     from cellsmith.core.ranks import join
     from cellsmith.core.trust import UntrustedGPU

@@ -46,6 +46,19 @@ def simulated(**options):
     return job
 
 
+def searched(device):
+    morse = cellsmith.Morse(r0=2.4, device=device)
+    return numbers(
+        cellsmith.relax([ase.build.bulk("Cu", "sc", a=2.3), *held()], morse, minimum=True, steps=20)
+    )
+
+
+def vibrated(device):
+    structures = [ase.build.bulk("MgO", "rocksalt", a=4.25), ase.build.molecule("H2O")]
+    crystal, water = cellsmith.phonons(structures, device=device)
+    return [crystal.phonopy.force_constants, water.frequencies_thz]
+
+
 def calculated(device):
     calculator = cellsmith.Calculator(device=device)
     return [
@@ -95,6 +108,8 @@ JOBS = {
     "md": lambda device: numbers(run.atoms for run in cellsmith.md(crystals(2), steps=3, device=device)),
     "npt": simulated(ensemble="npt", thermostat="csvr", temperature_k=[300, 600]),
     "swaps": simulated(thermostat="nose-hoover", swap="Cu:Ni", swap_every=2),
+    "minimum": searched,
+    "phonons": vibrated,
     "calculator": calculated,
     "outside model": lambda device: numbers(
         cellsmith.relax(crystals(2), Bowl(device), steps=2, cell="fixed")

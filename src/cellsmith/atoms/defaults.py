@@ -10,9 +10,15 @@ CELL_FILTER = "frechet"
 ELASTIC_STRAIN = 0.005
 ELASTIC_FMAX = 0.001  # eV/A. Forces that are left would show in the differences of the stress
 
+PHONON_FMAX = 0.001  # eV/A
+DISPLACEMENT = 0.01  # A
+SUPERCELL_LENGTH = 12.0  # A
+TEMPERATURES_K = tuple(range(0, 1001, 100))
+
 EVERY = 100  # steps of dynamics, from one frame to the next
 
 RELAXED_FILE = "relaxed.extxyz"
 EVALUATED_FILE = "energies.extxyz"
 ELASTIC_FILE = "elastic.json"
+PHONON_FOLDER = "phonons"
 FINAL_FILE = "final.extxyz"

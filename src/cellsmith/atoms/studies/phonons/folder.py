@@ -1,0 +1,93 @@
+"""The folder of results. A record is a ZIP archive of one structure's share, so each rank draws its own."""
+
+import csv
+import io
+import json
+import warnings
+import zipfile
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from ase import Atoms
+
+from cellsmith.atoms.files import records
+from cellsmith.atoms.files.summary import table_cell
+from cellsmith.atoms.files.writing import check_folder, file_stem, filling
+from cellsmith.atoms.studies.phonons.plot import draw_phonons
+from cellsmith.atoms.studies.phonons.result import Phonons, phonons_of
+
+STRUCTURES = "relaxed.extxyz"
+TABLE = "phonons.csv"
+FREQUENCIES = "frequencies.csv"
+NAMING = ("index", "id", "formula")
+COLUMNS = {
+    TABLE: (
+        *(*NAMING, "atoms", "status", "reason", "stable", "lowest_frequency_THz", "imaginary_share"),
+        *("lo_to_splitting", "energy_eV", "zero_point_energy_eV", "temperature_K", "free_energy_eV"),
+        *("entropy_eV_K", "heat_capacity_eV_K"),
+    ),
+    FREQUENCIES: (*NAMING, "frequency_THz", "wavenumber_per_cm"),
+}
+OWN_FILES = (".yaml", ".png")  # of each structure
+WAVENUMBERS_A_THZ = 1e12 / 29_979_245_800
+DOTS_AN_INCH = 100
+
+
+def _rows(result: Phonons, temperatures: Sequence[float]) -> dict[str, list[list[object]]]:
+    """Of each table, without the index."""
+    atoms = result.atoms
+    naming = [str(atoms.info["id"]), atoms.get_chemical_formula()]
+    verdict = [
+        *(len(atoms), result.status, atoms.info.get("reason", result.instability), result.stable),
+        *(result.lowest_frequency_thz, result.imaginary_share, result.lo_to_splitting),
+        *(atoms.calc.results["energy"], result.zero_point_energy),
+    ]
+    thermal = zip(*result.thermal(temperatures), strict=True)
+    return {
+        TABLE: [[*naming, *verdict, *row] for row in thermal],
+        FREQUENCIES: [[*naming, f, WAVENUMBERS_A_THZ * f] for f in result.frequencies_thz],
+    }
+
+
+class PhononWriter:
+    is_folder = True
+
+    def __init__(self, path: Path, overwrite: bool, temperatures: Sequence[float]) -> None:
+        check_folder(path, overwrite)
+        self._path = path
+        self._temperatures = temperatures
+        self.remarks: list[str] = []
+
+    def encode(self, atoms: Atoms) -> bytes:
+        result = phonons_of(atoms)
+        record = io.BytesIO()
+        with zipfile.ZipFile(record, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.writestr(STRUCTURES, records.encode(atoms))
+            archive.writestr("rows", json.dumps(_rows(result, self._temperatures)))
+            if result.phonopy:
+                document = result.phonopy.to_phonopy_yaml(settings={"force_constants": True})
+                archive.writestr(".yaml", str(document))
+            if result.vibrations:
+                # A letter that the font lacks is drawn as a box, which needs no warning.
+                with archive.open(".png", "w") as file, warnings.catch_warnings(action="ignore"):
+                    draw_phonons(result, str(atoms.info["id"])).savefig(file, format="png", dpi=DOTS_AN_INCH)
+        return record.getvalue()
+
+    def write(self, records: Iterable[bytes]) -> None:
+        with filling(self._path) as folder, ExitStack() as stack:
+            structures = stack.enter_context((folder / STRUCTURES).open("wb"))
+            tables = {}
+            for name, columns in COLUMNS.items():
+                file = (folder / name).open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
+                tables[name] = csv.writer(stack.enter_context(file), quoting=csv.QUOTE_NONNUMERIC)
+                tables[name].writerow(columns)
+            for index, record in enumerate(records):
+                archive = zipfile.ZipFile(io.BytesIO(record))
+                structures.write(archive.read(STRUCTURES))
+                rows = json.loads(archive.read("rows"))
+                for name, table in tables.items():
+                    table.writerows([index, *map(table_cell, row)] for row in rows[name])
+                stem = f"{index}-{file_stem(rows[TABLE][0][0])}"
+                for suffix in set(OWN_FILES).intersection(archive.namelist()):
+                    (folder / f"{stem}{suffix}").write_bytes(archive.read(suffix))

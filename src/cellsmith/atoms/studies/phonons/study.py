@@ -1,0 +1,122 @@
+"""Relaxes each structure with its symmetry, and runs the displaced copies of all in one batch."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+import numpy as np
+from ase import Atoms
+
+from cellsmith.atoms.driver.results import Provenance, failure
+from cellsmith.atoms.driver.runner import Runner
+from cellsmith.atoms.driver.single_point import SinglePoint
+from cellsmith.atoms.relax.method import Relaxation
+from cellsmith.atoms.relax.rigid import periodic_directions
+from cellsmith.atoms.space.constraints import read_constraints
+from cellsmith.atoms.studies.phonons.crystal import CrystalVibrations
+from cellsmith.atoms.studies.phonons.local import LocalVibrations
+from cellsmith.atoms.studies.phonons.result import MEASURED_KEY
+from cellsmith.atoms.studies.phonons.settings import PhononSettings
+from cellsmith.atoms.studies.phonons.supercell import periodic_axes
+from cellsmith.core.errors import InputError
+from cellsmith.core.timers import Timers
+from cellsmith.potentials.neighbours import search_lattice
+from cellsmith.potentials.potential import Potential
+
+EXPECTED_CALLS = 200  # for each atom of a typical crystal: eight displacements of a supercell of 24 cells
+STAGE = "phonopy"
+
+
+@dataclass
+class _Pending:
+    key: int
+    atoms: Atoms
+    vibrations: CrystalVibrations | LocalVibrations
+    forces: dict[int, np.ndarray] = field(default_factory=dict)  # by displacement
+    reason: str | None = None  # why one failed
+
+
+def _vibrations(atoms: Atoms, settings: PhononSettings) -> CrystalVibrations | LocalVibrations:
+    if not (np.isfinite(atoms.get_masses()).all() and atoms.get_masses().min() > 0):
+        raise InputError("its masses must be positive numbers")
+    constraints = read_constraints(atoms, projects_centre=False)
+    if not constraints.holds_atoms:
+        is_bulk = settings.cell == "free" and atoms.pbc.all()
+        lattice = search_lattice(atoms.cell.array, atoms.pbc)
+        directions = np.eye(3) if is_bulk else periodic_directions(atoms, lattice)
+        if len(directions):
+            return CrystalVibrations(atoms, periodic_axes(atoms, directions), settings)
+    if settings.supercell or settings.supercell_length:
+        raise InputError("it is a molecule or has held atoms, so a supercell has nothing to act on")
+    return LocalVibrations(atoms, constraints, settings.displacement)
+
+
+class _Symmetric(Relaxation):
+    def snapped(self, atoms: Atoms) -> Atoms:
+        """Only what is periodic in three directions, and has no constraint of its own."""
+        return super().snapped(atoms) if atoms.pbc.all() and not atoms.constraints else atoms
+
+
+class PhononStudy:
+    """Streams structures like a `Runner`. `phonons_of` gives a result's vibrations."""
+
+    def __init__(
+        self, potential: Potential, settings: PhononSettings, origin: Provenance, timers: Timers | None = None
+    ) -> None:
+        self.provenance = origin
+        self._settings = settings
+        self._timers = timers or Timers()
+        relaxation = _Symmetric(replace(settings.relaxation, keep_symmetry=True))
+        self._relaxer = Runner(potential, relaxation, timers=timers, origin=self.provenance)
+        self._evaluator = Runner(potential, SinglePoint(), timers=timers)
+
+    def _failure(self, atoms: Atoms, reason: str) -> Atoms:
+        return failure(atoms, reason, self.provenance, atoms.info["force_calls"])
+
+    def _begin(self, key: int, atoms: Atoms) -> _Pending | Atoms:
+        """Or else its result."""
+        if atoms.info["status"] != "converged":
+            return atoms
+        try:
+            with self._timers(STAGE):
+                return _Pending(key, atoms, _vibrations(atoms, self._settings))
+        except InputError as error:
+            return self._failure(atoms, str(error))
+        except RuntimeError as error:
+            return self._failure(atoms, f"phonopy could not use its symmetry ({error})")
+
+    def _conclude(self, pending: _Pending) -> Atoms:
+        atoms = pending.atoms
+        atoms.info["force_calls"] += len(pending.forces)
+        if pending.reason:
+            return self._failure(atoms, f"with an atom displaced, {pending.reason}")
+        with self._timers(STAGE):
+            pending.vibrations.conclude(np.array([forces for _, forces in sorted(pending.forces.items())]))
+        atoms.info[MEASURED_KEY] = pending.vibrations
+        return atoms
+
+    def stream(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
+        owners: dict[int, _Pending] = {}  # of the copies that are running
+        ended: list[tuple[int, Atoms]] = []
+
+        def copies() -> Iterator[tuple[int, Atoms]]:
+            numbers = count()
+            for key, atoms in self._relaxer.stream(structures):
+                begun = self._begin(key, atoms)
+                if isinstance(begun, Atoms):
+                    ended.append((key, begun))
+                    continue
+                for copy in begun.vibrations.displaced():
+                    number = next(numbers)
+                    owners[number] = begun
+                    yield number, copy
+
+        for number, copy in self._evaluator.stream(copies()):
+            pending = owners.pop(number)
+            pending.forces[number] = copy.calc.results["forces"]
+            pending.reason = pending.reason or copy.info.get("reason")
+            if len(pending.forces) == pending.vibrations.count:
+                ended.append((pending.key, self._conclude(pending)))
+            while ended:
+                yield ended.pop()
+        yield from ended
