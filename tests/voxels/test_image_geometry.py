@@ -108,6 +108,8 @@ def test_attributes_of_hdf5_give_the_order_and_spacing(tmp_path):
     for order in ("zyx", np.bytes_("ZYX"), [b"zyx"]):
         assert_is_the_cell(read_image(hdf5(path, PAGES, permute_order=order, spacing=SPACING)))
     assert_is_the_cell(read_image(hdf5(path, PAGES, element_size_um=SPACING[::-1]), variable="ms"))
+    for named in ({"axes": "ZYX"}, {"axes": "z:y:x"}, {"_ARRAY_DIMENSIONS": ["z", "y", "x"]}):
+        assert_is_the_cell(read_image(hdf5(path, PAGES, spacing=SPACING, **named)))
     tags = json.dumps({"axes": [{"key": key} for key in "yzxc"]})
     stored = CELL.transpose(1, 2, 0)[..., None]
     assert_is_the_cell(read_image(hdf5(path, stored, axistags=tags, spacing=SPACING)))
@@ -229,6 +231,19 @@ def test_channels_are_not_taken_for_an_axis(tmp_path):
     for name in ("a.nrrd", "a.mhd"):
         with pytest.raises(InputError, match="several channels"):
             read_image(tmp_path / name)
+
+
+def test_an_nrrd_may_have_spaces_in_its_vectors(tmp_path):
+    header = "NRRD0004\ntype: uint8\ndimension: 3\nsizes: 5 6 7\nencoding: raw\nspace: RAS\n"
+    directions = "space directions: (0.5, 0, 0) (0, 2, 0) ( 0, 0, 1.25e0 )\n\n"
+    (tmp_path / "a.nrrd").write_bytes((header + directions).encode() + PAGES.tobytes())
+    assert_is_the_cell(read_image(tmp_path / "a.nrrd"))
+
+
+def test_labels_inside_a_struct_of_matlab_are_asked_for_as_an_array(tmp_path):
+    savemat(tmp_path / "a.mat", {"scan": {"labels": CELL}})
+    with pytest.raises(InputError, match="no plain 2D or 3D array"):
+        read_image(tmp_path / "a.mat")
 
 
 def detached(path, name, sizes="5 6 7", packed=False):

@@ -209,7 +209,7 @@ def test_ambiguous_files_name_the_cause(tmp_path):
         read_image(tmp_path / "two.npz")
     assert (read_image(tmp_path / "two.npz", variable="b").labels == CELL + 1).all()
     tifffile.imwrite(tmp_path / "two.tif", PAGES[:2], imagej=True, metadata={"axes": "CYX"})
-    with pytest.raises(InputError, match="channels"):
+    with pytest.raises(InputError, match=r"channels.*axes ZYX"):
         read_image(tmp_path / "two.tif")
     slices(folder := tmp_path / "slices")
     (folder / "slice 4.PNG").rename(folder / "preview.png")

@@ -192,8 +192,9 @@ def test_a_table_turns_crystals_as_damask_does(expected, tmp_path):
         table('"id", "phi1", "PHI", "phi2", radius', '"{n}", "{}", "{}", "{}", "1,5"'),
         table("% phi1 (rad) Phi (rad) phi2 (rad)", "{} {} {}", degrees=False),
         table("6\nFeature_ID,AvgEulerAngles_0,AvgEulerAngles_1,AvgEulerAngles_2", "{n},{},{},{}", False),
+        table(",phi1,Phi,phi2", "{n},{},{},{}"),
     ],
-    ids=["bare", "tabs", "spreadsheet", "quoted", "radians", "dream3d"],
+    ids=["bare", "tabs", "spreadsheet", "quoted", "radians", "dream3d", "index"],
 )
 def test_a_table_as_people_save_it(text, tmp_path):
     phases = from_table(tmp_path, text).phases({1: ZINC})
@@ -217,6 +218,7 @@ PLAIN = table("grain,phi1,Phi,phi2", "{n},{:.1f},{:.1f},{:.1f}")
         (PLAIN.replace("phi1,Phi,phi2", "psi,theta,phi"), None, "needs the columns"),
         (table("", "{n},{},{},"), None, "no orientation is given for grain 1, 2, 3, 4, 5 and 1 more"),
         (table("0 0 0", "{} {} {}"), None, "7 rows, and the image no grain 7"),
+        (PLAIN.replace("grain", "crystal").replace("\n1,", "\n9,"), None, "first column may hold the grains"),
         (PLAIN, "radians", "too large for radians"),
         (PLAIN.replace("phi1", "phi1_deg"), "radians", "header says degrees"),
         (table("", "{} {} {}", degrees=False), None, "give --angles radians or degrees"),

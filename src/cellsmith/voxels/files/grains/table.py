@@ -116,6 +116,17 @@ def _row(line: str, layout: _TableLayout) -> dict[str, float]:
     return {column: _number(fields[place], column) for column, place in layout.columns.items()}
 
 
+def _check_counting(rows: Sequence[str], layout: _TableLayout) -> None:
+    """A first column of different whole numbers may be the grains, under a name that is not known."""
+    firsts = [_fields(row, layout.delimiter)[0] for row in rows]
+    if not all(re.fullmatch(r"\d{1,20}(\.0*)?", first) for first in firsts):
+        return
+    numbers = [float(first) for first in firsts]
+    counts_rows = numbers[0] <= 1 and (np.diff(numbers) == 1).all()
+    if len(set(numbers)) == len(rows) and not counts_rows:
+        raise InputError("its first column may hold the grains' labels; name it grain if so, or remove it")
+
+
 def _in_degrees(angles: np.ndarray, stated: str | None, given: str | None) -> np.ndarray:
     if stated and given and stated != given:
         raise InputError(f"its header says {stated}, and --angles says {given}")
@@ -149,10 +160,13 @@ def read_table(path: Path, unit: str | None) -> Grains:
         rows[label] = row
     if not rows:
         raise InputError("it has no rows")
+    counted = "grain" not in layout.columns
+    if counted and 0 not in layout.columns.values():
+        _check_counting([line for _, line in numbered], layout)
     angles = np.array([[row[angle] for angle in ANGLES] for row in rows.values()])
     degrees = _in_degrees(angles, layout.unit, unit).tolist()
     grains = {
         label: Grain(int(row.get("phase", ONLY_PHASE)), tuple(euler))
         for (label, row), euler in zip(rows.items(), degrees, strict=True)
     }
-    return Grains(grains, counted="grain" not in layout.columns)
+    return Grains(grains, counted=counted)

@@ -61,6 +61,8 @@ def pick(shapes: Mapping[str, Sequence[int]], variable: str | None, usual: Seque
     The groups of an array may be left out where its own name is unique.
     """
     images = [name for name, shape in shapes.items() if len(kept_dimensions(shape)) in (2, 3)]
+    if not images:
+        raise InputError("it has no plain 2D or 3D array of numbers; save the labels as one")
     if variable is None and len(images) == 1:
         return images[0]
     for wanted in [attributes.SOLID_VARIABLE, *usual] if variable is None else [variable.lstrip("/")]:
@@ -75,7 +77,7 @@ def pick(shapes: Mapping[str, Sequence[int]], variable: str | None, usual: Seque
     cause = (
         "choose the labels with --variable" if variable is None else f"it has no one variable {variable!r}"
     )
-    raise InputError(f"{cause}; its 2D and 3D arrays are: {', '.join(images[:SHOWN_ARRAYS]) or 'none'}")
+    raise InputError(f"{cause}; its 2D and 3D arrays are: {', '.join(images[:SHOWN_ARRAYS])}")
 
 
 def _axis_letter(dimension: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 FANS_ORDER = "permute_order"  # the axes, slowest first
 ILASTIK_ORDER = "axistags"  # JSON, with a key for each dimension
+NAMED_ORDERS = ("axes", "_ARRAY_DIMENSIONS")  # the dimensions' names, as NeXus and xarray's Zarr give them
 FIJI_SPACING = "element_size_um"  # along z, y and x, which is also the stored order
 COORDINATE_BYTES = 48  # for each, while their steps are compared
 NO_COORDINATES = "This is a netCDF dimension but not a netCDF variable"  # how such a scale's NAME begins
@@ -51,10 +53,16 @@ class _ChosenArray(NamedTuple):
     root: Attributes
 
 
-def _text(described: Attributes, name: str) -> str:
+def _text(described: Attributes, name: str, between: str = "") -> str:
     """Writers store a text as a string or as bytes, alone or in an array."""
     parts = np.ravel(described.get(name, "")).tolist()
-    return "".join(part.decode() if isinstance(part, bytes) else str(part) for part in parts)
+    return between.join(part.decode() if isinstance(part, bytes) else str(part) for part in parts)
+
+
+def _listed_names(described: Attributes, name: str) -> list[str]:
+    """From an array of them, or from a text such as z:y:x or zyx."""
+    names = re.findall(r"\w+", _text(described, name, " "))
+    return list(names[0]) if len(names) == 1 else names
 
 
 def _stated_axes(variable: _ChosenArray) -> str | None:
@@ -67,8 +75,10 @@ def _stated_axes(variable: _ChosenArray) -> str | None:
     if ILASTIK_ORDER in variable.own:
         tags = json.loads(_text(variable.own, ILASTIK_ORDER))["axes"]
         return named_axes(variable.shape, [tag["key"] for tag in tags])
-    axes = named_axes(variable.shape, [dimension.name for dimension in variable.dimensions])
-    return axes or (backward(kept) if FIJI_SPACING in variable.own else None)
+    namings = [[dimension.name for dimension in variable.dimensions]]
+    namings += [_listed_names(variable.own, name) for name in NAMED_ORDERS]
+    stated = filter(None, (named_axes(variable.shape, names) for names in namings))
+    return next(stated, backward(kept) if FIJI_SPACING in variable.own else None)
 
 
 def _placed(image: OpenImage, variable: _ChosenArray) -> OpenImage:

@@ -84,8 +84,10 @@ def _tiff_shape(file: "tifffile.TiffFile") -> tuple[int, ...]:
     first = file.series[0]
     if any(series.shape != first.shape for series in file.series):
         raise InputError("its pages differ in size")
-    if "C" in first.axes and ("Z" in first.axes or first.sizes["channel"] <= MOST_CHANNELS):
+    if "C" in first.axes and "Z" in first.axes:
         raise InputError(SEVERAL_CHANNELS)
+    if "C" in first.axes and first.sizes["channel"] <= MOST_CHANNELS:
+        raise InputError(f"{SEVERAL_CHANNELS}, or if they are slices, save it with the axes ZYX")
     *outer, rows, columns = (
         count for count, axis in zip(first.shape, first.axes, strict=True) if axis != "S"
     )

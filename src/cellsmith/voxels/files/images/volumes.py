@@ -96,12 +96,18 @@ def _placed_nrrd(header: "NRRDHeader", read: Callable[[], np.ndarray]) -> OpenIm
     return signed(image, of_each_axis("spacings", math.nan), of_each_axis("units", ""))
 
 
+def _nrrd_line(line: bytes) -> str:
+    """The library drops accents, and takes no spaces within a vector."""
+    text = line.decode("utf-8-sig", "replace")
+    return re.sub(r"\([-+.,\deE ]*\)", lambda vector: vector[0].replace(" ", ""), text)
+
+
 @contextmanager
 def open_nrrd(path: Path) -> Iterator[OpenImage]:
     import nrrd
 
     with path.open("rb") as file:
-        header = nrrd.read_header(line.decode("utf-8-sig", "replace") for line in file)  # it drops accents
+        header = nrrd.read_header(map(_nrrd_line, file))
         start = file.tell()
     source = path
     for field in header.keys() & {"data file", "datafile"}:
