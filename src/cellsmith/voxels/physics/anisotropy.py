@@ -6,7 +6,7 @@ turn the image's axes onto the crystal's, about z, the new x and the newest z.
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -85,6 +85,14 @@ def stiffness_of(constants: Mapping[str, float]) -> np.ndarray | None:
     if names in map(set, (FIBRE, ENGINEERING)):
         return _from_engineering(constants)
     return None
+
+
+def lacking_constants(names: Set[str]) -> list[str]:
+    """Those that would make the smallest whole set of these, if one has them, as users write them."""
+    for whole in (CUBIC, HEXAGONAL, TETRAGONAL, ORTHOTROPIC, FIBRE, ENGINEERING):
+        if names and names <= set(whole):
+            return [name if name.startswith("nu") else name.upper() for name in whole if name not in names]
+    return []
 
 
 def fewest_constants(stiffness: np.ndarray) -> dict[str, float]:

@@ -55,7 +55,12 @@ def _split_values(text: str, lists: Iterable[str] = ()) -> list[tuple[str, objec
             )
             raise InputError(f"cannot read {word!r} in {text!r}: {hint}")
         further = list(itertools.takewhile(re.compile(r"[-+.\d]").match, words))
-        if _key(name) in lists and len(further) > 1:
+        if _key(name) in lists and len(further) == 1:
+            raise InputError(
+                f"{name} has two numbers in {text!r}; write decimals with a point, and a list with its"
+                " entries for z too, even in 2D"
+            )
+        if _key(name) in lists and further:
             items.append((name, [number, *further]))
             del words[: len(further)]
         else:
@@ -154,6 +159,9 @@ def _isotropic(values: dict[str, float], given: object) -> Material:
         case ["e", "k", "nu"]:
             raise InputError(f"{given!r} is both elastic and conducting; ask for one tensor at a time")
     forms = ANISOTROPIC_FORMS if any(name[-1:].isdigit() for name in values) else FORMS
+    lacking = anisotropy.lacking_constants(values.keys())
+    if lacking:
+        raise InputError(f"the material {_quoted(given)} lacks {', '.join(lacking)}; give {forms}")
     raise InputError(f"the material {_quoted(given)} has {', '.join(values) or 'no values'}; give {forms}")
 
 
