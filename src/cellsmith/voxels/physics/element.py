@@ -173,12 +173,19 @@ def _nonzero(table: np.ndarray) -> Entries:
     return tuple((int(row), int(column)) for row, column in np.argwhere(abs(table) > ROUNDING))
 
 
+def _by_blocks(matrix: np.ndarray) -> Entries:
+    """Column by column, and coupled columns in a row, so that few of a kernel's values are live at once."""
+    coupled = np.linalg.matrix_power(abs(matrix) > ROUNDING, len(matrix))
+    block = coupled.argmax(0)
+    return tuple(sorted(_nonzero(matrix), key=lambda entry: (block[entry[1]], entry[1])))
+
+
 @cache
 def _sparsity(element: Element) -> Sparsity:
     material = _generic_material(element)
     spacing = GENERIC_SPACING[: element.physics.dimension]
     return Sparsity(
-        matrix=_nonzero(element.matrix(material, spacing)),
+        matrix=_by_blocks(element.matrix(material, spacing)),
         factor=_nonzero(element.factor(material, spacing)),
         affine=_nonzero(element.affine(spacing)),
     )

@@ -5,13 +5,13 @@ lanes meets few of those, so it takes them in turn, with the scale 0 in the lane
 one table at a time, where a gather for each entry and lane would cost ten times as much.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from cellsmith.core.kernels.matrices import dot
-from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
+from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value, Variable
 from cellsmith.voxels.physics.element import Element
 
 Table = Pointer | list[Value]  # numbers in memory, or already loaded
@@ -23,6 +23,33 @@ class Sides(NamedTuple):
 
     below: Value
     above: Value
+
+
+def assign(variables: Sequence[Variable], values: Sequence[Number]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)
+
+
+class Turns:
+    """A loop over the materials of a run, from the highest down.
+
+    A sum over the lanes is slow to arrive, so each is asked for well before it is needed: make this early.
+    """
+
+    def __init__(self, k: Trace, scale: Sides, index: Sides) -> None:
+        self.k = k
+        self.index = Sides(*(k.where(s != 0, i, NO_MATERIAL) for s, i in zip(scale, index, strict=True)))
+        self._changes = k.sum((self.index.below != self.index.above).to(torch.int32))
+        self._next = k.variable(k.max(k.maximum(*self.index)), torch.int32)
+
+    def __iter__(self) -> Iterator[Value]:
+        k = self.k
+        for _ in k.range(0, self._changes + 1):
+            now = self._next.get()
+            with k.when(now > NO_MATERIAL):
+                lower = [k.where(side < now, side, NO_MATERIAL) for side in self.index]
+                self._next.set(k.max(k.maximum(*lower)))
+                yield now
 
 
 class Reaction(NamedTuple):
@@ -42,22 +69,21 @@ class ElementPair(NamedTuple):
         n = self.element.physics.components
         modes_below, modes_above = self.modes
         forces = [list(modes) for modes in before.forces]
-        halves: list[Number] = [
-            0
-        ] * self.element.unknowns  # H X, from the upper triangle and half the diagonal
         entries = self.element.sparsity.matrix
-        for position, (row, column) in enumerate(entries):
-            entry = self.matrices[material * len(entries) + position]  # type: ignore[index]
-            mode, i = divmod(row, n)
+        half_energy: Number = 0
+        for column, own in itertools.groupby(enumerate(entries), lambda item: item[1][1]):
             below = scale.below * modes_below[column]
             above = scale.above * modes_above[column]
-            both = below - above if mode & 1 else below + above  # the node is the low corner of `above`
-            forces[i][mode >> 1] += entry * both
-            if self.with_energy and row <= column:
-                halves[row] += (entry if row < column else entry * 0.5) * modes_above[column]
-        if not self.with_energy:
-            return Reaction(forces, 0)
-        return Reaction(forces, before.energy + 2 * scale.above * dot(halves, modes_above))
+            half_force: Number = 0  # from the upper triangle and half the diagonal
+            for position, (row, _) in own:
+                entry = self.matrices[material * len(entries) + position]  # type: ignore[index]
+                mode, i = divmod(row, n)
+                both = below - above if mode & 1 else below + above  # the node is the low corner of `above`
+                forces[i][mode >> 1] += entry * both
+                if self.with_energy and row <= column:
+                    half_force += (entry if row < column else entry * 0.5) * modes_above[row]
+            half_energy += half_force * above
+        return Reaction(forces, before.energy + 2 * half_energy if self.with_energy else 0)
 
     def _at_rest(self) -> Reaction:
         return Reaction(
@@ -70,24 +96,16 @@ class ElementPair(NamedTuple):
             reaction = self._add(reaction, material, scale)
         return reaction
 
-    def indexed(self, k: Trace, scale: Sides, index: Sides) -> Reaction:
+    def indexed(self, scale: Sides, turns: Turns) -> Reaction:
+        k = turns.k
         dtype = scale.above.dtype
         forces = [[k.variable(0, dtype, wide=True) for _ in modes] for modes in self._at_rest().forces]
         energy = k.variable(0, dtype, wide=True)
-        below, above = (k.where(s != 0, i, NO_MATERIAL) for s, i in zip(scale, index, strict=True))
-        changes = k.sum((below != above).to(torch.int32))
-        material = k.variable(k.max(k.maximum(below, above)), torch.int32)  # from the highest down
-        for _ in k.range(0, changes + 1):
-            now = material.get()
-            with k.when(now > NO_MATERIAL):
-                own = Sides(k.where(below == now, scale.below, 0), k.where(above == now, scale.above, 0))
-                after = self._add(
-                    Reaction([list(modes) for modes in forces], energy), now.to(torch.int64), own
-                )
-                for variables, values in zip(forces, after.forces, strict=True):
-                    for variable, value in zip(variables, values, strict=True):
-                        variable.set(value)
-                energy.set(after.energy)
-                lower = [k.where(side < now, side, NO_MATERIAL) for side in (below, above)]
-                material.set(k.max(k.maximum(*lower)))
+        for material in turns:
+            own = Sides(*(k.where(i == material, s, 0) for i, s in zip(turns.index, scale, strict=True)))
+            before = Reaction([list(modes) for modes in forces], energy)
+            after = self._add(before, material.to(torch.int64), own)
+            for variables, values in zip(forces, after.forces, strict=True):
+                assign(variables, values)
+            energy.set(after.energy)
         return Reaction([[variable.get() for variable in modes] for modes in forces], energy.get())

@@ -8,7 +8,6 @@ output, in an order that needs no atomics.
 A kernel serves several *slots*, each with its own fields. `cases[slot]` is its load case, or -1 to skip it.
 """
 
-from collections.abc import Sequence
 from enum import StrEnum, auto
 from functools import partial
 from typing import Generic, NamedTuple
@@ -19,7 +18,7 @@ from torch import Tensor
 from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value, Variable
 from cellsmith.voxels.physics.element import Element, Materials
-from cellsmith.voxels.solver.forces import ElementPair, Reaction, Sides, Table
+from cellsmith.voxels.solver.forces import ElementPair, Reaction, Sides, Table, Turns, assign
 from cellsmith.voxels.solver.grid import Grid, Indexing, Launch, Tiling
 from cellsmith.voxels.solver.stencil import Box, Lanes, Row, butterflies, pair_modes
 
@@ -139,12 +138,11 @@ class _Stencil:
             start = term * self.box.size + row.starts[0]
             return Sides(run.load(field, start, -1), run.load(field, start))
 
+        scales = [sides(self.scale, term) for term in range(self.terms)]
+        turns = Turns(self.box.k, scales[0], sides(self.material)) if self.indexed else None
         modes = pair_modes(partial(self._nodes, row, run), self.affine)
         pair = ElementPair(self.element, self.matrices, modes, with_energy=self.fused is Fused.STRAINED)
-        scales = [sides(self.scale, term) for term in range(self.terms)]
-        if self.indexed:
-            return pair.indexed(self.box.k, scales[0], sides(self.material))
-        return pair.mixed(scales)
+        return pair.indexed(scales[0], turns) if turns else pair.mixed(scales)
 
     def _lines(self, run: Lanes, starts: list[Value], shift: int) -> list[list[Value]]:
         return [[run.load(self.fields.u, first + start, shift) for start in starts] for first in self.reads]
@@ -217,7 +215,7 @@ class _SlidingStencil(_Stencil):
         lines = []
         for lower, upper in zip(self._lower[shift], self._lines(run, row.starts[1::2], shift), strict=True):
             lines.append([line for low, high in zip(lower, upper, strict=True) for line in (low.get(), high)])
-            _assign(lower, upper)
+            assign(lower, upper)
         return lines
 
     def _own(self, row: Row, run: Lanes, component: int) -> _Own:
@@ -228,7 +226,7 @@ class _SlidingStencil(_Stencil):
     ) -> Value:
         carried = self._carried[component]
         sums = [before + force for before, force in zip(carried, forces[::2], strict=True)]
-        _assign(carried, forces[1::2])
+        assign(carried, forces[1::2])
         if self.box.indexing.dimension == 2:
             return sums[0]
         self.fields.out.store(places[2], sums[1], masks[2])  # for the next plane
@@ -240,7 +238,7 @@ class _SlidingStencil(_Stencil):
         with box.k.when(is_first):
             for shift, lower in self._lower.items():
                 for registers, values in zip(lower, self._lines(run, row.starts[::2], shift), strict=True):
-                    _assign(registers, values)
+                    assign(registers, values)
         self._owns = []
         for i, lines in enumerate(self._lower[0]):
             self._owns.append(super()._own(row, run, i)._replace(value=lines[0].get()))
@@ -248,11 +246,6 @@ class _SlidingStencil(_Stencil):
             self.fields.out.load(first + row.starts[0] + run.index, masks[0]) for first in self.writes
         ]
         return super().apply(row, run, masks)
-
-
-def _assign(variables: Sequence[Variable], values: Sequence[Number]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.set(value)
 
 
 @kernel
