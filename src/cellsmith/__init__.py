@@ -35,12 +35,16 @@ _HOMES = {
     "DesignProblem": "topology.derivatives",
     "read_image": "voxels.files.images",
     "voxelize": "voxels.geometry.voxelize",
+    "neb": "atoms.bands.calls",
+    "neb_files": "atoms.bands.calls",
+    "Band": "atoms.bands.band",
     "md": "atoms.md.calls",
     "md_files": "atoms.md.calls",
     "Simulation": "atoms.md.calls",
 }
 __all__ = [
     "D3",
+    "Band",
     "Calculator",
     "Design",
     "DesignProblem",
@@ -64,6 +68,8 @@ __all__ = [
     "load_model",
     "md",
     "md_files",
+    "neb",
+    "neb_files",
     "phonons",
     "phonons_files",
     "read_image",
@@ -74,6 +80,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:  # editors and type checkers see each name, and no name besides
+    from cellsmith.atoms.bands.band import Band
+    from cellsmith.atoms.bands.calls import neb, neb_files
     from cellsmith.atoms.calculator import Calculator
     from cellsmith.atoms.calls import evaluate, relax, relax_stream
     from cellsmith.atoms.jobs.calls import elastic_files, evaluate_files, relax_files

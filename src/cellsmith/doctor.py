@@ -91,6 +91,14 @@ def _swap(patient: Patient) -> None:
     cellsmith.md(alloy, morse, steps=3, swap="Cu:Ni", swap_every=1)
 
 
+def _band(patient: Patient) -> None:
+    """A vacancy hops."""
+    (start,) = _crystals(patient, 1)
+    end = start.copy()
+    end.positions[1] = start.positions[0]
+    cellsmith.neb([(start[1:], end[1:])], patient.model, images=1, steps=3)
+
+
 def _homogenize(patient: Patient, shape: tuple[int, ...], phases: tuple[str, ...]) -> None:
     """A solid with a round hole."""
     offsets = np.indices(shape, sparse=True)
@@ -122,6 +130,7 @@ CHECKS: dict[str, Check] = {
     "nvt, nose-hoover": partial(_simulate, ensemble="nvt", thermostat="nose-hoover"),
     "npt, csvr": partial(_simulate, ensemble="npt", thermostat="csvr"),
     "nvt, swaps": _swap,
+    "band": _band,
     "2D conductivity": partial(_homogenize, shape=(TINY,) * 2, phases=CONDUCTING),
     "3D conductivity": partial(_homogenize, shape=(TINY,) * 3, phases=CONDUCTING),
     "2D stiffness": partial(_homogenize, shape=(TINY,) * 2, phases=MIXED),

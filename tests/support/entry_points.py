@@ -7,6 +7,7 @@ from ase.constraints import FixAtoms, FixCom
 
 import cellsmith
 
+from .bands import adatom, morse, vacancy
 from .structures import crystals
 
 LABELS = np.random.default_rng(0).integers(2, size=(12, 10))
@@ -57,6 +58,11 @@ def vibrated(device):
     structures = [ase.build.bulk("MgO", "rocksalt", a=4.25), ase.build.molecule("H2O")]
     crystal, water = cellsmith.phonons(structures, device=device)
     return [crystal.phonopy.force_constants, water.frequencies_thz]
+
+
+def banded(device):
+    bands = cellsmith.neb([vacancy(seed=0), adatom()], morse(device), images=3)
+    return [*numbers(image for band in bands for image in band.images), [band.force_calls for band in bands]]
 
 
 def calculated(device):
@@ -110,6 +116,7 @@ JOBS = {
     "swaps": simulated(thermostat="nose-hoover", swap="Cu:Ni", swap_every=2),
     "minimum": searched,
     "phonons": vibrated,
+    "neb": banded,
     "calculator": calculated,
     "outside model": lambda device: numbers(
         cellsmith.relax(crystals(2), Bowl(device), steps=2, cell="fixed")

@@ -17,8 +17,11 @@ TEMPERATURES_K = tuple(range(0, 1001, 100))
 
 EVERY = 100  # steps of dynamics, from one frame to the next
 
+IMAGES = 5  # of a band, between its ends
+
 RELAXED_FILE = "relaxed.extxyz"
 EVALUATED_FILE = "energies.extxyz"
 ELASTIC_FILE = "elastic.json"
 PHONON_FOLDER = "phonons"
 FINAL_FILE = "final.extxyz"
+BANDS_FILE = "bands.extxyz"

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from cellsmith import __version__
-from cellsmith.cli import design, doctor, elastic, evaluate, export, md, models, phonons, relax
+from cellsmith.cli import design, doctor, elastic, evaluate, export, md, models, neb, phonons, relax
 from cellsmith.cli.common import note
 from cellsmith.cli.homogenize import homogenize
 from cellsmith.cli.numbers import Numbers
@@ -35,6 +35,7 @@ app.command(cls=Elements)(evaluate.evaluate)
 app.command(cls=Elements)(elastic.elastic)
 app.command(cls=md.NumbersAndElements)(md.md)
 app.command(cls=md.NumbersAndElements)(phonons.phonons)
+app.command(cls=Elements)(neb.neb)
 app.command()(doctor.doctor)
 app.add_typer(models.app, name="models")
 

@@ -174,7 +174,7 @@ def _fewer_cells(tally: "Tally") -> tuple[str, "Examples"] | None:
 
 def _lines(job: "Job", outcome: "Outcome") -> list[str]:
     tally = outcome.tally
-    structures = _plural(tally.written, "structure")
+    structures = _plural(tally.written, job.task.noun)
     output = job.request.outputs.results
     model = outcome.provenance["model"]
     if outcome.finished_before:

@@ -2,6 +2,8 @@
 
 A group's slots are consecutive, and so are their rows. Its first slot, the leader, stands for it in whatever
 is reduced over the group. A relaxation has groups of one.
+
+A member that needs no force call may rest: its stepper shows it as EMPTY from `place` until `advance`.
 """
 
 import numpy as np
@@ -22,15 +24,16 @@ def _agree(k: Trace, status: Pointer, active: Pointer, members: Pointer) -> None
     idle = k.variable(0, torch.int32, wide=True)
     ended = k.variable(0, torch.int32, wide=True)
     for slot, exists in span(k, leader, members[leader]):
-        idle += exists & ~active.load(slot, exists)
-        ended += exists & (status.load(slot, exists) > Status.RUNNING)
+        own = status.load(slot, exists)
+        idle += exists & ~active.load(slot, exists) & (own != Status.EMPTY)
+        ended += exists & (own > Status.RUNNING)
     is_over = k.sum(ended) > 0
     moves = (k.sum(idle) == 0) & ~is_over
     k.barrier()
     for slot, exists in span(k, leader, members[leader]):
         own = status.load(slot, exists)
-        status.store(slot, k.where(is_over & (own == Status.RUNNING), Status.DONE, own), exists)
-        active.store(slot, moves, exists)
+        status.store(slot, k.where(is_over & (own <= Status.RUNNING), Status.DONE, own), exists)
+        active.store(slot, moves & (own != Status.EMPTY), exists)
 
 
 class Groups:

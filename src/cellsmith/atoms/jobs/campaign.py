@@ -106,7 +106,20 @@ class Campaign:
         self._claim = _counters(ranks) if ranks.size > 1 else None
 
     def run(self, work: Work, encode: Callable[[Atoms], bytes], show: Callable[[int], None]) -> int:
-        """Do this rank's share of what the journal lacks. On rank 0, return how many records it then has.
+        """Do this rank's share of what the journal lacks. On rank 0, return how many records it then has."""
+
+        def fill(appender: Appender) -> None:
+            for key, atoms in work(self._structures(appender)):
+                self._record(appender, key, note_of(atoms.info), encode(atoms))
+
+        return self.journalled(fill, show)
+
+    def turns(self, name: str) -> Turns | None:
+        """For items that each make a long task. A rank that is alone needs none."""
+        return None if self._claim is None else Turns(self._claim, name, lambda _: 1)
+
+    def journalled(self, fill: Callable[[Appender], None], show: Callable[[int], None]) -> int:
+        """As `run`, for work that appends its own records. A key begins with the number of its file.
 
         `show` gets an estimate of the total done, from the journal's thread.
         """
@@ -117,8 +130,7 @@ class Campaign:
             show(len(self.done) + appender.count * self.ranks.size)
 
         with self.journal.appending(approve) as appender, self.timers("writing"):
-            for key, atoms in work(self._structures(appender)):
-                self._record(appender, key, note_of(atoms.info), encode(atoms))
+            fill(appender)
         return len(self.done) + sum(self.ranks.gather(appender.count))
 
     def _record(self, appender: Appender, key: int, note: Note, body: bytes) -> None:

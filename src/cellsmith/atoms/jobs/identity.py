@@ -70,14 +70,18 @@ class EarlierRun:
         now = {name: self.identity.description[name] for name in names}
         return difference(then, now) or "its input was another"
 
-    def tally(self, sources: Sources) -> Tally:
-        """From the output, and from the input for what could not be read and so is not in the output."""
+    def check_is_whole(self) -> None:
         results = self.outputs.results
         for path in self.outputs.paths:
             if not is_occupied(path):
                 raise InputError(
                     f"{results} is finished, but {path} is missing; give --overwrite to run again"
                 )
+
+    def tally(self, sources: Sources) -> Tally:
+        """From the output, and from the input for what could not be read and so is not in the output."""
+        self.check_is_whole()
+        results = self.outputs.results
         tally = Tally()
         readable = 0
         for number in range(len(sources.inputs)):

@@ -227,7 +227,7 @@ class Job:
                 earlier.check_is_own()
                 if not unfinished and is_occupied(self.outputs.results):
                     with self._timers("reading"):
-                        tally = earlier.tally(sources)
+                        tally = self._recount(earlier, sources)
                     self.journal.remove()
                     return tally
             except InputError:
@@ -235,6 +235,9 @@ class Job:
                     raise
         self.journal.begin(identity.description, keep=unfinished)
         return None
+
+    def _recount(self, earlier: EarlierRun, sources: Sources) -> Tally:
+        return earlier.tally(sources)
 
     def _work(
         self, streamer: Streamer, sources: Sources, identity: Identity, outcome: Outcome, progress: Progress

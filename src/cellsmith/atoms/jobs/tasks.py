@@ -37,6 +37,7 @@ class ResultWriter(Protocol):
 
 class Task(ABC):
     name: ClassVar[str]
+    noun: ClassVar[str] = "structure"  # what it has one result for
     success: ClassVar[str] = "converged"
     suffix: ClassVar[str] = ".extxyz"  # of an output that has no name to tell its format
     settings: Settings | None  # of its relaxations, if it has any
@@ -51,8 +52,9 @@ class Task(ABC):
         """What a GPU must pass for it, beside the trials of its model and its relaxations."""
         return []
 
-    @abstractmethod
-    def streamer(self, potential: Potential, timers: Timers, recorder: Recorder | None) -> Streamer: ...
+    def streamer(self, potential: Potential, timers: Timers, recorder: Recorder | None) -> Streamer:
+        """A task whose items are not single structures has none, and a job of its own."""
+        raise NotImplementedError
 
     def writer(
         self, outputs: Outputs, format: str | None, overwrite: bool, origin: Mapping[str, object]

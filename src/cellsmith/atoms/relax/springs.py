@@ -10,6 +10,7 @@ the electron gas, and weak springs to the rest frame make the network definite. 
 gradients without a matrix, so the cost is linear in atoms. A lane is an atom.
 """
 
+from collections.abc import Iterator
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from cellsmith.core.kernels.launch import Array, blocks, kernel
 from cellsmith.core.kernels.matrices import IDENTITY, array, load_matrix, load_vector, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
-from cellsmith.potentials.batch import Membership
+from cellsmith.potentials.batch import Batch, Membership
 from cellsmith.potentials.neighbours import EdgeLists, Neighbours
 
 # Tuned for the fewest force calls; docs/performance-relax.md says on what.
@@ -89,6 +90,56 @@ def _connect(
     network.diagonal.store(atom + atoms, on_cell, inside)
 
 
+class Spring(NamedTuple):
+    """One of each lane's atom, in a kernel."""
+
+    exists: Value
+    partner: Value
+    bond: np.ndarray
+    along: Value
+    side: Value
+
+    def pull(self, stretch: np.ndarray) -> np.ndarray:
+        return scaled(self.bond, self.along * (self.bond @ stretch)) + scaled(stretch, self.side)
+
+
+def springs_of(
+    k: Trace, network: SpringNetwork[Pointer], atoms: Value, atom: Value, exists: Value
+) -> Iterator[Spring]:
+    """`atoms` is the batch's number of rows."""
+    count = network.bonds.load(atom, exists)
+    for n in k.range(0, k.max(count)):
+        real = n.to(torch.int32) < count
+        places = [atom + (SPRING_ITEMS * n + item) * atoms for item in range(SPRING_ITEMS)]
+        *bond, along, side = [network.springs.load(place, real) for place in places]
+        yield Spring(real, network.partners.load(atom + n * atoms, real), array(bond), along, side)
+
+
+class Bonds:
+    """The network of a batch. `radii` are its atoms' covalent ones."""
+
+    def __init__(self, batch: Batch, neighbours: Neighbours, radii: Tensor) -> None:
+        self._batch = batch
+        self._neighbours = neighbours
+        self._radii = radii
+        zeros = batch.device.zeros
+        self.network = SpringNetwork(
+            bonds=zeros(batch.atoms, dtype=torch.int32),
+            partners=zeros(neighbours.width, batch.atoms, dtype=torch.int32),
+            springs=zeros(neighbours.width, SPRING_ITEMS, batch.atoms),
+            diagonal=zeros(2, batch.atoms),
+        )
+
+    def update(self, chosen: Tensor) -> None:
+        """Other slots than the chosen get no springs."""
+        batch = self._batch
+        radii = (1 - COVALENT_SHARE) / 2 * self._neighbours.nearest + COVALENT_SHARE * self._radii
+        programs = blocks(batch.atoms, batch.device.lanes)
+        members = batch.members._replace(active=chosen)
+        edges = self._neighbours.edges
+        _connect(programs, self.network, edges, radii.to(batch.device.dtype), members, batch.atoms)
+
+
 class Allowed(NamedTuple, Generic[Array]):
     free: Array  # [atoms, 3, 3]: the projector on the directions in which each may move
     strains: Array  # [slots, 9, 9]: the projector on those allowed
@@ -124,30 +175,19 @@ class _Hessian:
             total += network.diagonal.load(atom + self.atoms, exists)
         self.cell_diagonal = k.sum(total) + self.bulk
 
-    def _spring(self, atom: Value, number: Value, real: Value) -> tuple[np.ndarray, Value, Value]:
-        places = [atom + (SPRING_ITEMS * number + n) * self.atoms for n in range(SPRING_ITEMS)]
-        *bond, along, side = [self.network.springs.load(place, real) for place in places]
-        return array(bond), along, side
-
     def multiply(self, out: Pointer, v: Pointer) -> None:
         k = self.k
-        network = self.network
         strain = load_matrix(v, self.cell)
         virial = array(k.variable(0, self.dtype, wide=True) for _ in range(9))
         for atom, exists in span(k, self.start, self.size):
             own = load_vector(v, atom, exists)
-            count = network.bonds.load(atom, exists)
             total = [k.variable(ANCHOR * u, self.dtype, wide=True) for u in own]
-            for b in k.range(0, k.max(count)):
-                real = b.to(torch.int32) < count
-                bond, along, side = self._spring(atom, b, real)
-                partner = network.partners.load(atom + b * self.atoms, real)
-                stretch = load_vector(v, partner, real) - own + strain @ bond
-                pull = scaled(bond, along * (bond @ stretch)) + scaled(stretch, side)
+            for spring in springs_of(k, self.network, self.atoms, atom, exists):
+                pull = spring.pull(load_vector(v, spring.partner, spring.exists) - own + strain @ spring.bond)
                 for a in range(3):
                     total[a] += -pull[a]
                     for c in range(3):
-                        virial[3 * a + c] += pull[a] * bond[c]
+                        virial[3 * a + c] += pull[a] * spring.bond[c]
             free = array(item.to(self.dtype) for item in load_matrix(self.allowed.free, atom, exists).flat)
             matrices.store(out, atom, free.reshape(3, 3) @ array(total), exists)
         gas = scaled(IDENTITY, VOLUME_SHARE * self.cell_diagonal * np.trace(strain))
@@ -243,27 +283,15 @@ class Springs:
         self.bind(neighbours)
 
     def bind(self, neighbours: Neighbours) -> None:
-        self._neighbours = neighbours
-        zeros = self._batch.device.zeros
-        atoms = self._batch.atoms
-        self._network = SpringNetwork(
-            bonds=zeros(atoms, dtype=torch.int32),
-            partners=zeros(neighbours.width, atoms, dtype=torch.int32),
-            springs=zeros(neighbours.width, SPRING_ITEMS, atoms),
-            diagonal=zeros(2, atoms),
-        )
+        self._bonds = Bonds(self._batch, neighbours, self._problem.radii)
 
     def update(self) -> None:
-        batch = self._batch
-        radii = (1 - COVALENT_SHARE) / 2 * self._neighbours.nearest + COVALENT_SHARE * self._problem.radii
-        programs = blocks(batch.atoms, batch.device.lanes)
-        edges = self._neighbours.edges
-        _connect(programs, self._network, edges, radii.to(batch.device.dtype), batch.members, batch.atoms)
+        self._bonds.update(self._batch.active)
 
     def solve(self, v: Tensor, tolerance: float) -> Tensor:
         active = self._batch.active
         self._vectors.launch(
-            _solve, self._solution, v, self._iterates, self._network, self._allowed, active, tolerance
+            _solve, self._solution, v, self._iterates, self._bonds.network, self._allowed, active, tolerance
         )
         return self._solution
 

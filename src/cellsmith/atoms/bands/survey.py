@@ -1,0 +1,135 @@
+"""What each inner image sees of its band: the tangent, its neighbours' distances, and the force that is left.
+
+The tangent is the improved one of Henkelman and Jonsson (2000). The force is the true one across it, and a
+spring's along it. A climbing image has the whole true force. A program is a slot, which holds an image.
+"""
+
+from typing import Generic, NamedTuple
+
+import torch
+
+from cellsmith.atoms.bands.algebra import ImageVector
+from cellsmith.core.kernels import matrices
+from cellsmith.core.kernels.launch import Array, Count, kernel
+from cellsmith.core.kernels.matrices import array, load_matrix, load_vector, scaled
+from cellsmith.core.kernels.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.walks import span
+from cellsmith.potentials.batch import Membership, Status
+
+SPRING = 0.1  # eV/A^2, as in ASE. It only says how uneven the images' spacing may stay
+PROMINENCE = 0.01  # eV. An image that is so far above both neighbours climbs too, on a second hump
+ON_PATH = 0.3  # eV/A across the band. Under a larger force, such an image may be only a kink
+NO_AXIS = (0.0053, 0.0031, 0.0079)  # A: a bend in no special direction, for a path that has none
+TINY = 1e-12  # keeps level or coincident images from dividing by zero
+
+
+class Chain(NamedTuple, Generic[Array, Count]):
+    """The bands of a batch. The ends are members too, and always rest."""
+
+    positions: Array
+    gradients: Array  # that the constraints leave
+    energies: Array
+    places: Array  # of each slot in its band, from 0 at the start
+    calls: Array
+    kicked_at: Array  # an image's calls before its kick, or 0
+    free: Array  # [atoms, 3, 3]: the projector on the directions in which each may move
+    images: Count  # between the ends
+
+
+class Outlook(NamedTuple, Generic[Array]):
+    """Of each inner image, at this step."""
+
+    is_live: Array  # its band has new forces
+    climbs: Array
+    residual: Array  # the largest force on an atom
+    behind: Array  # the distance to the image before
+    ahead: Array
+    curvature: Array  # of the energy along the band
+    turning: Array  # the stiffness that the tangent adds, as it turns when the image moves across it
+    awaits_kick: Array
+    is_reeling: Array  # it has not moved since its kick
+    tangents: Array  # by atom
+    kicks: Array  # by atom: the direction of the force, where one is awaited
+
+
+@kernel
+def survey(
+    k: Trace, outlook: Outlook[Pointer], chain: Chain[Pointer, Value], members: Membership[Pointer]
+) -> None:
+    slot = k.program
+    place = chain.places[slot]
+    is_inner = (members.status[slot] == Status.RUNNING) & (place > 0) & (place <= chain.images)
+    is_live = k.variable(0, torch.bool)
+    is_highest = k.variable(1, torch.bool)
+    energy = chain.energies[slot]
+    with k.when(is_inner):
+        for other in k.range(slot - place + 1, slot - place + chain.images + 1):
+            is_live.set(is_live | members.active[other])
+            rival = chain.energies[other]
+            is_highest.set(is_highest & ((energy > rival) | ((energy == rival) & (slot <= other))))
+    outlook.is_live[slot] = is_live
+    with k.when(is_live):
+        _look_around(k, outlook, chain, members, is_highest.get())
+
+
+def _tangent_weights(k: Trace, rise_behind: Value, rise_ahead: Value) -> tuple[Value, Value]:
+    """Of the segments behind and ahead. On a slope only the one that leads uphill counts."""
+    larger = k.maximum(abs(rise_behind), abs(rise_ahead)) + TINY
+    smaller = k.minimum(abs(rise_behind), abs(rise_ahead)) + TINY
+    downhill = k.where(rise_behind * rise_ahead < 0, 0.0, smaller)
+    leads_up = rise_ahead > rise_behind
+    return k.where(leads_up, downhill, larger), k.where(leads_up, larger, downhill)
+
+
+def _aim_kick(kick: ImageVector, tangent: ImageVector, chain: Chain[Pointer, Value]) -> None:
+    """Out of the plane in which each atom's path bends, since a mirror may hold it there."""
+    k = kick.k
+    for atom, exists in span(k, kick.row, kick.size):
+        before, here, after = (load_vector(chain.positions, atom + n * kick.size, exists) for n in (-1, 0, 1))
+        way = load_vector(tangent.array, atom, exists)
+        normal = matrices.cofactors(array([way, way, before + after - here - here + NO_AXIS]))[0]
+        aside = scaled(normal, way @ way / (k.sqrt(normal @ normal) + TINY))
+        matrices.store(kick.array, atom, load_matrix(chain.free, atom, exists) @ aside, exists)
+
+
+def _look_around(
+    k: Trace,
+    outlook: Outlook[Pointer],
+    chain: Chain[Pointer, Value],
+    members: Membership[Pointer],
+    is_highest: Value,
+) -> None:
+    slot = k.program
+    size = members.size[slot]
+    row = members.start[slot]
+    before, here, after = (ImageVector(k, size, chain.positions, row + n * size) for n in (-1, 0, 1))
+    gradient = ImageVector(k, size, chain.gradients, row)
+    tangent = ImageVector(k, size, outlook.tangents, row)
+    behind = (here - before).norm() + TINY
+    ahead = (after - here).norm() + TINY
+    rise_behind = chain.energies[slot - 1] - chain.energies[slot]
+    rise_ahead = chain.energies[slot + 1] - chain.energies[slot]
+
+    weight_behind, weight_ahead = _tangent_weights(k, rise_behind, rise_ahead)
+    direction = (here - before) * weight_behind + (after - here) * weight_ahead
+    length = direction.norm() + TINY**2
+    tangent.set(direction * (1 / length))
+    slope = gradient @ tangent
+    is_on_path = (gradient - tangent * slope).longest() < ON_PATH
+    is_hump = (k.maximum(rise_behind, rise_ahead) < -PROMINENCE) & (is_on_path | (chain.kicked_at[slot] > 0))
+    climbs = is_highest | is_hump
+    along = k.where(climbs, 0.0, slope + SPRING * (ahead - behind))
+
+    outlook.climbs[slot] = climbs
+    outlook.residual[slot] = (gradient - tangent * along).longest()
+    outlook.behind[slot] = behind
+    outlook.ahead[slot] = ahead
+    outlook.curvature[slot] = 2 * (rise_ahead / ahead + rise_behind / behind) / (ahead + behind)
+    turning = k.maximum(slope * (weight_ahead - weight_behind) / length, 0.0)
+    outlook.turning[slot] = k.where(climbs, 0.0, turning)
+    kicked_at = chain.kicked_at[slot]
+    outlook.is_reeling[slot] = (kicked_at > 0) & (chain.calls[slot] == kicked_at + 1)
+    awaits_kick = climbs & (kicked_at == 0)
+    outlook.awaits_kick[slot] = awaits_kick
+    with k.when(awaits_kick):
+        _aim_kick(ImageVector(k, size, outlook.kicks, row), tangent, chain)
