@@ -315,6 +315,7 @@ def held(atoms, constraint):
         (lambda: held(copper(), constraints.FixBondLength(0, 1)), {}, "is not supported"),
         (lambda: Atoms(copper(), masses=[1, 1, 0, 1]), {}, "masses must be positive"),
         (lambda: Atoms(copper(), momenta=np.full((4, 3), np.nan)), {}, "momenta must be three finite"),
+        (lambda: warm(copper()), {"ensemble": "nve", "temperature_k": [300, 600]}, "nve keeps its momenta"),
         (lambda: molecule("N2"), {"ensemble": "npt"}, "periodic in no direction"),
         (lambda: held(copper(gold=1), constraints.FixedLine(0, (0, 0, 1))), EVERYTHING, "would turn"),
         (lambda: held(copper(gold=1), constraints.FixAtoms([0])), EVERYTHING, "nothing to swap"),
@@ -323,8 +324,8 @@ def held(atoms, constraint):
     ],
 )
 def test_a_structure_that_cannot_run_fails_with_the_cause(make, options, words):
-    (run,) = sample([make()], morse(), steps=3, **options)
-    assert words in run.atoms.info["reason"]
+    first, *_ = sample([make()], morse(), steps=3, **options)
+    assert words in first.atoms.info["reason"]
 
 
 @pytest.mark.parametrize(

@@ -234,11 +234,32 @@ def _last_kick(
     return total.total(), flux.total().reshape(3, 3)
 
 
-def _largest_jump(k: Trace, energy: Value, measures: Measures[Pointer], degrees: Value) -> Value:
+class _StepReading(NamedTuple):
+    """What a step is judged by."""
+
+    energy: Value
+    volume: Value
+    degrees: Value
+    jump: Value  # of the conserved energy, in this step
+    drift: Value  # of the same, since the start
+    largest_kinetic: Value
+
+
+def _outcome(
+    k: Trace, reading: _StepReading, measures: Measures[Pointer], barostat: Barostat[Pointer], ensemble: str
+) -> Value:
     slot = k.program
-    spread = kB * measures.temperature_k[slot] * k.sqrt(degrees * 0.5)
-    of_modes = JUMP_SHARE * abs(energy - measures.last_energy[slot])
-    return JUMP_FLOOR + JUMP_ROUNDING * abs(energy) + of_modes + spread
+    spread = kB * measures.temperature_k[slot] * k.sqrt(reading.degrees * 0.5)
+    of_modes = JUMP_SHARE * abs(reading.energy - measures.last_energy[slot])
+    largest_jump = JUMP_FLOOR + JUMP_ROUNDING * abs(reading.energy) + of_modes + spread
+    outcome: Number = RunEnd.FINISHED
+    if ensemble == "nve":
+        has_drifted = abs(reading.drift) > largest_jump + DRIFT_SHARE * reading.largest_kinetic
+        outcome = k.where(has_drifted, RunEnd.DRIFTED, outcome)
+    if ensemble == "npt":
+        has_grown = reading.volume > LARGEST_GROWTH * barostat.first_volume[slot]
+        outcome = k.where(has_grown & (barostat.target_pressure[slot] <= 0), RunEnd.EVAPORATED, outcome)
+    return k.where(abs(reading.jump) > largest_jump, RunEnd.JUMPED, outcome)
 
 
 @kernel
@@ -282,15 +303,8 @@ def end_step(
         first_conserved = k.where(is_first, conserved, measures.first_conserved[slot])
         largest_kinetic = k.maximum(kinetic, measures.largest_kinetic[slot])
         jump = k.where(is_first, 0.0, conserved - measures.conserved_energy[slot])
-        largest_jump = _largest_jump(k, energy, measures, degrees)
-        outcome: Number = RunEnd.FINISHED
-        if ensemble == "nve":
-            drift = abs(conserved - first_conserved)
-            outcome = k.where(drift > largest_jump + DRIFT_SHARE * largest_kinetic, RunEnd.DRIFTED, outcome)
-        if ensemble == "npt":
-            has_grown = volume > LARGEST_GROWTH * barostat.first_volume[slot]
-            outcome = k.where(has_grown & (barostat.target_pressure[slot] <= 0), RunEnd.EVAPORATED, outcome)
-        outcome = k.where(abs(jump) > largest_jump, RunEnd.JUMPED, outcome)
+        reading = _StepReading(energy, volume, degrees, jump, conserved - first_conserved, largest_kinetic)
+        outcome = _outcome(k, reading, measures, barostat, ensemble)
         is_finite = abs(conserved) < LARGEST_NUMBER
         is_good = is_finite & (outcome == RunEnd.FINISHED)
         status = k.where(is_good & (step < steps), Status.RUNNING, Status.DONE)
@@ -300,7 +314,7 @@ def end_step(
         k.barrier()
         members.status[slot] = k.where(is_finite, status, Status.NOT_FINITE)
         measures.outcome[slot] = outcome
-        measures.jump[slot] = k.where(outcome == RunEnd.DRIFTED, conserved - first_conserved, jump)
+        measures.jump[slot] = k.where(outcome == RunEnd.DRIFTED, reading.drift, jump)
         with k.when(is_good):
             matrices.store(measures.totals, slot, totals, ~is_first)
             matrices.store(measures.flux, slot, flux)

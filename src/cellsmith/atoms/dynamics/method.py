@@ -81,7 +81,6 @@ class Dynamics(Method[Prepared]):
         run = ended.entries[n].preparation
         slot = ended.slots[n]
         steps = int(ended.values["step"][slot])
-        atoms.info.pop("swap_acceptance", None)
         atoms.info["steps"] = steps
         atoms.info["time_fs"] = steps * run.timestep_fs
         atoms.info["timestep_fs"] = run.timestep_fs

@@ -111,6 +111,8 @@ def _given_momenta(atoms: Atoms, mechanics: Mechanics, settings: DynamicsSetting
         raise InputError("its momenta must be three finite numbers for each atom")
     if not momenta.any() and (settings.ensemble != "nve" or settings.temperature_k is not None):
         return None
+    if settings.ensemble == "nve" and len(set(settings.temperatures)) > 1:
+        raise InputError("nve keeps its momenta, so its runs would be the same at each temperature")
     momenta = mechanics.allowed(momenta)
     return mechanics.without_drift(momenta) if mechanics.has_fixed_centre else momenta
 
