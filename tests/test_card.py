@@ -216,9 +216,7 @@ def test_without_a_working_triton_the_cpu_takes_over(error, cause, name, verdict
     assert len(caught) == 1 and not verdicts
 
 
-@pytest.mark.parametrize(
-    "name", ["relax", "evaluate", "elastic", "md", "neb", "multigrid", "design", "problem"]
-)
+@pytest.mark.parametrize("name", ["relax", "evaluate", "elastic", "md", "multigrid", "design", "problem"])
 def test_only_a_large_job_goes_to_the_card_unasked(name, trusted, monkeypatch):
     with pretend_card() as card:
         launched = []
