@@ -187,7 +187,7 @@ def faces():
 
     def mirrored(make, count, dimension, edges):
         images = (make(random, tuple(random.integers(*edges, dimension))) for _ in range(count))
-        return sum(choose_boundary("auto", image)[0].name == "mirror" for image in images)
+        return sum(choose_boundary(image)[0].name == "mirror" for image in images)
 
     wrong = 0
     for name, make in cells.PERIODIC_CELLS.items():

@@ -10,7 +10,7 @@ from cellsmith.voxels.specimens import as_specimen
 
 
 def taken(image):
-    return choose_boundary("auto", image)[0].name
+    return choose_boundary(image)[0].name
 
 
 def bent_channel():
@@ -57,7 +57,7 @@ def test_a_scan_is_mirrored(kind, shape):
 def test_a_core_in_air_is_mirrored_for_its_ends_and_a_slab_for_its_edges():
     scan = cells.cropped_blobs(np.random.default_rng(0), (32, 32, 32), 2)
     x, y, _ = np.indices(scan.shape) - 15.5
-    assert "across z, so" in choose_boundary("auto", scan * (x**2 + y**2 < 200))[1]
+    assert "across z, so" in choose_boundary(scan * (x**2 + y**2 < 200))[1]
     assert taken(cells.cropped_blobs(np.random.default_rng(0), (80, 80, 3), 2, 0.5)) == "mirror"
     assert taken(scan.repeat(2, 0).repeat(2, 1).astype(float)) == "mirror"
 
@@ -72,3 +72,12 @@ def test_an_open_channel_conducts_by_default_and_the_choice_is_told():
     np.testing.assert_allclose(result.tensor, whole.tensor, rtol=1e-4, atol=1e-8)
     assert result.tensor[2, 2] > 0.02
     assert not homogenize(bent_channel(), phases, boundary="periodic").tensor.any()
+
+
+def test_a_small_crop_is_mirrored_unless_the_image_repeats_it():
+    phases = {0: "k=1", 1: "k=10"}
+    scan = cells.cropped_blobs(np.random.default_rng(1), (40, 40), 3, 0.5)
+    alone = homogenize(scan[:20, :20], phases)
+    assert alone.boundary == "periodic" and "match poorly" in str(alone)
+    assert homogenize(scan, phases, crop=":20,:20").boundary == "mirror"
+    assert homogenize(np.tile(scan[:20, :20], (2, 3)), phases, crop=":20,20:40").boundary == "periodic"

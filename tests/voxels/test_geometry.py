@@ -71,7 +71,8 @@ def test_the_fractions_of_a_disc_give_its_area_at_second_order():
 
 def test_a_tetrahedron_is_cut_exactly():
     corners = np.array([[0, 0, 0], [2, 0, 0], [0, 2, 0], [0, 0, 2]], float)
-    fractions = mesh.mesh_fractions(corners[[[0, 2, 1], [0, 1, 3], [0, 3, 2], [1, 2, 3]]], (2, 2, 2))
+    triangles = corners[[[0, 2, 1], [0, 1, 3], [0, 3, 2], [1, 2, 3]]]
+    fractions = mesh.Mesh("corner", triangles, np.array([[0, 2]] * 3)).fractions((2, 2, 2))
     expected = np.array([5 / 6, 1 / 6, 0, 0])[np.indices((2, 2, 2)).sum(0)]
     np.testing.assert_allclose(fractions, expected, atol=1e-7)
 
@@ -79,6 +80,7 @@ def test_a_tetrahedron_is_cut_exactly():
 @pytest.mark.parametrize("seed", range(4))
 def test_a_turned_mesh_keeps_its_volume_and_nests_in_a_finer_grid(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(mesh, "PIECES_AT_ONCE", 500)
+    monkeypatch.setattr(mesh, "LEAST_SAMPLES", 1)
     rng = np.random.default_rng(seed)
     shape = [trimesh.creation.torus(1, 0.3, 12, 7), trimesh.creation.box((1, 2, 3))][seed % 2]
     shape.apply_transform(trimesh.transformations.random_rotation_matrix(rng.random(3)))
@@ -96,6 +98,47 @@ def test_shells_that_overlap_are_their_union(tmp_path):
     bars = trimesh.util.concatenate([trimesh.creation.box(size) for size in [(8, 2, 2), (2, 8, 2)]])
     solid = voxelize(saved(bars, tmp_path / "cross.stl"), grid=8)
     assert solid.shape == (8, 8, 2) and solid.fractions.sum() == pytest.approx(56)
+    uneven = voxelize(tmp_path / "cross.stl", grid=(5, 5, 1), box=(-4, 4, -4, 4, -1, 2))
+    assert uneven.fractions.mean() == pytest.approx(56 / 192, rel=0.005)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_box_cuts_its_cell_from_a_mesh(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(mesh, "LEAST_SAMPLES", 1)
+    rng = np.random.default_rng(seed)
+    ring = trimesh.creation.torus(1, 0.6, 12, 7)
+    path = saved(
+        ring.apply_transform(trimesh.transformations.random_rotation_matrix(rng.random(3))),
+        tmp_path / "a.stl",
+    )
+    whole = voxelize(path, grid=12, box=(-2, 2) * 3)
+    assert whole.fractions.mean() * 4**3 == pytest.approx(ring.volume, rel=1e-5)
+    ends = np.column_stack([rng.integers(3, 6, 3), rng.integers(7, 10, 3)])
+    part = voxelize(path, grid=np.ptp(ends, axis=1), box=ends / 3 - 2)
+    np.testing.assert_allclose(
+        part.fractions, whole.fractions[tuple(slice(*pair) for pair in ends)], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("box", "cause"),
+    [
+        ((0, 1), "six numbers"),
+        ((0, 1, 0, 1, 1, 0), "must rise"),
+        ((1, 2) * 3, "spans -0.5 0.5"),
+        ((0, 1e-3) * 3, "1/100"),
+    ],
+)
+def test_a_wrong_box_names_its_cause(box, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        voxelize(saved(trimesh.creation.box(), tmp_path / "cube.stl"), box=box)
+
+
+def test_one_shell_that_is_inside_out_is_refused(tmp_path):
+    bars = [trimesh.creation.box(size) for size in [(8, 2, 2), (2, 6, 2)]]
+    bars[1].invert()
+    with pytest.raises(InputError, match=r"cross\.stl has a shell that is inside out"):
+        _ = voxelize(saved(trimesh.util.concatenate(bars), tmp_path / "cross.stl"), grid=8).fractions
 
 
 def test_a_mesh_without_an_inside_is_named(tmp_path):
@@ -127,6 +170,8 @@ def test_a_mesh_that_is_cut_short_is_refused(kind, share, tmp_path):
         ("gyroid", {"volume": 0.3, "grid": (8, 8)}, "one number or three"),
         ("gyroid", {"volume": 0.3, "grid": 8.5}, "grid must be a whole number"),
         ("gyroid", {"volume": 0.3, "grid": 100_000}, "GiB"),
+        ("gyroid", {"volume": 0.3, "box": (0, 1) * 3}, "box is for meshes"),
+        (np.eye(3), {}, "^this ndarray is no .stl"),
         ("giroid", {"volume": 0.3}, "none of gyroid, diamond"),
         ("absent.stl", {}, "cannot read absent.stl: No such file"),
         ("absent.stl", {"volume": 0.3}, "volume is for named lattices"),

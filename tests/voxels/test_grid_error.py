@@ -201,8 +201,27 @@ def test_contacts_beside_a_firm_path_are_named():
     assert "Contacts at edges or corners hold" in str(homogenize(board, INSULATING))
 
 
+@pytest.mark.parametrize("slit", [(0.7, 1), (0.85, 0.85)])
+def test_a_gap_thinner_than_a_voxel_is_no_exact_conductor(slit):
+    bar = np.outer([1, 1, 1, *slit, 1], [0, 0.5, 1, 1, 0.5, 0])
+    result = homogenize({1: bar}, {1: "k=1"})
+    assert "gaps thinner than a voxel, carry the load x" in str(result) and result.grid_error >= 0.99
+    assert "gaps" not in str(homogenize({1: bar}, {1: "k=1"}, sharp=True))
+    assert "gaps" not in str(homogenize({1: bar[:3]}, {1: "k=1"}))
+
+
+def test_a_lattice_without_a_void_voxel_is_not_resolved():
+    assert homogenize(voxelize("gyroid", volume=0.3, grid=2), {1: "k=1"}).grid_error >= 0.99
+
+
+def test_labels_of_one_conductivity_have_a_tortuosity():
+    result = homogenize(np.tile([0, 1, 2, 2], (3, 1)), {0: "void", 1: "k=3", 2: "k=3"})
+    np.testing.assert_allclose(result.tortuosity, [1, np.inf], rtol=1e-5)
+
+
 def test_a_soft_load_states_its_own_error():
-    frame = np.pad(np.zeros((30, 30), int), 1, constant_values=1)
+    assert "too thin" in str(homogenize(np.pad(np.zeros((30, 30), int), 1, constant_values=1), POROUS))
+    frame = np.pad(np.zeros((30, 30), int), 2, constant_values=1)
     result = homogenize(frame, POROUS)
     finer = homogenize(frame, POROUS, refine=2, sharp=True)
     stated = float(result.notes[0].removeprefix("The soft load xy").split()[-1].rstrip("%.")) / 100
@@ -242,6 +261,7 @@ def test_a_crop_is_that_block(crop):
         (np.tri(6) + 0.5, {"refine": 2}, "segment it first"),
         ("gyroid", {}, "voxelize"),
         (np.ones((4, 4)), {"refine": 3}, "refine must be"),
+        (np.ones((4, 4)), {"refine": True}, "number of grids"),
         (np.ones((4, 4)), {"crop": "0:2"}, "as in 0:4,0:4"),
         (np.ones((4, 4)), {"crop": np.s_[::2, :]}, "START:STOP"),
         (np.ones((4, 4)), {"crop": "0:2,1:5"}, "within 0:4 along y"),

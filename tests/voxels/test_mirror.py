@@ -11,6 +11,7 @@ from support.gpu_path import compile_all, interpret
 
 from cellsmith import homogenize
 from cellsmith.core.device import choose_device
+from cellsmith.voxels import effective
 from cellsmith.voxels.boundary import MIRROR
 from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.physics.physics import LinearElasticity, isotropic
@@ -79,8 +80,9 @@ def test_islands_and_open_directions_are_the_mirrored_images(phases):
     assert 0 < singular < 12
 
 
-def test_a_mirrored_grain_is_another_grain():
-    """Against an assembled matrix, in which each copy of a phase has its reflected tensor."""
+def test_a_mirrored_grain_is_another_grain(monkeypatch):
+    """The solves against an assembled matrix, in which each copy of a phase has its reflected tensor."""
+    monkeypatch.setattr(effective, "OBLIQUE", 1)
     random = np.random.default_rng(2)
     image = random.integers(3, size=(3, 4, 2))
     roots = np.eye(6) + random.uniform(-0.15, 0.15, (3, 6, 6))
@@ -95,7 +97,7 @@ def test_a_mirrored_grain_is_another_grain():
     np.testing.assert_allclose(orthotropic(result.tensor, 3), expected, atol=1e-8)
 
 
-def test_the_couplings_of_a_uniform_crystal_are_exact():
+def test_a_uniform_crystal_is_exact():
     turn = Rotation.from_rotvec([0.3, -0.5, 0.4]).as_matrix()
     root = np.eye(6) + np.random.default_rng(3).uniform(-0.15, 0.15, (6, 6))
     for name, tensor in {"k": turn * [1, 2, 4] @ turn.T, "C": root @ root.T}.items():
@@ -103,7 +105,19 @@ def test_the_couplings_of_a_uniform_crystal_are_exact():
         found = homogenize(
             uniform, {0: {name: tensor}}, boundary="mirror", spacing=(1, 2, 1.5), **EXACT
         ).tensor
-        np.testing.assert_allclose(found - orthotropic(found, 3), tensor - orthotropic(tensor, 3), atol=1e-5)
+        np.testing.assert_allclose(found, tensor, atol=1e-5)
+
+
+@pytest.mark.parametrize("pores", [0, 0.1])
+def test_a_textured_polycrystal_is_not_taken_for_its_twins(pores):
+    """Zinc, whose twinned C44 is a fifth below the Reuss bound. The same cell, joined, is the reference."""
+    random = np.random.default_rng(0)
+    grains = np.where(random.random((12, 12, 12)) < pores, 0, random.integers(1, 4, (12, 12, 12)))
+    phases = {0: "void"} if pores else {}
+    phases |= {i: f"C11=165,C12=31,C13=50,C33=62,C44=40,euler={30 + i},45,0" for i in (1, 2, 3)}
+    scan, cell = (homogenize(grains, phases, boundary=boundary) for boundary in ("mirror", "periodic"))
+    assert "twins" in str(scan)
+    np.testing.assert_allclose(scan.tensor, cell.tensor, atol=1.5 if pores else 0.05)
 
 
 @pytest.mark.parametrize("direction", [(0.87, 0.5), (3, 2, 1)])

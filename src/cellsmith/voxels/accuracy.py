@@ -61,7 +61,10 @@ def _assessed(answer: Answer, error: float, physics: Physics) -> Assessed:
     errors = error * shares / (_higher_share(answer, physics) or 1)
     if errors.max() > max(SOFT_EXCESS * error, SOFT_ERROR):
         name = physics.names[errors.argmax()]
-        answer.notes.append(f"The soft load {name} has a larger grid error: {in_percent(errors.max())}.")
+        verdict = f"has a larger grid error: {in_percent(errors.max())}"
+        if errors.max() > 1:
+            verdict = "rests on parts too thin for its grid error to be estimated; compare with a finer grid"
+        answer.notes.append(f"The soft load {name} {verdict}.")
     return Assessed(answer, max(error, relative_size(answer.on_contacts, answer.tensor, physics)))
 
 

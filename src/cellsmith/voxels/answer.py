@@ -64,7 +64,7 @@ class Question:
         with self.timers("phases and paths"):
             cell = LabelledCell(image, self.phases, settings.spacing, settings.plane, self.boundary)
             cell.drop_islands()
-            contacts = find_contacts(cell)
+            contacts = find_contacts(cell, settings.sharp)
         solved = solve_cell(cell, settings, self.device, self.ranks, self.timers, progress)
         with self.timers("tensor"):
             tensor = effective_tensor(cell, solved.solver)

@@ -138,6 +138,7 @@ class LabelledCell:
         pure = self.physics.tensors(materials, plane)[:, back][..., back]
         self.tensors = self._of_rows(pure)
         self.solid = self.tensors[:, 0, 0] > 0
+        self.solid_shares = self._of_rows(pure[:, 0, 0] > 0).clip(0, 1)
         self.unit = pure.max() or 1.0
         self.softest = np.linalg.eigvalsh(pure[pure[:, 0, 0] > 0])[:, 0].min(initial=self.unit) / self.unit
         if not self.softest * MOST_CONTRAST >= LEAST_SHEAR:

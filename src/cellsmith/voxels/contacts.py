@@ -1,13 +1,16 @@
-"""Loads that voxels pass on where they meet only at edges or corners.
+"""Loads that voxels pass on where they meet only at edges or corners, or across a gap.
 
 Elements that share a node are joined there. A true point or line carries nothing, and a neck that the image
 does not resolve carries an unknown load, so such a tensor says more of the grid than of the material.
+Likewise, a voxel that is partly solid joins its neighbours, though its void may be a slit that parts them.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
+from cellsmith.voxels.boundary import PERIODIC
 from cellsmith.voxels.cell import LabelledCell
 from cellsmith.voxels.connectivity import Pieces, find_pieces
 from cellsmith.voxels.labels import look_up
@@ -15,6 +18,9 @@ from cellsmith.voxels.labels import look_up
 SKELETON_CONTRAST = 30  # a phase that is so much stiffer than the next carries the load as it would in void
 HANGING_SHARE = 0.1  # of the skeleton; from here, what only contacts hold is worth a note
 ROUNDING = 1e-9  # of a projector's entries
+SOLID_LEVELS = 255  # of a voxel's share of solid, in a byte
+GAP_DEPTH = 8  # levels below the voxels on both sides: a slit of 3% of a voxel
+GAP_REACH = 3  # voxels; a slit that leaves none of them void cuts at most two in a row
 ADVICE = "The tensor then depends on the grid; use an image that resolves those joints."
 
 
@@ -40,12 +46,23 @@ def _carrying_voxels(pieces: Pieces) -> int:
     return int(pieces.sizes()[list(pieces.periods)].sum())
 
 
-def find_contacts(cell: LabelledCell) -> Hinges:
-    """In a cell whose islands are dropped. It gets a note where they matter."""
+def _without_gaps(cell: LabelledCell) -> np.ndarray:
+    """The solid voxels, but for those that may hide a slit. Where none is void, any that is not full may."""
+    levels = look_up(np.ceil(SOLID_LEVELS * cell.solid_shares).astype(np.uint8), cell.index)
+    firm = levels > (0 if levels.min() == 0 else SOLID_LEVELS - GAP_DEPTH)
+    mode: Literal["wrap", "reflect"] = "wrap" if cell.boundary == PERIODIC else "reflect"
+    for axis in range(levels.ndim):
+        firm &= ndimage.grey_closing(levels, GAP_REACH, mode=mode, axes=axis) - levels < GAP_DEPTH
+    return firm
+
+
+def find_contacts(cell: LabelledCell, sharp: bool) -> Hinges:
+    """In a cell whose islands are dropped. It gets a note where they matter. `sharp` voxels hide nothing."""
     rows = _skeleton(cell)
-    if rows[:-1].all():
+    may_hide_gaps = cell.is_mixed and cell.has_void and not sharp
+    if rows[:-1].all() and not may_hide_gaps:
         return Hinges(np.zeros_like(cell.resisted))
-    stiff = look_up(rows, cell.index)
+    stiff = _without_gaps(cell) if may_hide_gaps else look_up(rows, cell.index)
     by_faces = find_pieces(stiff, faces=True, boundary=cell.boundary)
     firm = cell.resisted_by(by_faces)
     if by_faces.count == len(by_faces.periods) and np.allclose(firm, cell.resisted):
@@ -61,8 +78,11 @@ def find_contacts(cell: LabelledCell) -> Hinges:
     lost = resisted - firm
     loads = cell.load_names(lost.diagonal() > ROUNDING)
     hanging = 1 - joined / carrying if carrying else 0
+    joints = "Contacts at edges or corners"
+    if may_hide_gaps:
+        joints += ", or gaps thinner than a voxel,"
     if loads:
-        cell.notes.append(f"Contacts at edges or corners carry the load {', '.join(loads)}. {ADVICE}")
+        cell.notes.append(f"{joints} carry the load {', '.join(loads)}. {ADVICE}")
     elif hanging > HANGING_SHARE:
-        cell.notes.append(f"Contacts at edges or corners hold {hanging:.0%} of what carries load. {ADVICE}")
+        cell.notes.append(f"{joints} hold {hanging:.0%} of what carries load. {ADVICE}")
     return Hinges(lost, hanging)

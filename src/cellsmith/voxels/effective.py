@@ -3,7 +3,8 @@
 A mirrored image is orthotropic: the couplings between loads that the reflections treat differently cancel
 among its copies. Over the original alone they do not. There the mean strains G and mean stresses Q of the
 load cases give an estimate of the whole tensor, A = G^-1 Q, which is exact for a uniform material of any
-anisotropy. The result has the mirrored image's entries, and A's couplings.
+anisotropy. The result has the mirrored image's entries, and A's couplings. But where a phase is itself
+oblique, its reflections are twins that the sample lacks, and the result is A.
 """
 
 import numpy as np
@@ -17,7 +18,12 @@ from cellsmith.voxels.solver.solver import Solver
 REUSS_SHARE = 0.5  # a tensor under this share of the Reuss bound is impossible, however coarse the grid
 LEAST_SHARE = 0.05  # of its mirrored stiffness, which every load keeps where there is no such bound
 SINGULAR = 1e-12  # eigenvalues below this share of the largest are rounding
+OBLIQUE = 1e-4  # of a phase's largest entry; smaller couplings change the others by their square
 ESTIMATED = "The couplings that mirroring erases are estimates, from the mean fields over the image."
+TWINNED = (
+    "Mirroring twins the phases that lie oblique to the axes, so the whole tensor is an estimate, from the"
+    " mean fields over the image."
+)
 TOO_OBLIQUE = (
     "The image is so anisotropic along oblique axes that the mirrored image's entries cannot hold with its"
     " couplings, so {}; a crop along the material's own axes is more exact."
@@ -103,16 +109,32 @@ def _joined(
     return mirrored + share * couplings
 
 
+def _surviving(cell: LabelledCell) -> np.ndarray:
+    """The entries that reflections keep."""
+    parity = reversed_loads(cell.physics)
+    return (parity[:, None] == parity).all(-1)
+
+
+def _has_oblique_phase(cell: LabelledCell) -> bool:
+    couplings = abs(cell.tensors[:, ~_surviving(cell)]).max(1)
+    return bool((couplings > OBLIQUE * cell.tensors.max((1, 2))).any())
+
+
 def _with_couplings(cell: LabelledCell, solver: Solver, energies: np.ndarray) -> np.ndarray:
     cases = np.flatnonzero(cell.resisted.any(1))
     block = np.ix_(cases, cases)
-    parity = reversed_loads(cell.physics)[cases]
-    survives = (parity[:, None] == parity).all(-1)
-    estimate = np.linalg.lstsq(_mean_strains(cell, solver)[block], _mean_stresses(cell, solver)[block])[0]
+    survives = _surviving(cell)[block]
+    mirrored = survives * energies[block]
+    stresses = np.where(survives, mirrored, _mean_stresses(cell, solver)[block])  # energies are more exact
+    estimate = np.linalg.lstsq(_mean_strains(cell, solver)[block], stresses)[0]
     estimate = (estimate + estimate.T) / 2
-    cell.notes.append(ESTIMATED)
     tensor = np.zeros_like(energies)
-    tensor[block] = _joined(cell, survives * energies[block], np.where(survives, 0, estimate), estimate)
+    if _has_oblique_phase(cell) and _least_ratio(estimate, mirrored) >= LEAST_SHARE:
+        cell.notes.append(TWINNED)
+        tensor[block] = estimate
+    else:
+        cell.notes.append(ESTIMATED)
+        tensor[block] = _joined(cell, mirrored, np.where(survives, 0, estimate), estimate)
     return tensor
 
 

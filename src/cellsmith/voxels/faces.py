@@ -90,27 +90,34 @@ def _only_touched(axes: list[_Planes]) -> bool:
     return across < TANGENT_AREA[dimension] * len(replaced) and bool((replaced == replaced[0]).all())
 
 
-def _unmatched_axes(labels: np.ndarray) -> list[str]:
-    """Those across which the faces show that the image is cut from something larger."""
+def _summed(axes: list[_Planes]) -> _Mismatch:
+    return _Mismatch(*np.sum([_Mismatch(0, 0, 0), *(axis.mismatch for axis in axes)], 0))
+
+
+def _clearly_unmatched(unequal: list[_Planes], varied: list[_Planes]) -> list[_Planes]:
+    if _summed(varied).stands_out(RATIO_OF_ALL):
+        return varied
+    alone = [axis for axis in varied if axis.mismatch.stands_out(RATIO_OF_ONE)]
+    return unequal if not alone and len(unequal) == 1 and unequal[0].cuts_a_channel() else alone
+
+
+def choose_boundary(labels: np.ndarray, is_cut: bool = False) -> tuple[Boundary, str | None]:
+    """With a note, unless the image looks periodic. Doubt goes against one that `is_cut` from a larger."""
     axes = [_Planes(labels, axis) for axis, count in enumerate(labels.shape) if count > 1]
     unequal = [axis for axis in axes if axis.mismatch.across]
     varied = [axis for axis in unequal if np.count_nonzero(axis.inside) >= FEWEST_CHANGES]
-    total = _Mismatch(*np.sum([_Mismatch(0, 0, 0), *(axis.mismatch for axis in varied)], 0))
-    suspects = varied
-    if not total.stands_out(RATIO_OF_ALL):
-        suspects = [axis for axis in varied if axis.mismatch.stands_out(RATIO_OF_ONE)]
-    if not suspects and len(unequal) == 1 and unequal[0].cuts_a_channel():
-        suspects = unequal
-    if not suspects or _only_touched(axes):
-        return []
-    return [axis.name for axis in suspects if axis.offset_at_faces()]
-
-
-def choose_boundary(asked: str, labels: np.ndarray) -> tuple[Boundary, str | None]:
-    """The boundary for "periodic", "mirror" or "auto", and a note if `auto` mirrors the image."""
-    if asked != "auto":
-        return (MIRROR if asked == MIRROR.name else PERIODIC), None
-    unmatched = _unmatched_axes(labels)
-    if not unmatched:
+    suspects = _clearly_unmatched(unequal, varied)
+    total = _summed(varied)
+    doubted = []
+    if total.across > total.largest:
+        doubted = [axis.name for axis in varied if axis.mismatch.across > axis.mismatch.largest]
+    if not (suspects or doubted) or _only_touched(axes):
         return PERIODIC, None
-    return MIRROR, f"Opposite faces do not match across {', '.join(unmatched)}, so the image is mirrored."
+    unmatched = [axis.name for axis in suspects if axis.offset_at_faces()]
+    names = ", ".join(unmatched or doubted)
+    if unmatched or (doubted and is_cut):
+        return MIRROR, f"Opposite faces do not match across {names}, so the image is mirrored."
+    if not doubted:
+        return PERIODIC, None
+    advice = "for a scan, give the boundary mirror"
+    return PERIODIC, f"Opposite faces match poorly across {names}, but are joined; {advice}."

@@ -18,7 +18,7 @@ from cellsmith.core.timers import Timers
 from cellsmith.voxels import defaults
 from cellsmith.voxels.accuracy import Assessed, on_one_grid, on_two_grids
 from cellsmith.voxels.answer import Question
-from cellsmith.voxels.boundary import PERIODIC
+from cellsmith.voxels.boundary import MIRROR, PERIODIC
 from cellsmith.voxels.cell import as_spacing
 from cellsmith.voxels.crop import GivenCrop
 from cellsmith.voxels.faces import choose_boundary
@@ -51,6 +51,8 @@ def as_plane(given: object, physics: Physics) -> str:
 
 
 def as_refine(given: object) -> int:
+    if isinstance(given, bool):
+        raise InputError(f"refine is the number of grids, 1 or 2, not {given}")
     return as_whole_number("refine", given, least=1, most=2)
 
 
@@ -140,8 +142,11 @@ def _admitted(
     check()
     timers = Timers(device.where)
     with timers("geometry"):
-        known = specimen.periodic and asked.boundary == "auto"
-        boundary, reason = (PERIODIC, None) if known else choose_boundary(asked.boundary, specimen.labels())
+        if asked.boundary == "auto" and not specimen.periodic:
+            boundary, reason = choose_boundary(specimen.labels(), specimen.is_cut)
+        else:
+            boundary = MIRROR if asked.boundary == MIRROR.name else PERIODIC
+            reason = None
     if boundary != PERIODIC:
         check(boundary=boundary)
     return Question(phases, physics, asked, boundary, [reason] if reason else [], device, ranks, timers)

@@ -139,11 +139,12 @@ class Homogenized(Effective):
 
     @property
     def tortuosity(self) -> np.ndarray | None:
-        """Along each axis, where just one label conducts, and does so alike in all directions."""
+        """Along each axis, where all that conducts has one conductivity, alike in all directions."""
         solids = [label for label, share in self.fractions.items() if share and not self.phases[label].void]
-        if len(solids) != 1 or not self.phases[solids[0]].conductivity:
+        conductivities = {self.phases[label].conductivity for label in solids}
+        if len(conductivities) != 1 or not (conductivity := conductivities.pop()):
             return None
-        straight = self.fractions[solids[0]] * self.phases[solids[0]].conductivity
+        straight = conductivity * sum(self.fractions[label] for label in solids)
         with np.errstate(divide="ignore"):
             return straight / abs(self.tensor.diagonal())
 

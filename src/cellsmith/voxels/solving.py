@@ -20,6 +20,7 @@ from cellsmith.voxels.result import HomogenizeSettings
 from cellsmith.voxels.solver.cg import Convergence
 from cellsmith.voxels.solver.filling import filled_solver
 from cellsmith.voxels.solver.grid import ALONE, Grid
+from cellsmith.voxels.solver.multigrid import lump_bytes
 from cellsmith.voxels.solver.solver import Progress, Solver, solver_bytes
 
 MOST_VOXELS = 2**33
@@ -56,7 +57,8 @@ def check_size(
     grid = Grid.of([shape[axis] for axis in order], device, [edges[axis] for axis in order], ranks, boundary)
     host = device.on_cpu()
     needs = {device: solver_bytes(grid, physics, fft)}
-    of_one_rank = max(HOST_BYTES * voxels, needs.get(host, 0) + KEPT_BYTES * voxels)
+    beside_solver = KEPT_BYTES * voxels + (0 if fft else lump_bytes(grid))
+    of_one_rank = max(HOST_BYTES * voxels, needs.get(host, 0) + beside_solver)
     needs[host] = ranks_on_host(ranks.size) * of_one_rank
     if fields:
         needs[host] += LOCAL_FIELD_COPIES * physics.cases * device.dtype.itemsize * voxels

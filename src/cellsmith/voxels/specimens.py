@@ -33,6 +33,7 @@ class TwoGrids(NamedTuple):
 class Specimen(ABC):
     spacing: tuple[float, ...] | None = None  # its own, if it has one
     crop: Crop | None = None  # that was taken
+    is_cut: bool = False  # whether that left something out, which was no repeat of it
     mixes: bool = True  # whether a voxel may hold several phases
     periodic: bool = False  # whether that is known
     fills_with_void: bool = False  # whether label 0 is just what is left, and so void unless it has a phase
@@ -60,6 +61,7 @@ class _Segmented(Specimen):
     voxels: np.ndarray
     sharp: bool
     crop: Crop | None
+    is_cut: bool
     mixes: bool
 
     @property
@@ -133,6 +135,16 @@ def _ends(given: GivenCrop | None, block: tuple[slice, ...]) -> Crop | None:
     return None if given is None else tuple((part.start, part.stop) for part in block)
 
 
+def _is_cut(labels: np.ndarray, block: tuple[slice, ...]) -> bool:
+    """Whether a plane next to the block differs from the one that would lie there if the block repeated."""
+    for axis, part in enumerate(block):
+        planes = np.moveaxis(labels[(*block[:axis], slice(None), *block[axis + 1 :])], axis, 0)
+        for outside, inside in [(part.stop, part.start), (part.start - 1, part.stop - 1)]:
+            if 0 <= outside < len(planes) and not np.array_equal(planes[outside], planes[inside]):
+                return True
+    return False
+
+
 def _as_fractions(label: int, given: ArrayLike) -> np.ndarray:
     name = f"the fractions of label {label_name(label)}"
     fractions = as_array(name, given)
@@ -158,7 +170,10 @@ def _graded(given: Mapping[int, ArrayLike], crop: GivenCrop | None = None) -> _G
         raise InputError(f"the fractions in a voxel add up to as much as {total.max():g}, which is over 1")
     has_rest = total.min() < 1 - FRACTION_ROUNDING
     if has_rest and 0 in arrays:
-        raise InputError(f"with those of label 0, the fractions must add up to 1, not to {total.min():g}")
+        raise InputError(
+            f"the fractions in a voxel add up to as little as {total.min():g}; they must add up to 1,"
+            " or leave label 0 out, which then takes the rest"
+        )
     if has_rest:
         arrays[0] = 1 - total
     fractions = np.stack(list(arrays.values())).clip(0, 1)
@@ -182,4 +197,5 @@ def as_specimen(given: GivenCell, crop: GivenCrop | None, refine: int, sharp: bo
         raise InputError(f"give what read_image or voxelize makes of {str(given)!r}, and not its name")
     labels = as_array("the labels", given, "whole numbers")
     block = as_crop(crop, labels.shape)
-    return _Segmented(labels[block], sharp, _ends(crop, block), mixes=refine > 1 and not sharp)
+    mixes = refine > 1 and not sharp
+    return _Segmented(labels[block], sharp, _ends(crop, block), _is_cut(labels, block), mixes)

@@ -2,15 +2,22 @@
 
 The triangles are cut at the grid's planes. By the divergence theorem, a piece with the signed shadow A on
 the xy plane, and its centroid h above the floor of its voxel, adds A h to that voxel and A to all below it.
+That gives the mean winding number, which is clipped to 1 where shells overlap.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from cellsmith.core.errors import InputError
+from cellsmith.voxels.geometry.lattices import LEAST_SAMPLES
+from cellsmith.voxels.geometry.levels import block_means
+
 PIECES_AT_ONCE = 100_000  # bounds the memory
 ROUNDING = 1e-9  # of a voxel's edge: a corner that is so near a plane lies on it
+INSIDE_OUT = 0.5  # of a sample; shells of both signs that fill more than this are no rounding
 
 
 class _Facets(NamedTuple):
@@ -66,9 +73,16 @@ def _deposit(facets: _Facets, rises: np.ndarray) -> None:
     """Add pieces that lie within one voxel to `rises`, by which each voxel's share exceeds that above it."""
     centroids = facets.corners.mean(1)
     x, y, z = np.clip(centroids.astype(int), 0, np.subtract(rises.shape, 1)).T
-    heights = centroids[:, 2] - z
+    heights = np.minimum(centroids[:, 2] - z, 1)  # what is above the grid fills its column
     np.add.at(rises, (x, y, z), facets.shadows * heights)
     np.add.at(rises, (x, y, z - 1), np.where(z > 0, facets.shadows * (1 - heights), 0))
+
+
+def _reaching(facets: _Facets, axis: int, shape: Sequence[int]) -> _Facets:
+    """Without those that lie beside the grid along this axis, or below it."""
+    heights = facets.corners[..., axis]
+    stop = np.inf if axis == len(shape) - 1 else shape[axis]
+    return facets.only((heights.max(1) > ROUNDING) & (heights.min(1) < stop - ROUNDING))
 
 
 def _cut(facets: _Facets, axis: int, rises: np.ndarray) -> None:
@@ -78,21 +92,44 @@ def _cut(facets: _Facets, axis: int, rises: np.ndarray) -> None:
         return
     heights = facets.corners[..., axis]
     heights[...] = np.where(abs(heights - heights.round()) < ROUNDING, heights.round(), heights)
-    _, counts = _layers(heights)
+    facets = _reaching(facets, axis, rises.shape)
+    _, counts = _layers(facets.corners[..., axis])
     starts = np.flatnonzero(np.diff(counts.cumsum() // PIECES_AT_ONCE)) + 1
     for batch in np.split(np.arange(len(counts)), starts):
         whole = facets.only(batch[counts[batch] == 1])
         halves = _halves(facets.only(batch[counts[batch] > 1]), axis)
-        _cut(_joined(whole, _strips(halves, axis)), axis + 1, rises)
+        _cut(_reaching(_joined(whole, _strips(halves, axis)), axis, rises.shape), axis + 1, rises)
 
 
-def mesh_fractions(triangles: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """On a grid over the bounding box of `triangles` [triangle, 3, axis]. Where shells overlap, they add."""
-    corners = triangles - triangles.min((0, 1))
-    corners *= shape / corners.max((0, 1))
-    sides = corners[:, 1:] - corners[:, :1]
-    shadows = np.cross(sides[:, 0], sides[:, 1])[:, 2] / 2
-    rises = np.zeros(shape)
-    _cut(_joined(_Facets(corners, shadows)), 0, rises)
-    fractions = rises[..., ::-1].cumsum(2)[..., ::-1]
-    return np.clip(abs(fractions), 0, 1).astype(np.float32)  # a mesh may be inside out
+class Mesh(NamedTuple):
+    name: str
+    triangles: np.ndarray  # [triangle, 3, axis]
+    box: np.ndarray  # [axis, 2]: the ends of the cell
+
+    def fractions(self, shape: Sequence[int]) -> np.ndarray:
+        """On a grid over the box."""
+        samples = mesh_samples(shape)
+        windings = self._windings(samples)
+        if min(windings.max(), -windings.min()) > INSIDE_OUT:
+            sign = np.sign(windings.sum()) or 1
+            sample = np.unravel_index((sign * windings).argmin(), samples)
+            place = self.box[:, 0] + np.ptp(self.box, axis=1) * np.add(sample, 0.5) / samples
+            raise InputError(
+                f"{self.name} has a shell that is inside out, at ({', '.join(f'{x:g}' for x in place)});"
+                " turn its triangles, so that all shells face the same way"
+            )
+        solid = np.clip(abs(windings), 0, 1)  # the whole mesh may be inside out
+        return block_means(solid, shape).astype(np.float32)
+
+    def _windings(self, shape: Sequence[int]) -> np.ndarray:
+        corners = (self.triangles - self.box[:, 0]) * (shape / np.ptp(self.box, axis=1))
+        sides = corners[:, 1:] - corners[:, :1]
+        shadows = np.cross(sides[:, 0], sides[:, 1])[:, 2] / 2
+        rises = np.zeros(shape)
+        _cut(_joined(_Facets(corners, shadows)), 0, rises)
+        return rises[..., ::-1].cumsum(2)[..., ::-1]
+
+
+def mesh_samples(shape: Sequence[int]) -> list[int]:
+    """A sample that two overlapping shells both cut gets too much, so a coarse grid is split first."""
+    return [count * math.ceil(LEAST_SAMPLES / max(shape)) for count in shape]

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
@@ -16,9 +17,10 @@ from cellsmith.core.options import as_positive, as_whole_number
 from cellsmith.voxels import defaults
 from cellsmith.voxels.files.stl import read_stl
 from cellsmith.voxels.geometry.lattices import lattice_fractions, samples_for
-from cellsmith.voxels.geometry.mesh import mesh_fractions
+from cellsmith.voxels.geometry.mesh import Mesh, mesh_samples
 
-SAMPLE_BYTES = 32  # at the peak, of a lattice's sample or a mesh's voxel
+SAMPLE_BYTES = 32  # at the peak, of a lattice's or a mesh's sample
+MOST_OVERHANG = 100  # a mesh's length over its box's; what lies outside is cut up too
 MOST_EDGE = 2**20  # voxels; a limit only so that the size can be reckoned with
 
 
@@ -67,30 +69,59 @@ def _as_shape(grid: int | Sequence[int] | None, lengths: np.ndarray) -> tuple[in
     return tuple(counts)
 
 
+def _as_box(given: ArrayLike | None, triangles: np.ndarray) -> np.ndarray:
+    """[axis, 2]."""
+    bounds = np.stack([triangles.min((0, 1)), triangles.max((0, 1))], 1)
+    if given is None:
+        return bounds
+    spans = f"the mesh spans {' '.join(f'{end:g}' for end in bounds.ravel())}"
+    try:
+        box = np.array(given, float).reshape(bounds.shape)
+    except (TypeError, ValueError):
+        raise InputError(f"box takes six numbers, x0 x1 y0 y1 z0 z1, not {given!r}; {spans}") from None
+    overlaps = (box[:, 0] < bounds[:, 1]) & (bounds[:, 0] < box[:, 1])
+    if not (np.isfinite(box).all() and overlaps.all() and (np.diff(box) > 0).all()):
+        raise InputError(f"box must rise along each axis, as x0 x1 y0 y1 z0 z1, and meet the mesh; {spans}")
+    if (np.diff(bounds) > MOST_OVERHANG * np.diff(box)).any():
+        raise InputError(f"box must be at least 1/{MOST_OVERHANG} of the mesh along each axis; {spans}")
+    return box
+
+
 @known_keywords
 def voxelize(
-    geometry: str | Path, *, grid: int | Sequence[int] | None = None, volume: float | None = None
+    geometry: str | Path,
+    *,
+    grid: int | Sequence[int] | None = None,
+    volume: float | None = None,
+    box: ArrayLike | None = None,
 ) -> Voxelized:
-    """One cubic cell of a named lattice with the solid fraction `volume`, or an STL file's bounding box.
+    """One cubic cell of a named lattice with the solid fraction `volume`, or an STL file's mesh.
 
-    `grid` is the number of voxels along the longest edge, or along each.
+    `grid` is the number of voxels along the longest edge, or along each. A mesh's cell is the `box`
+    (x0, x1, y0, y1, z0, z1) in its own coordinates, or else its bounding box.
     """
-    if not (isinstance(geometry, str | Path) and is_geometry(geometry)):
-        raise InputError(f"{geometry!r} is no .stl file, and none of {', '.join(defaults.LATTICES)}")
+    is_name = isinstance(geometry, str | Path)
+    if not (is_name and is_geometry(geometry)):
+        what = geometry if is_name else f"this {type(geometry).__name__}"
+        raise InputError(f"{what} is no .stl file, and none of {', '.join(defaults.LATTICES)}")
     lattice = lattice_named(geometry)
+    sample: Callable[[Sequence[int]], np.ndarray]
     if lattice is None:
         if volume is not None:
             raise InputError(f"volume is for named lattices; the mesh in {geometry} has its own")
         triangles = read_stl(Path(geometry))
-        lengths = np.ptp(triangles, axis=(0, 1))
-        sample = partial(mesh_fractions, triangles)
+        mesh = Mesh(str(geometry), triangles, _as_box(box, triangles))
+        lengths = np.ptp(mesh.box, axis=1)
+        sample = mesh.fractions
     else:
+        if box is not None:
+            raise InputError(f"box is for meshes; the {lattice} lattice fills one cubic cell")
         if volume is None:
             raise InputError(f"the {lattice} lattice needs a volume: its solid fraction, between 0 and 1")
         lengths = np.ones(3)
         sample = partial(lattice_fractions, lattice, as_positive("volume", volume, below=1))
     shape = _as_shape(grid, lengths)
-    needed = SAMPLE_BYTES * math.prod(shape if lattice is None else samples_for(shape))
+    needed = SAMPLE_BYTES * math.prod(mesh_samples(shape) if lattice is None else samples_for(shape))
     check_fits(f"a grid of {' x '.join(map(str, shape))}", needed, free_host_bytes(), "give a coarser grid")
     spacing = tuple((lengths / shape).tolist())
     return Voxelized(lattice or str(geometry), shape, spacing, lattice is not None, sample)

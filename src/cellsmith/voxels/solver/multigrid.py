@@ -24,7 +24,7 @@ from cellsmith.voxels.physics.element import Element
 from cellsmith.voxels.physics.physics import Conduction, LinearElasticity, Physics
 from cellsmith.voxels.solver import pointwise
 from cellsmith.voxels.solver.fixed import FixedValues
-from cellsmith.voxels.solver.grid import Indexing, Launch, Tiling
+from cellsmith.voxels.solver.grid import Grid, Indexing, Launch, Tiling
 from cellsmith.voxels.solver.operator import Fused, Operands, Operator, Smoother
 from cellsmith.voxels.solver.rigid import rigid_correction
 from cellsmith.voxels.solver.stencil import Box, butterflies
@@ -49,6 +49,7 @@ SLOW_ERROR = 0.08
 SLOW_RATE = 0.3  # of that step's error to the one before
 RUBBERY = 10  # C11 / G, from nu = 0.44
 LUMPED_VOXELS = range(10_000, 5_000_000)  # a smaller grid is quick anyway, and a larger has too many lumps
+LUMP_BYTES = 100  # a voxel, on the host, while they are found
 TINY = 1e-30  # a node's block below this is void; its inverse is still finite in single precision
 
 
@@ -168,11 +169,15 @@ class Level:
         return [*launches, *self.fixed.zero(fields.out, cases)]
 
 
-def _suits_lumps(operator: Operator) -> bool:
-    grid = operator.grid
+def lump_bytes(grid: Grid) -> int:
+    """What each rank may need for the lumps, beside the solver. A grid that never has them needs nothing."""
     on_cpu = grid.device.where.type == "cpu"  # a GPU would be done before its host had the lumps
+    return LUMP_BYTES * grid.voxels if on_cpu and grid.voxels in LUMPED_VOXELS else 0
+
+
+def _suits_lumps(operator: Operator) -> bool:
     rubbery = any(material[0, 0] > RUBBERY * material[-1, -1] for material in operator.materials)
-    return on_cpu and grid.voxels in LUMPED_VOXELS and not rubbery
+    return lump_bytes(operator.grid) > 0 and not rubbery
 
 
 class Multigrid:
