@@ -42,7 +42,7 @@ def _first_moments(forces: torch.Tensor, first_plane: int) -> torch.Tensor:
     return torch.stack(moments, -1)
 
 
-def _mean_stresses(cell: LabelledCell, solver: Solver) -> np.ndarray:
+def mean_stresses(cell: LabelledCell, solver: Solver) -> np.ndarray:
     """[case, component]: the moments of the forces that hold the faces."""
     grid = solver.grid
     scratch = solver.cg.work.r
@@ -125,7 +125,7 @@ def _with_couplings(cell: LabelledCell, solver: Solver, energies: np.ndarray) ->
     block = np.ix_(cases, cases)
     survives = _surviving(cell)[block]
     mirrored = survives * energies[block]
-    stresses = np.where(survives, mirrored, _mean_stresses(cell, solver)[block])  # energies are more exact
+    stresses = np.where(survives, mirrored, mean_stresses(cell, solver)[block])  # energies are more exact
     estimate = np.linalg.lstsq(_mean_strains(cell, solver)[block], stresses)[0]
     estimate = (estimate + estimate.T) / 2
     tensor = np.zeros_like(energies)

@@ -141,13 +141,14 @@ class _CellSolve:
             progress=self.progress if strains is None else None,
         )
 
-    def _solve_soft_stretches(self, solver: Solver, found: Convergence) -> None:
+    def _solve_soft_stretches(self, solver: Solver, cases: np.ndarray, found: Convergence) -> None:
         """In rubber, an error that is small beside C11 can be large beside C11 - C12.
 
         So the stretches are made orthogonal in energy, and those that become much softer are solved further.
         """
-        d = solver.grid.dimension
-        normal = solver.tensor().cpu().numpy()[:d, :d] + FLOOR * self.cell.softest * np.eye(d)
+        stretches = cases[cases < solver.grid.dimension]  # they come first, also in `found`
+        block = np.ix_(stretches, stretches)
+        normal = solver.tensor().cpu().numpy()[block] + FLOOR * self.cell.softest * np.eye(len(stretches))
         lower = np.linalg.cholesky(normal)
         energies = lower.diagonal() ** 2
         soft = np.flatnonzero(normal.diagonal() > SOFTER * energies)
@@ -156,10 +157,10 @@ class _CellSolve:
         if not (len(soft) and left):
             return
         parts = np.eye(solver.physics.cases)  # of each unit strain
-        parts[:d, :d] = lower / lower.diagonal()
+        parts[block] = lower / lower.diagonal()
         strains = np.linalg.inv(parts)
         solver.combine(strains)
-        further = self._solve(solver, soft, left, strains, float(energies[soft].max()))
+        further = self._solve(solver, stretches[soft], left, strains, float(energies[soft].max()))
         solver.combine(parts)
         found.iterations[soft] += further.iterations
         found.error[soft] = further.error
@@ -176,8 +177,8 @@ class _CellSolve:
             solver = self._build(device)
         with self.timers("solve"):
             found = self._solve(solver, cases, self.settings.max_iterations)
-            if len(cases) == count and found.converged.all() and _has_rubber(self.cell):
-                self._solve_soft_stretches(solver, found)
+            if found.converged.all() and _has_rubber(self.cell):
+                self._solve_soft_stretches(solver, cases, found)
         for whole, part in zip(convergence, found, strict=True):
             whole[cases] = part
         return Solved(solver, convergence, device, self.settings.preconditioner)
