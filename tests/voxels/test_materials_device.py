@@ -8,7 +8,7 @@ from support.audit import no_host_wait
 from support.card import pretend_card
 from support.processes import torchrun
 
-from cellsmith import homogenize
+from cellsmith import InputError, homogenize
 from cellsmith.core import trust
 from cellsmith.core.device import choose_device
 from cellsmith.core.ranks import join
@@ -48,6 +48,18 @@ def test_the_card_passes_its_trial_and_gives_what_the_cpu_does(monkeypatch):
         found = numbers(device="cuda")
     assert verdicts and card.counts["replays"]
     np.testing.assert_array_equal(found, expected)
+
+
+def test_the_trial_finds_a_fault_in_the_faces_of_a_mirrored_grid(monkeypatch):
+    def fault(name, args):
+        if name == "kernel zero":
+            args[0].mul_(1.02)
+
+    monkeypatch.setattr(trust, "store", lambda *_: None)
+    monkeypatch.setattr(trust, "recall", lambda *_: None)
+    with pretend_card() as card, pytest.raises(InputError, match="differs from the CPU's"):
+        card.fault = fault
+        numbers(device="cuda", boundary="periodic")
 
 
 def test_two_ranks_give_what_one_does(tmp_path):

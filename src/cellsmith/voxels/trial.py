@@ -1,5 +1,6 @@
 """Where a homogenization runs, and the tiny case that a GPU must first solve as the CPU does."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from cellsmith.core.device import Device
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.trust import Trial, place
 from cellsmith.voxels import defaults
+from cellsmith.voxels.boundary import MIRROR, PERIODIC
 from cellsmith.voxels.physics.material import Material
 from cellsmith.voxels.physics.mixture import MOST_MIXED
 from cellsmith.voxels.physics.physics import Physics, physics_of
@@ -45,15 +47,17 @@ def _tensors(kind: CellKind, random: np.random.Generator) -> np.ndarray:
 
 
 def _solve(kind: CellKind, device: Device) -> list[np.ndarray]:
-    """With multigrid, and with the Green operator."""
+    """With each preconditioner and each boundary, since the device is chosen before them."""
     shape = SHAPES[kind.physics.dimension]
-    grid = Grid.of(shape, device)
     random = np.random.default_rng(0)
     materials = _tensors(kind, random)
-    tensors = np.concatenate([scale * materials for scale in random.uniform(0.01, 1, LEVELS)])
-    rows = random.integers(len(tensors), size=shape)
+    solids = np.concatenate([scale * materials for scale in random.uniform(0.01, 1, LEVELS)])
+    tensors = np.concatenate([solids, np.zeros_like(solids[:1])])  # a mirrored grid ends in void
+    image = random.integers(len(solids), size=shape)
     results = []
-    for reference in (None, materials[0]):
+    for boundary, reference in itertools.product((PERIODIC, MIRROR), (None, materials[0])):
+        grid = Grid.of(shape, device, boundary=boundary)
+        rows = boundary.padded(image, len(solids))
         solver = filled_solver(grid, kind.physics, tensors, rows, hybrid=kind.hybrid, reference=reference)
         solver.solve(UNREACHED_TOLERANCE, limit=ITERATIONS)
         results += [solver.u.cpu().numpy(), solver.tensor().cpu().numpy()]
