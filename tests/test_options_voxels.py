@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 import pytest
 import tifffile
+import trimesh
 import typer
 from support import ROOT
 from typer.testing import CliRunner
@@ -204,6 +205,7 @@ class Entry(NamedTuple):
 
 RAW = {"image": "labels.raw", "shape": (16, 12)}
 LATTICE = {"image": "gyroid", "volume": 0.4, "grid": 6, "phase": ["1:k=1"]}
+MESH = {"image": "cube.stl", "grid": 6, "phase": ["1:k=1"]}
 GRAINS = {"orientations": "small.csv", "angles": "degrees", "phase": ["1:k=1,5,9"]}
 USUAL_DESIGN = {"grid": (16, 16), "target": TARGET, "max_evaluations": 2, "attempts": 1}
 ENTRIES = {
@@ -281,6 +283,7 @@ ENTRIES = {
             Case("angles", "radians", GRAINS),
             Case("volume", 0.6, LATTICE),
             Case("grid", (6, 6, 8), LATTICE),
+            Case("box", (-1, 3, 0, 2, 0, 1), MESH),
             Case("image", "diamond", LATTICE),
             Case("spacing", (1, 1, 2), LATTICE),
             Case("refine", 2, LATTICE),
@@ -301,6 +304,7 @@ ENTRIES = {
             refused("volume", 0.4),
             refused("volume", None, LATTICE),
             refused("grid", 8),
+            *(refused("box", (0, 1, 0, 1, 0, 1), cell) for cell in ({}, LATTICE)),
             refused("sharp", True, LATTICE),
             refused("crop", "0:4,0:4,0:4", LATTICE),
             *(refused(name, "2", LATTICE) for name in ("shape", "dtype", "variable", "axes", "angles")),
@@ -337,6 +341,7 @@ def inputs(tmp_path_factory):
     LABELS.T.tofile(folder / "labels.raw")
     with h5py.File(folder / "labels.h5", "w") as file:
         file.update(a=LABELS, b=1 - LABELS)
+    trimesh.creation.box((4, 4, 3)).apply_translation((2, 2, 1.5)).export(folder / "cube.stl")
     (folder / "small.csv").write_text("0,1,0,0\n1,2,0,0\n")
     (folder / "large.csv").write_text("0,10,0,0\n1,70,0,0\n")
     cell = Design.load(ROOT / "tests" / "samples" / "design-1.nc")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 DAMASK_MATERIALS = "material.yaml"
 FOR_IMAGES = ("shape", "dtype", "variable", "axes", "orientations", "angles")
-FOR_GEOMETRY = ("volume", "grid")
+FOR_GEOMETRY = ("volume", "grid", "box")
 
 
 class ReadCell(NamedTuple):
@@ -55,6 +55,7 @@ class CellOptions:
     angles: str | None
     volume: float | None
     grid: Sequence[int] | None
+    box: Sequence[float] | None
 
     @property
     def is_image(self) -> bool:
@@ -94,7 +95,7 @@ class CellOptions:
 
         if 1 not in given:
             raise InputError(f"the solid of {self.name} is label 1; give it as in --phase 1:E=210,nu=0.3")
-        solid = voxelize(claim.path_of(self.name), grid=self.grid, volume=self.volume)
+        solid = voxelize(claim.path_of(self.name), grid=self.grid, volume=self.volume, box=self.box)
         admit(solid.shape)
         origin = f"Voxelized {printable(self.name)} with solid fractions"
         return ReadCell(solid, solid.labels, given, self.spacing, origin)

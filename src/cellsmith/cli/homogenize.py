@@ -38,6 +38,7 @@ PHASE_HELP = (
 BOUNDARY_HELP = "periodic, mirror, or auto, which mirrors an image whose opposite faces do not match."
 CROP_HELP = "Take this block of the image, along x, y and z. The stop is left out."
 REFINE_HELP = "With 2, solve on two grids and extrapolate to the smooth shape that the voxels sample."
+BOX_HELP = "Of a mesh: the cell, in its coordinates. Default: its bounding box."
 GRID_HELP = (
     f"Of a lattice or a mesh: voxels along the longest edge (default: {defaults.GRID}), or along each."
 )
@@ -85,6 +86,7 @@ def homogenize(
     angles: Annotated[str | None, Option(help="The unit of that table: degrees or radians.")] = None,
     volume: Annotated[float | None, Option(help="Of a lattice: its solid fraction, such as 0.3.")] = None,
     grid: Annotated[str | None, Option(metavar="N [NY NZ]", help=GRID_HELP)] = None,
+    box: Annotated[str | None, Option(metavar="X0 X1 Y0 Y1 Z0 Z1", help=BOX_HELP)] = None,
     plane: Annotated[str | None, Option(help=f"In 2D: strain or stress. Default: {defaults.PLANE}.")] = None,
     boundary: Annotated[str, Option(help=BOUNDARY_HELP)] = defaults.BOUNDARY,
     element: Annotated[str, Option(help="hybrid, which does not lock, or q1.")] = defaults.ELEMENT,
@@ -132,6 +134,7 @@ def homogenize(
         angles=angles,
         volume=volume,
         grid=numbers("--grid", grid, int),
+        box=numbers("--box", box, float),
     ).checked(given)
     chosen, ranks = join(device, precision)
     timers = Timers()

@@ -65,7 +65,7 @@ def read_stl(path: Path) -> np.ndarray:
     rim = middles[excess % 2 == 1]
     if len(middles):
         place = ", ".join(f"{value:g}" for value in (rim if len(rim) else middles)[0])
-        fault = f"is an open mesh: {len(rim):,} edges border on a hole"
+        fault = f"is an open mesh: {len(rim):,} edges border on a hole or on a doubled triangle"
         if not len(rim):
             fault = f"has triangles that face the wrong way: {len(middles):,} edges border on them"
         raise InputError(f"{path} {fault}, one of them at ({place}); repair it, so that it has an inside")
