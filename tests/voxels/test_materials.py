@@ -169,6 +169,15 @@ def test_in_rubber_the_tolerance_holds_for_every_stretch(boundary):
     np.testing.assert_allclose(np.linalg.eigvalsh(found), np.linalg.eigvalsh(exact), rtol=1e-5)
 
 
+def test_in_a_rubber_net_that_carries_only_some_loads_the_tolerance_holds():
+    x, y, z = np.indices((24, 24, 3))
+    net = (((x + y) % 24 < 2) | ((x - y) % 24 < 2)) & (z > 0)
+    phases = {0: "void", 1: "E=1,nu=0.49"}
+    found = homogenize(net, phases, boundary="periodic").tensor
+    exact = homogenize(net, phases, boundary="periodic", precision="double", tolerance=1e-11).tensor
+    np.testing.assert_allclose(np.linalg.eigvalsh(found)[3:], np.linalg.eigvalsh(exact)[3:], rtol=1e-5)
+
+
 @pytest.mark.parametrize("poisson", [0.35, 0.499])
 def test_two_phases_expand_as_levin_says(poisson):
     labels = np.random.default_rng(4).random((8, 7, 9)) < 0.3
@@ -181,13 +190,23 @@ def test_two_phases_expand_as_levin_says(poisson):
     np.testing.assert_allclose(as_strain(result.thermal_expansion), levin, atol=1e-5 * abs(levin).max())
 
 
+@pytest.mark.parametrize("boundary", ["periodic", "mirror"])
+def test_the_expansion_of_many_phases_meets_the_tolerance(boundary):
+    random = np.random.default_rng(0)
+    labels = random.integers(20, size=(8, 8)).repeat(3, 0).repeat(3, 1)
+    phases = {i: {"E": 1 + i, "nu": 0.02 * i, "alpha": random.normal()} for i in range(20)}
+    found = homogenize(labels, phases, boundary=boundary).thermal_expansion.diagonal()
+    exact = homogenize(labels, phases, boundary=boundary, precision="double", tolerance=1e-11)
+    np.testing.assert_allclose(found, exact.thermal_expansion.diagonal(), atol=1e-5 * abs(found).max())
+
+
 def test_a_mirrored_cell_expands_as_its_mirrored_image():
     labels = np.random.default_rng(5).integers(3, size=(7, 9))
     phases = ["0:E=1,nu=0.3,alpha=5", "1:E=9,nu=0.3,alpha=1", "2:E=3,nu=0.3,alpha=-1"]
     image = np.pad(labels, [(0, 7), (0, 9)], "symmetric")
     whole = homogenize(image, phases, boundary="periodic", tolerance=1e-9, precision="double")
     found = homogenize(labels, phases, boundary="mirror").thermal_expansion
-    np.testing.assert_allclose(found.diagonal(), whole.thermal_expansion.diagonal(), rtol=2e-4)
+    np.testing.assert_allclose(found.diagonal(), whole.thermal_expansion.diagonal(), rtol=1e-5)
 
 
 @pytest.mark.parametrize("boundary", ["periodic", "mirror"])

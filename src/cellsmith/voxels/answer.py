@@ -72,7 +72,8 @@ class Question:
         expansion = None
         if cell.expands:
             with self.timers("expansion"):
-                expansion = cell.physics.as_matrix(thermal_expansion(cell, solved.solver)[cell.cases])
+                strain = thermal_expansion(cell, solved.solver, settings)
+                expansion = cell.physics.as_matrix(strain[cell.cases])
         fields = {}
         if load is not None:
             with self.timers("local fields"):

@@ -78,6 +78,10 @@ class Element:
                 table[:, mode] = physics.gradient[..., axis] * 2.0 ** (1 - physics.dimension) / edge
         return table.reshape(physics.cases, -1)
 
+    def corner_strain(self, spacing: Spacing) -> np.ndarray:
+        """The mean strain [case, corner and component]."""
+        return self.strain(spacing) @ _hadamard(self)
+
     def matrix(self, material: np.ndarray, spacing: Spacing) -> np.ndarray:
         """H, for a material or an array of them."""
         by_power = material[..., None, :, :]
