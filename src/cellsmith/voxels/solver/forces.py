@@ -30,7 +30,7 @@ def assign(variables: Sequence[Variable], values: Sequence[Number]) -> None:
         variable.set(value)
 
 
-class Turns:
+class MaterialLoop:
     """A loop over the materials of a run, from the highest down.
 
     A sum over the lanes is slow to arrive, so each is asked for well before it is needed: make this early.
@@ -96,13 +96,13 @@ class ElementPair(NamedTuple):
             reaction = self._add(reaction, material, scale)
         return reaction
 
-    def indexed(self, scale: Sides, turns: Turns) -> Reaction:
-        k = turns.k
+    def indexed(self, scale: Sides, materials: MaterialLoop) -> Reaction:
+        k = materials.k
         dtype = scale.above.dtype
         forces = [[k.variable(0, dtype, wide=True) for _ in modes] for modes in self._at_rest().forces]
         energy = k.variable(0, dtype, wide=True)
-        for material in turns:
-            own = Sides(*(k.where(i == material, s, 0) for i, s in zip(turns.index, scale, strict=True)))
+        for material in materials:
+            own = Sides(*(k.where(i == material, s, 0) for i, s in zip(materials.index, scale, strict=True)))
             before = Reaction([list(modes) for modes in forces], energy)
             after = self._add(before, material.to(torch.int64), own)
             for variables, values in zip(forces, after.forces, strict=True):

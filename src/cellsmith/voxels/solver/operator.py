@@ -18,7 +18,7 @@ from torch import Tensor
 from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value, Variable
 from cellsmith.voxels.physics.element import Element, Materials
-from cellsmith.voxels.solver.forces import ElementPair, Reaction, Sides, Table, Turns, assign
+from cellsmith.voxels.solver.forces import ElementPair, MaterialLoop, Reaction, Sides, Table, assign
 from cellsmith.voxels.solver.grid import Grid, Indexing, Launch, Tiling
 from cellsmith.voxels.solver.stencil import Box, Lanes, Row, butterflies, pair_modes
 
@@ -139,10 +139,10 @@ class _Stencil:
             return Sides(run.load(field, start, -1), run.load(field, start))
 
         scales = [sides(self.scale, term) for term in range(self.terms)]
-        turns = Turns(self.box.k, scales[0], sides(self.material)) if self.indexed else None
+        materials = MaterialLoop(self.box.k, scales[0], sides(self.material)) if self.indexed else None
         modes = pair_modes(partial(self._nodes, row, run), self.affine)
         pair = ElementPair(self.element, self.matrices, modes, with_energy=self.fused is Fused.STRAINED)
-        return pair.indexed(scales[0], turns) if turns else pair.mixed(scales)
+        return pair.indexed(scales[0], materials) if materials else pair.mixed(scales)
 
     def _lines(self, run: Lanes, starts: list[Value], shift: int) -> list[list[Value]]:
         return [[run.load(self.fields.u, first + start, shift) for start in starts] for first in self.reads]
