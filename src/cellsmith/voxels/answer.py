@@ -10,7 +10,7 @@ from cellsmith.core.ranks import Ranks
 from cellsmith.core.timers import Timers
 from cellsmith.voxels.boundary import Boundary
 from cellsmith.voxels.cell import LabelledCell
-from cellsmith.voxels.contacts import find_contacts
+from cellsmith.voxels.contacts import find_paths
 from cellsmith.voxels.effective import effective_tensor
 from cellsmith.voxels.expansion import thermal_expansion
 from cellsmith.voxels.fields import local_fields
@@ -63,8 +63,7 @@ class Question:
         settings = self.settings
         with self.timers("phases and paths"):
             cell = LabelledCell(image, self.phases, settings.spacing, settings.plane, self.boundary)
-            cell.drop_islands()
-            contacts = find_contacts(cell, settings.sharp)
+            contacts = find_paths(cell, settings.sharp)
         solved = solve_cell(cell, settings, self.device, self.ranks, self.timers, progress)
         with self.timers("tensor"):
             tensor = effective_tensor(cell, solved.solver)

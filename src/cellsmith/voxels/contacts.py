@@ -46,6 +46,17 @@ def _carrying_voxels(pieces: Pieces) -> int:
     return int(pieces.sizes()[list(pieces.periods)].sum())
 
 
+def _note(cell: LabelledCell, hinges: Hinges, may_hide_gaps: bool) -> None:
+    joints = "Contacts at edges or corners"
+    if may_hide_gaps:
+        joints += ", or gaps thinner than a voxel,"
+    loads = cell.load_names(hinges.loads.diagonal() > ROUNDING)
+    if loads:
+        cell.notes.append(f"{joints} carry the load {', '.join(loads)}. {ADVICE}")
+    elif hinges.hanging > HANGING_SHARE:
+        cell.notes.append(f"{joints} hold {hinges.hanging:.0%} of what carries load. {ADVICE}")
+
+
 def _without_gaps(cell: LabelledCell) -> np.ndarray:
     """The solid voxels, but for those that may hide a slit. Where none is void, any that is not full may."""
     levels = look_up(np.ceil(SOLID_LEVELS * cell.solid_shares).astype(np.uint8), cell.index)
@@ -56,33 +67,30 @@ def _without_gaps(cell: LabelledCell) -> np.ndarray:
     return firm
 
 
-def find_contacts(cell: LabelledCell, sharp: bool) -> Hinges:
-    """In a cell whose islands are dropped. It gets a note where they matter. `sharp` voxels hide nothing."""
+def find_paths(cell: LabelledCell, sharp: bool) -> Hinges:
+    """Drop the cell's islands, and give it a note where contacts matter. `sharp` voxels hide no gaps."""
     rows = _skeleton(cell)
+    is_every_solid = np.array_equal(rows, cell.solid)
     may_hide_gaps = cell.is_mixed and cell.has_void and not sharp
+    none = Hinges(np.zeros_like(cell.resisted))
     if rows[:-1].all() and not may_hide_gaps:
-        return Hinges(np.zeros_like(cell.resisted))
+        return none
     stiff = _without_gaps(cell) if may_hide_gaps else look_up(rows, cell.index)
     by_faces = find_pieces(stiff, faces=True, boundary=cell.boundary)
     firm = cell.resisted_by(by_faces)
-    if by_faces.count == len(by_faces.periods) and np.allclose(firm, cell.resisted):
-        return Hinges(np.zeros_like(cell.resisted))
+    has_islands = by_faces.count > len(by_faces.periods)
+    if is_every_solid and not has_islands and np.allclose(firm, cell.resisted):
+        return none
     joined = _carrying_voxels(by_faces)
     del by_faces  # its memory is needed
-    resisted = cell.resisted
-    carrying = int(np.count_nonzero(stiff))
-    if not np.array_equal(rows, cell.solid):  # the soft solids hold the stiff one's islands
+    cell.drop_islands()
+    if is_every_solid:
+        resisted = cell.resisted
+        carrying = int(np.count_nonzero(stiff & (cell.index < len(rows) - 1)))
+    else:  # the soft solids hold the stiff one's islands
         by_nodes = find_pieces(stiff, boundary=cell.boundary)
         resisted = cell.resisted_by(by_nodes)
         carrying = _carrying_voxels(by_nodes)
-    lost = resisted - firm
-    loads = cell.load_names(lost.diagonal() > ROUNDING)
-    hanging = 1 - joined / carrying if carrying else 0
-    joints = "Contacts at edges or corners"
-    if may_hide_gaps:
-        joints += ", or gaps thinner than a voxel,"
-    if loads:
-        cell.notes.append(f"{joints} carry the load {', '.join(loads)}. {ADVICE}")
-    elif hanging > HANGING_SHARE:
-        cell.notes.append(f"{joints} hold {hanging:.0%} of what carries load. {ADVICE}")
-    return Hinges(lost, hanging)
+    hinges = Hinges(resisted - firm, 1 - joined / carrying if carrying else 0)
+    _note(cell, hinges, may_hide_gaps)
+    return hinges
