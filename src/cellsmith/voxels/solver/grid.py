@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Generic, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
@@ -27,7 +28,7 @@ ALONE = Ranks()
 GHOST_PLANES = 2
 BOX_NUMBERS = 7
 GATHERED_NODES = 40_000  # a coarse grid this small costs less to repeat on every rank than to exchange
-THREADED_NODES = {2: 8_000, 3: 4_000}  # by dimension; below this, waking threads costs more than it saves
+THREADED_NODES = {2: 8_000, 3: 6_000}  # by dimension; below this, waking threads costs more than it saves
 HUGE_ITEMS = 1 << 20  # from here NumPy allocates, which asks for huge pages and so faults far less often
 HALVED_EDGES = 1.45  # edges within about sqrt(2) of the shortest double, which keeps coarse voxels near cubes
 IMBALANCE = 1.1  # the thickest slab over the mean one, allowed so that coarse grids can share the cuts
@@ -101,7 +102,7 @@ class Grid:
     def dimension(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def image_shape(self) -> tuple[int, ...]:
         return tuple(n - self.boundary.margin for n in self.shape)
 
@@ -123,13 +124,13 @@ class Grid:
     def has_ghosts(self) -> bool:
         return self.ranks.size > 1
 
-    @property
+    @cached_property
     def stored(self) -> tuple[int, ...]:
         """The shape of a field, with ghost planes."""
         planes = self.owned + GHOST_PLANES if self.has_ghosts else self.owned
         return (planes, *self.shape[1:])
 
-    @property
+    @cached_property
     def extents(self) -> Extents[int]:
         return Extents(self.stored[0], math.prod(self.shape[1:-1]), self.shape[-1])
 
@@ -137,7 +138,7 @@ class Grid:
     def indexing(self) -> Indexing:
         return Indexing(self.dimension, self.has_ghosts)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.stored)
 
@@ -209,15 +210,17 @@ class Grid:
         return np.zeros_like(rows)
 
     def _cpu_edges(self, planes: int, slots: int) -> tuple[int, int, int]:
-        """A margin adds no box."""
+        """A margin adds no box. Boxes are halved until the threads get equally many, or several each."""
         _, ny, nz = self.extents
         margin = self.boundary.margin
         planes = max(planes - margin, 1)
         ny = max(ny - margin, 1)
         along_x, along_y = CPU_TILE
         threads = torch.get_num_threads()
-        wanted = 1 if threads == 1 else CPU_TILES_A_THREAD * threads
-        while slots * blocks(planes, along_x) * blocks(ny, along_y) < wanted and along_x > CPU_THINNEST_TILE:
+        while along_x > CPU_THINNEST_TILE:
+            tiles = slots * blocks(planes, along_x) * blocks(ny, along_y)
+            if tiles % threads == 0 or tiles >= CPU_TILES_A_THREAD * threads:
+                break
             if along_y > 2 * along_x:
                 along_y //= 2
             else:

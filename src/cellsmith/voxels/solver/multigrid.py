@@ -12,7 +12,7 @@ cost little, can make up for that with three cycles: the eigenvalues x of its M 
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from cellsmith.core.kernels.launch import kernel
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
-from cellsmith.voxels.physics.element import Element
+from cellsmith.voxels.physics.element import KEPT_SPACINGS, Element, Spacing
 from cellsmith.voxels.physics.physics import Conduction, LinearElasticity, Physics
 from cellsmith.voxels.solver import pointwise
 from cellsmith.voxels.solver.fixed import FixedValues
@@ -115,10 +115,20 @@ def _node_block(operator: Operator, material: np.ndarray) -> np.ndarray:
     """A corner's block of the element matrix, scaled to bound that matrix."""
     element = operator.element
     grid = operator.grid
-    n = element.physics.components
     flat = sum(element.bit(axis) for axis, count in enumerate(grid.shape) if count == 1)
+    edge = min(grid.spacing)
+    ratios = tuple(h / edge for h in grid.spacing)
+    return _unit_block(element, tuple(map(tuple, material.tolist())), ratios, flat) / edge**2
+
+
+@lru_cache(KEPT_SPACINGS)
+def _unit_block(
+    element: Element, rows: tuple[tuple[float, ...], ...], spacing: Spacing, flat: int
+) -> np.ndarray:
+    """Levels whose voxels have one shape share it. `flat` has the bits of the axes with a single voxel."""
+    n = element.physics.components
     varies = np.repeat([not mode & flat for mode in range(element.corners)], n)  # not along one voxel
-    matrix = np.where(np.outer(varies, varies), element.matrix(material, grid.spacing), 0)
+    matrix = np.where(np.outer(varies, varies), element.matrix(np.array(rows), spacing), 0)
     full = element.corner_matrix(matrix)
     own_blocks = full * np.kron(np.eye(element.corners), np.ones((n, n)))
     largest = np.linalg.eigvals(np.linalg.pinv(own_blocks) @ full).real.max()

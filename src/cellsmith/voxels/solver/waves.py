@@ -60,7 +60,7 @@ def _wave_shares(physics: Physics) -> np.ndarray:
 
 
 def _by_matrix(out: Tensor, field: Tensor, shares: Tensor, tables: Tensor) -> None:
-    torch.bmm(field, torch.tensordot(shares, tables, 1), out=out)
+    torch.bmm(torch.tensordot(shares, tables, 1), field.mT, out=out.mT)
 
 
 def _by_fft(out: Tensor, field: Tensor, shares: Tensor) -> None:
@@ -69,10 +69,10 @@ def _by_fft(out: Tensor, field: Tensor, shares: Tensor) -> None:
     out.addcmul_(sums.imag, shares[:, 1, None, None], value=-1)
 
 
-def _along_first_axis(grid: Grid, nodes: int, out: Tensor, field: Tensor, shares: Tensor) -> list[Launch]:
-    """Sum each field's waves along its first axis, which becomes the last."""
-    source = field.view(len(shares), nodes, -1).mT
-    target = out.view(source.shape)
+def _along_last_axis(grid: Grid, nodes: int, out: Tensor, field: Tensor, shares: Tensor) -> list[Launch]:
+    """Sum each field's waves along its last axis, which becomes the first. The reverse is an eighth slower."""
+    source = field.view(len(shares), -1, nodes)
+    target = out.view(len(shares), nodes, -1).mT
     if nodes > DENSE_NODES:
         return [partial(_by_fft, target[g], source[g], shares[g]) for g in _groups(field)]
     angles = np.pi * np.outer(np.arange(nodes), np.arange(nodes)) / (nodes - 1)
@@ -99,9 +99,10 @@ def standing_waves(
     fields = [r, *[t, z] * grid.dimension]
     passes: list[list[Launch]] = [[choose_waves], []]
     for step in range(2 * grid.dimension):
-        way, axis = divmod(step, grid.dimension)
+        way = step // grid.dimension
+        axis = -1 - step % grid.dimension
         of_fields = shares[axis].flatten(0, 1)
-        passes[way] += _along_first_axis(grid, grid.shape[axis], fields[step + 1], fields[step], of_fields)
+        passes[way] += _along_last_axis(grid, grid.shape[axis], fields[step + 1], fields[step], of_fields)
     half_angles = [np.linspace(0, np.pi / 2, nodes) for nodes in grid.shape]
     weights = [np.r_[1, np.full(nodes - 2, 2), 1] for nodes in grid.shape]
     return WaveExpansion(fields[grid.dimension], half_angles, weights, *passes)
