@@ -205,6 +205,8 @@ def default_times():
     """For `against`: the seconds of each job, as JSON."""
     torch.set_num_threads(1)
     jobs = {
+        "gyroid 16^3": (gyroid(16), POROUS),
+        "particles 30 x 20": (blobs(30, 20, solid=0.3), PARTICLES),
         "gyroid 64^3": (gyroid(64), POROUS),
         "foam 64^3": (foam(64, 0.3), POROUS),
         "its conductivity": (foam(64, 0.3), ["0:void", "1:k=1"]),
@@ -223,7 +225,7 @@ def against(source):
     rounds = [(times(source), times(Path(cellsmith.__file__).parents[1])) for _ in range(2)]
     for name in rounds[0][0]:
         theirs, ours = (min(found[name] for found in side) for side in zip(*rounds, strict=True))
-        print(f"{name}: {ours:.3f} s, against {theirs:.3f} s")
+        print(f"{name}: {ours:.3g} s, against {theirs:.3g} s")
         check("  this over that", ours / theirs, most=1.15)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import cells
 
-from cellsmith import homogenize
+from cellsmith import InputError, homogenize
 from cellsmith.core.device import choose_device
 from cellsmith.voxels.boundary import MIRROR, PERIODIC
 from cellsmith.voxels.physics.element import Element
@@ -14,6 +14,8 @@ from cellsmith.voxels.solver import multigrid, rigid
 from cellsmith.voxels.solver.fixed import FixedValues
 from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.operator import Fused, Operands, Operator
+from cellsmith.voxels.solver.solver import solver_bytes
+from cellsmith.voxels.solving import check_size
 
 POROUS = {0: "void", 1: "E=1,nu=0.3"}
 
@@ -64,3 +66,14 @@ def test_a_solid_of_too_many_lumps_is_solved_without_them(monkeypatch):
     crowded = homogenize(foam, POROUS, tolerance=1e-2)
     monkeypatch.setattr(multigrid, "LUMPED_VOXELS", range(0))
     assert (crowded.tensor == homogenize(foam, POROUS, tolerance=1e-2).tensor).all()
+
+
+def test_the_size_check_allows_for_the_lumps(monkeypatch):
+    device = choose_device("cpu")
+    physics = Conduction(3)
+    shape = (64, 64, 64)
+    free = solver_bytes(Grid.of(shape, device), physics) + 50 * 64**3
+    monkeypatch.setattr(type(device), "free_bytes", lambda _: free)
+    check_size(shape, physics, device, fft=True)
+    with pytest.raises(InputError, match="would need"):
+        check_size(shape, physics, device)
