@@ -70,7 +70,7 @@ def _by_fft(out: Tensor, field: Tensor, shares: Tensor) -> None:
 
 
 def _along_last_axis(grid: Grid, nodes: int, out: Tensor, field: Tensor, shares: Tensor) -> list[Launch]:
-    """Sum each field's waves along its last axis, which becomes the first. The reverse is an eighth slower."""
+    """Sum each field's waves along its last axis, which becomes the first. The reverse is slower."""
     source = field.view(len(shares), -1, nodes)
     target = out.view(len(shares), nodes, -1).mT
     if nodes > DENSE_NODES:
