@@ -226,6 +226,18 @@ def test_nothing_is_said_of_the_expansion_across_a_gap():
     assert np.isnan(result.thermal_expansion[0]).all()
 
 
+@pytest.mark.parametrize("boundary", ["periodic", "mirror"])
+def test_the_last_stretch_of_cubic_grains_follows_from_the_others(boundary):
+    random = np.random.default_rng(0)
+    labels = np.arange(36).reshape(6, 6).repeat(25, 0).repeat(25, 1)
+    phases = {grain: COPPER | {"angle": random.uniform(0, 90)} for grain in range(36)}
+    found = homogenize(labels, phases, boundary=boundary)
+    exact = homogenize(labels, phases, boundary=boundary, precision="double", tolerance=1e-11)
+    assert found.converged and found.iterations.min() <= 2 < np.median(found.iterations)
+    np.testing.assert_allclose(found.tensor.diagonal(), exact.tensor.diagonal(), rtol=1e-5)
+    np.testing.assert_allclose(found.tensor[:2, :2].sum(), 2 * (168.4 + 121.4), rtol=1e-5)
+
+
 def test_cubic_grains_have_the_bounds_of_hashin_and_shtrikman():
     """Their closed form for a polycrystal without texture, which the icosahedral group averages to."""
     eulers = (Rotation.create_group("I") * Rotation.random(rng=0)).as_euler("ZXZ", degrees=True)

@@ -33,6 +33,7 @@ SLOW_MULTIGRID = 550  # C11 / G from which multigrid takes about 100 iterations
 RUBBER_CROSSOVER = 0.4  # from there on, the crossover; with a contrast of 1000 it lay between 0.4 and 0.6
 RUBBER = 8  # C11 / G of a phase that counts as nearly incompressible: from nu = 0.43 on
 SOFTER = 3  # the estimate of the error has about this much to spare
+SAME_STRESS = 1e-3  # of the softest phase; a smaller difference leaves a first guess within the tolerance
 FLOOR = 1e-6  # a diagonal entry below this share of the softest phase has the tolerance of one that large
 
 
@@ -85,6 +86,15 @@ def _prefers_fft(cell: LabelledCell) -> bool:
 def _has_rubber(cell: LabelledCell) -> bool:
     solids = cell.physics.isotropic_means(cell.tensors[cell.solid])
     return bool((solids[:, 0, 0] > RUBBER * solids[:, -1, -1]).any())
+
+
+def _takes_pressure_evenly(cell: LabelledCell) -> bool:
+    """Whether an equal stretch along all axes causes one stress in all phases, as it does in cubic grains."""
+    d = cell.physics.dimension
+    if cell.has_void or cell.physics.components == 1:
+        return False
+    stresses = cell.tensors[:-1, :d].sum(1)
+    return bool(np.ptp(stresses, axis=0).max() <= SAME_STRESS * cell.softest * cell.unit)
 
 
 class Solved(NamedTuple):
@@ -141,6 +151,23 @@ class _CellSolve:
             progress=self.progress if strains is None else None,
         )
 
+    def _solve_cases(self, solver: Solver, cases: np.ndarray) -> Convergence:
+        """Where a pressure causes no fluctuation, the last stretch starts from minus the sum of the others.
+
+        That saves nothing if the cases run side by side.
+        """
+        cell = self.cell
+        limit = self.settings.max_iterations
+        if solver.operator.slots > 1 or not _takes_pressure_evenly(cell):
+            return self._solve(solver, cases, limit)
+        last = cell.physics.dimension - 1
+        others = self._solve(solver, np.delete(cases, last), limit)
+        for stretch in solver.u[:last]:
+            solver.u[last] -= stretch
+        voigt = cell.shares @ cell.tensors[:-1, last, last] / cell.unit
+        rest = self._solve(solver, cases[[last]], limit, np.eye(len(cases)), float(voigt))
+        return Convergence(*(np.insert(most, last, one) for most, one in zip(others, rest, strict=True)))
+
     def _solve_soft_stretches(self, solver: Solver, cases: np.ndarray, found: Convergence) -> None:
         """In rubber, an error that is small beside C11 can be large beside C11 - C12.
 
@@ -176,7 +203,7 @@ class _CellSolve:
         with self.timers("set-up"):
             solver = self._build(device)
         with self.timers("solve"):
-            found = self._solve(solver, cases, self.settings.max_iterations)
+            found = self._solve_cases(solver, cases)
             if found.converged.all() and _has_rubber(self.cell):
                 self._solve_soft_stretches(solver, cases, found)
         for whole, part in zip(convergence, found, strict=True):
