@@ -15,7 +15,7 @@ import neb_cases
 import numpy as np
 from ase.geometry import find_mic
 from measuring import check, fastest, main, peer, saved
-from neb_ase import OPTIMIZERS, ase_band
+from neb_ase import ase_band
 
 import cellsmith
 
@@ -23,6 +23,7 @@ IMAGES = 5
 FMAX = 0.03  # eV/A
 ENDS_FMAX = 0.005  # both sides get the same relaxed ends
 SAME_SADDLE = 0.1  # A, between the distances of any two atoms, which no symmetry of the path changes
+USUAL_OPTIMIZERS = ("FIRE", "LBFGS", "ODE")  # BFGS may be named too; its dense matrix takes long
 MODEL = cellsmith.load_model("sevennet-0", device="cpu")
 warnings.simplefilter("ignore", cellsmith.NotConverged)
 
@@ -107,7 +108,9 @@ def references(hops, folder, *optimizers):
     folder.mkdir(exist_ok=True)
     sets = {"hops": pairs_in(hops), "unseen": relaxed_pairs(neb_cases.unseen, folder)}
     every = sets["hops"] | sets["unseen"]
-    return sets, {optimizer: ase_bands(every, optimizer, folder) for optimizer in optimizers or OPTIMIZERS}
+    return sets, {
+        optimizer: ase_bands(every, optimizer, folder) for optimizer in optimizers or USUAL_OPTIMIZERS
+    }
 
 
 def calls(hops, folder, *optimizers):

@@ -26,7 +26,7 @@ from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
 
 MEMORY = 8  # moves
-LEAST_STIFFNESS = 0.2  # of the springs' own. A solve stops at a direction in which the model has less
+LEAST_STIFFNESS = 0.4  # of the springs' own. A solve stops at a direction in which the model has less
 TOLERANCE = 0.03  # of a solve's residual
 MOST_ITERATIONS = 60
 VANISHING = 1e-200  # keeps a move of no length from dividing by zero

@@ -57,6 +57,7 @@ class BandStepper(Stepper[BandMember]):
         self._outlook = Outlook(
             is_live=by_slot(torch.bool),
             climbs=by_slot(torch.bool),
+            may_climb=by_slot(torch.bool),
             residual=by_slot(),
             behind=by_slot(),
             ahead=by_slot(),

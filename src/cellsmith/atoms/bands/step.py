@@ -22,17 +22,18 @@ from cellsmith.potentials.batch import Membership, Status
 
 # Tuned for the fewest force calls; docs/neb.md says on what.
 FIRST_RADIUS = 0.2  # A, of an atom's move
-RADIUS_LIMITS = (0.05, 0.3)
+RADIUS_LIMITS = (0.01, 0.3)
 RADIUS_GROWTH = 1.5
 RADIUS_SHRINKAGE = 0.6
 GOOD_FORECAST = 0.6  # the error of the gradient that the model foresaw, over the size of what was at stake
 BAD_FORECAST = 1.0
 NEGLIGIBLE_FORCE = 0.1  # eV/A, which is added to what was at stake
-PATIENCE = 0.8  # An image waits while its force is under this share of a climbing one's, which will move it
+PATIENCE = 2.0  # An image waits while its force is under this multiple of a climbing one's that still moves
 LONGEST_SLIDE = 0.4  # of the way to a neighbour
 EVEN_ENOUGH = 0.05  # of the spacing. A slide disturbs stiff bonds, so one of less is not made
 SLACK_FORCE = 0.15  # of fmax, at most. An image feels up to four times that, with its neighbours' slack
 LONGEST_MOVE = 0.4  # of the spacing. A longer one puts a kink in the band
+LONGEST_NORM = 0.7  # the same, for all atoms' moves together
 LEAST_BEND = 0.3  # of the band's own curvature, for that of a climbing image's model
 FLATTEST_TOP = -0.05  # eV/A^2
 NEARLY_AT_REST = 0.15  # eV/A
@@ -150,7 +151,7 @@ class _MovingImage:
         hessian.solve(uphill, self.gradient, outlook.turning[slot])
         slide = k.variable(0, torch.float64)
         with k.when(self._climbs):
-            slide.set(self._to_the_top(hessian, valley))
+            slide.set(k.where(outlook.may_climb[slot], self._to_the_top(hessian, valley), 0.0))
         with k.when(~self._climbs):
             valley.set(self.tangent)
             slide.set(self._to_even_spacing(fmax))
@@ -162,6 +163,7 @@ class _MovingImage:
         spacing = (outlook.behind[slot] + outlook.ahead[slot]) / 2
         radius = k.minimum(self._record.radius[slot], LONGEST_MOVE * spacing)
         move.set(move * k.minimum(radius / (move.longest() + TINY), 1.0))
+        move.set(move * k.minimum(LONGEST_NORM * spacing / (move.norm() + TINY), 1.0))
         with k.when(kicks):
             hessian.solve(valley, self._vector(outlook.kicks), k.constant(KICK_ANCHOR, torch.float64))
             kick = valley * (1 / (valley.longest() + TINY)) + self.tangent * KICK_ALONG
@@ -220,7 +222,8 @@ def step_images(
         is_finite = abs(chain.energies[slot]) + image.gradient.norm() < LARGEST_NUMBER
         kicks = outlook.awaits_kick[slot] & (residual < k.maximum(fmax, NEARLY_AT_REST))
         leads = outlook.climbs[slot] | outlook.is_reeling[slot]
-        waits = ~leads & (band.is_reeling | (residual < PATIENCE * band.climbing_residual))
+        follows = (residual < PATIENCE * band.climbing_residual) & (band.climbing_residual >= fmax)
+        waits = ~leads & (band.is_reeling | follows)
         moves = is_finite & ~is_over & ~waits & (kicks | outlook.is_reeling[slot] | (residual >= fmax))
         k.barrier()
         record.steps[slot] = steps + 1

@@ -19,6 +19,8 @@ from cellsmith.potentials.batch import Membership, Status
 SPRING = 0.1  # eV/A^2, as in ASE. It only says how uneven the images' spacing may stay
 PROMINENCE = 0.01  # eV. An image that is so far above both neighbours climbs too, on a second hump
 ON_PATH = 0.3  # eV/A across the band. Under a larger force, such an image may be only a kink
+FOLDED = -0.3  # the cosine of a turn. At a sharper one the tangent is the chord, or the image would run off
+LONGEST_SEARCH = 15  # calls. A highest image that is then still below an end has no hump to climb
 NO_AXIS = (0.0053, 0.0031, 0.0079)  # A: a bend in no special direction, for a path that has none
 TINY = 1e-12  # keeps level or coincident images from dividing by zero
 
@@ -41,6 +43,7 @@ class Outlook(NamedTuple, Generic[Array]):
 
     is_live: Array  # its band has new forces
     climbs: Array
+    may_climb: Array  # on a slope, it first has to reach the path
     residual: Array  # the largest force on an atom
     behind: Array  # the distance to the image before
     ahead: Array
@@ -111,16 +114,21 @@ def _look_around(
     rise_ahead = chain.energies[slot + 1] - chain.energies[slot]
 
     weight_behind, weight_ahead = _tangent_weights(k, rise_behind, rise_ahead)
+    is_folded = (here - before) @ (after - here) < FOLDED * behind * ahead
+    weight_behind = k.where(is_folded, 1.0, weight_behind)
+    weight_ahead = k.where(is_folded, 1.0, weight_ahead)
     direction = (here - before) * weight_behind + (after - here) * weight_ahead
     length = direction.norm() + TINY**2
     tangent.set(direction * (1 / length))
     slope = gradient @ tangent
     is_on_path = (gradient - tangent * slope).longest() < ON_PATH
-    is_hump = (k.maximum(rise_behind, rise_ahead) < -PROMINENCE) & (is_on_path | (chain.kicked_at[slot] > 0))
-    climbs = is_highest | is_hump
+    rise = k.maximum(rise_behind, rise_ahead)
+    is_hump = (rise < -PROMINENCE) & (is_on_path | (chain.kicked_at[slot] > 0))
+    climbs = (is_highest & ((rise <= 0) | (chain.calls[slot] < LONGEST_SEARCH))) | is_hump
     along = k.where(climbs, 0.0, slope + SPRING * (ahead - behind))
 
     outlook.climbs[slot] = climbs
+    outlook.may_climb[slot] = is_on_path | (rise < 0)
     outlook.residual[slot] = (gradient - tangent * along).longest()
     outlook.behind[slot] = behind
     outlook.ahead[slot] = ahead
