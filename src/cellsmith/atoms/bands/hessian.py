@@ -30,7 +30,9 @@ LEAST_STIFFNESS = 0.4  # of the springs' own. A solve stops at a direction in wh
 TOLERANCE = 0.03  # of a solve's residual
 MOST_ITERATIONS = 60
 VANISHING = 1e-200  # keeps a move of no length from dividing by zero
-WORK_VECTORS = 7 + 2 * MEMORY
+OWN_VECTORS = 5
+SPARE_VECTORS = 4
+WORK_VECTORS = OWN_VECTORS + SPARE_VECTORS + 2 * MEMORY
 
 
 class Workshop(NamedTuple, Generic[Array, Count]):
@@ -53,9 +55,12 @@ class ImageHessian:
         self._tangent = tangent
         self._curvature = curvature
         self._corrections = self.k.variable(0, torch.int64)
-        self._moved, self._pulled, self._product, self._residual, self._direction, *self.spare = map(
-            self._work_vector, range(WORK_VECTORS - 2 * MEMORY)
-        )
+        own = map(self._work_vector, range(OWN_VECTORS))
+        self._moved, self._pulled, self._product, self._residual, self._direction = own
+
+    def spare(self, number: Value | int) -> ImageVector:
+        """For the caller."""
+        return self._work_vector(OWN_VECTORS + number)
 
     def _work_vector(self, number: Value | int) -> ImageVector:
         tangent = self._tangent
@@ -63,7 +68,7 @@ class ImageHessian:
 
     def _correction(self, number: Value) -> tuple[ImageVector, ImageVector]:
         """u, and j - (j.s) u / 2."""
-        first = WORK_VECTORS - 2 * MEMORY + 2 * number
+        first = OWN_VECTORS + SPARE_VECTORS + 2 * number
         return self._work_vector(first), self._work_vector(first + 1)
 
     def _stretches(self, v: ImageVector, atom: Value, exists: Value) -> Iterator[tuple[Spring, np.ndarray]]:
@@ -118,12 +123,12 @@ class ImageHessian:
         j.set(j - u * (0.5 * (j @ s)))
         self._corrections += 1
 
-    def solve(self, x: ImageVector, b: Expression, shift: Value) -> None:
-        """(B + shift) x = b across the tangent, by conjugate gradients that stop where B is not convex."""
+    def solve(self, x: ImageVector, shift: Value) -> None:
+        """x becomes (B + shift)^-1 x across the tangent. Conjugate gradients stop where B is not convex."""
         k = self.k
         r = self._residual
         p = self._direction
-        r.set(b.across(self._tangent))
+        r.set(x.across(self._tangent))
         p.set(r)
         x.set(r * 0)
         rho = k.variable(r @ r, torch.float64)

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple
 import torch
 
 from cellsmith.atoms.bands.algebra import Expression, ImageVector
-from cellsmith.atoms.bands.hessian import MEMORY, ImageHessian, Workshop
+from cellsmith.atoms.bands.hessian import MEMORY, SPARE_VECTORS, ImageHessian, Workshop
 from cellsmith.atoms.bands.survey import SPRING, TINY, Chain, Outlook
 from cellsmith.atoms.driver.method import LARGEST_NUMBER
 from cellsmith.atoms.relax.springs import SpringNetwork
@@ -132,13 +132,30 @@ class _MovingImage:
         slack = self.k.minimum(EVEN_ENOUGH * spacing, SLACK_FORCE * fmax / SPRING)
         return slide - self.k.maximum(self.k.minimum(slide, slack), -slack)
 
-    def _to_the_top(self, hessian: ImageHessian, valley: ImageVector) -> Value:
-        """`valley` becomes the direction in which the image advances and stays at its minimum across."""
+    def _solve(self, hessian: ImageHessian, kicks: Value) -> list[ImageVector]:
+        """The model's answers to the gradient, to the pull B t of a slide and to a kick, and then that pull.
+
+        The solves share a loop, since each copy of one takes a GPU's compiler seconds.
+        """
         k = self.k
-        hessian.solve(valley, hessian.times(self.tangent), k.constant(0, torch.float64))
-        valley.set(self.tangent - valley)
+        vectors = [hessian.spare(number) for number in range(SPARE_VECTORS)]
+        uphill, dragged, kicked, pull = vectors
+        uphill.set(self.gradient)
+        pull.set(hessian.times(self.tangent))
+        dragged.set(pull)
+        kicked.set(self._vector(self._outlook.kicks))
+        count = k.where(kicks, 3, k.where(self._climbs, 2, 1))
+        for number in k.range(0, count):
+            shift = k.where(number == 2, KICK_ANCHOR, self._outlook.turning[k.program])
+            hessian.solve(hessian.spare(number), shift)
+        return vectors
+
+    def _to_the_top(self, valley: ImageVector, pull: ImageVector) -> Value:
+        """As the image follows the valley, it stays at its minimum across the band."""
+        k = self.k
         flattest = LEAST_BEND * k.minimum(self._outlook.curvature[k.program], FLATTEST_TOP)
-        return -(self.gradient @ valley) / k.minimum(valley @ hessian.times(valley), flattest)
+        slide = -(self.gradient @ valley) / k.minimum(valley @ pull, flattest)
+        return k.where(self._outlook.may_climb[k.program], slide, 0.0)
 
     def move(self, hessian: ImageHessian, kicks: Value, fmax: Value) -> None:
         k = self.k
@@ -147,13 +164,12 @@ class _MovingImage:
         made = self._calls - 1
         for number in k.range(k.maximum(made - MEMORY, 0), made):
             hessian.learn(*self._pair(number))
-        uphill, valley = hessian.spare
-        hessian.solve(uphill, self.gradient, outlook.turning[slot])
+        uphill, valley, kicked, pull = self._solve(hessian, kicks)
+        valley.set(self.tangent - valley * k.where(self._climbs, 1.0, 0.0))
         slide = k.variable(0, torch.float64)
         with k.when(self._climbs):
-            slide.set(k.where(outlook.may_climb[slot], self._to_the_top(hessian, valley), 0.0))
+            slide.set(self._to_the_top(valley, pull))
         with k.when(~self._climbs):
-            valley.set(self.tangent)
             slide.set(self._to_even_spacing(fmax))
         slide.set(k.minimum(slide, LONGEST_SLIDE * outlook.ahead[slot]))
         slide.set(k.maximum(slide, -LONGEST_SLIDE * outlook.behind[slot]))
@@ -162,11 +178,10 @@ class _MovingImage:
         move.set(valley * slide.get() - uphill)
         spacing = (outlook.behind[slot] + outlook.ahead[slot]) / 2
         radius = k.minimum(self._record.radius[slot], LONGEST_MOVE * spacing)
-        move.set(move * k.minimum(radius / (move.longest() + TINY), 1.0))
-        move.set(move * k.minimum(LONGEST_NORM * spacing / (move.norm() + TINY), 1.0))
+        excess = k.maximum(move.longest() / radius, move.norm() / (LONGEST_NORM * spacing))
+        move.set(move * (1 / k.maximum(excess, 1.0)))
         with k.when(kicks):
-            hessian.solve(valley, self._vector(outlook.kicks), k.constant(KICK_ANCHOR, torch.float64))
-            kick = valley * (1 / (valley.longest() + TINY)) + self.tangent * KICK_ALONG
+            kick = kicked * (1 / (kicked.longest() + TINY)) + self.tangent * KICK_ALONG
             move.set(move + kick * k.minimum(LONGEST_KICK * spacing, KICK_ASIDE))
         move.set(move * k.minimum(LARGEST_SQUEEZE / (hessian.squeeze(move) + TINY), 1.0))
         change.set(self.gradient)
