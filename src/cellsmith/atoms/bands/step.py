@@ -29,6 +29,7 @@ GOOD_FORECAST = 0.6  # the error of the gradient that the model foresaw, over th
 BAD_FORECAST = 1.0
 NEGLIGIBLE_FORCE = 0.1  # eV/A, which is added to what was at stake
 PATIENCE = 2.0  # An image waits while its force is under this multiple of a climbing one's that still moves
+LARGEST_TOLERATED = 0.4  # eV/A. One that waited under more would leave a kink in the band
 LONGEST_SLIDE = 0.4  # of the way to a neighbour
 EVEN_ENOUGH = 0.05  # of the spacing. A slide disturbs stiff bonds, so one of less is not made
 SLACK_FORCE = 0.15  # of fmax, at most. An image feels up to four times that, with its neighbours' slack
@@ -237,7 +238,8 @@ def step_images(
         is_finite = abs(chain.energies[slot]) + image.gradient.norm() < LARGEST_NUMBER
         kicks = outlook.awaits_kick[slot] & (residual < k.maximum(fmax, NEARLY_AT_REST))
         leads = outlook.climbs[slot] | outlook.is_reeling[slot]
-        follows = (residual < PATIENCE * band.climbing_residual) & (band.climbing_residual >= fmax)
+        tolerated = k.minimum(PATIENCE * band.climbing_residual, LARGEST_TOLERATED)
+        follows = (residual < tolerated) & (band.climbing_residual >= fmax)
         waits = ~leads & (band.is_reeling | follows)
         moves = is_finite & ~is_over & ~waits & (kicks | outlook.is_reeling[slot] | (residual >= fmax))
         k.barrier()
