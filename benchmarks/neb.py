@@ -135,7 +135,7 @@ def torchsim(hops, python, *names):
 
 def scaling():
     costs = []
-    for repeat in (2, 3, 5, 8):
+    for repeat in (2, 3, 6):
         pair = cellsmith.relax(neb_cases.vacancy(neb_cases.cubic("Al", repeat=repeat)), MODEL, cell="fixed")
         if not costs:
             cellsmith.neb([pair], MODEL)  # compiles

@@ -41,7 +41,7 @@ NEARLY_AT_REST = 0.15  # eV/A
 KICK_ASIDE = 0.15  # A, of the atom that moves most
 LONGEST_KICK = 0.3  # of the spacing
 KICK_ALONG = 0.3  # of the kick aside
-CALM = 25  # steps. After so many the largest radius falls, since the band is likely to swing
+CALM = 25  # steps. After so many the band is likely to swing: no image waits, and the largest radius falls
 KICK_ANCHOR = 2.0  # eV/A^2. It lets the neighbours give way to a kick, but not the whole structure
 LARGEST_SQUEEZE = 0.15  # of any bond's length, in one move
 
@@ -239,7 +239,7 @@ def step_images(
         kicks = outlook.awaits_kick[slot] & (residual < k.maximum(fmax, NEARLY_AT_REST))
         leads = outlook.climbs[slot] | outlook.is_reeling[slot]
         tolerated = k.minimum(PATIENCE * band.climbing_residual, LARGEST_TOLERATED)
-        follows = (residual < tolerated) & (band.climbing_residual >= fmax)
+        follows = (residual < tolerated) & (band.climbing_residual >= fmax) & (steps < CALM)
         waits = ~leads & (band.is_reeling | follows)
         moves = is_finite & ~is_over & ~waits & (kicks | outlook.is_reeling[slot] | (residual >= fmax))
         k.barrier()

@@ -20,7 +20,7 @@ SPRING = 0.1  # eV/A^2, as in ASE. It only says how uneven the images' spacing m
 PROMINENCE = 0.01  # eV. An image that is so far above both neighbours climbs too, on a second hump
 ON_PATH = 0.3  # eV/A across the band. Under a larger force, such an image may be only a kink
 FOLDED = -0.3  # the cosine of a turn. At a sharper one the tangent is the chord, or the image would run off
-LONGEST_SEARCH = 15  # calls. A highest image that is then still below an end has no hump to climb
+LONGEST_SEARCH = 15  # calls. An image that is then still below an end is not the barrier, and stops climbing
 NO_AXIS = (0.0053, 0.0031, 0.0079)  # A: a bend in no special direction, for a path that has none
 TINY = 1e-12  # keeps level or coincident images from dividing by zero
 
@@ -95,6 +95,18 @@ def _aim_kick(kick: ImageVector, tangent: ImageVector, chain: Chain[Pointer, Val
         matrices.store(kick.array, atom, load_matrix(chain.free, atom, exists) @ aside, exists)
 
 
+def _nearest_stranger(here: ImageVector, chain: Chain[Pointer, Value]) -> Value:
+    """The distance to the nearest image of the band, but for the two beside it."""
+    k = here.k
+    place = chain.places[k.program]
+    nearest = k.variable(1 / TINY, torch.float64)
+    for other in k.range(0, chain.images + 2):
+        with k.when(abs(other - place) > 1):
+            there = ImageVector(k, here.size, chain.positions, here.row + (other - place) * here.size)
+            nearest.set(k.minimum(nearest, (there - here).norm()))
+    return nearest.get()
+
+
 def _look_around(
     k: Trace,
     outlook: Outlook[Pointer],
@@ -123,8 +135,13 @@ def _look_around(
     slope = gradient @ tangent
     is_on_path = (gradient - tangent * slope).longest() < ON_PATH
     rise = k.maximum(rise_behind, rise_ahead)
-    is_hump = (rise < -PROMINENCE) & (is_on_path | (chain.kicked_at[slot] > 0))
-    climbs = (is_highest & ((rise <= 0) | (chain.calls[slot] < LONGEST_SEARCH))) | is_hump
+    is_hump = k.variable((rise < -PROMINENCE) & (is_on_path | (chain.kicked_at[slot] > 0)), torch.bool)
+    with k.when(is_hump):  # or two images could climb to the same pass
+        is_hump.set(_nearest_stranger(here, chain) > (behind + ahead) / 2)
+    first = slot - chain.places[slot]
+    higher_end = k.maximum(chain.energies[first], chain.energies[first + chain.images + 1])
+    may_be_barrier = (chain.energies[slot] >= higher_end) | (chain.calls[slot] < LONGEST_SEARCH)
+    climbs = (is_highest | is_hump) & may_be_barrier
     along = k.where(climbs, 0.0, slope + SPRING * (ahead - behind))
 
     outlook.climbs[slot] = climbs
