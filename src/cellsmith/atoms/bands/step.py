@@ -103,11 +103,11 @@ class _MovingImage:
         radius = self._record.radius[k.program]
         smallest, largest = RADIUS_LIMITS
         calming = k.minimum(CALM / self._record.steps[k.program].to(torch.float64), 1.0)
-        largest = k.maximum(calming * largest, smallest)
+        ceiling = k.maximum(calming * largest, smallest)
         shrunk = k.maximum(RADIUS_SHRINKAGE * k.minimum(radius, 2 * move.longest()), smallest)
-        grown = k.minimum(RADIUS_GROWTH * radius, largest)
+        grown = k.minimum(RADIUS_GROWTH * radius, ceiling)
         k.barrier()
-        kept = k.where(error < GOOD_FORECAST, grown, k.minimum(radius, largest))
+        kept = k.where(error < GOOD_FORECAST, grown, k.minimum(radius, ceiling))
         self._record.radius[k.program] = k.where(error > BAD_FORECAST, shrunk, kept)
         k.barrier()
 
