@@ -3,6 +3,7 @@
 import csv
 import inspect
 import json
+import warnings
 from pathlib import Path
 
 import ase.io
@@ -71,6 +72,23 @@ def test_a_crystal_agrees_with_phonopy_on_the_models_own_calculator(model, seven
     np.testing.assert_allclose(thermal.free_energy, expected.free_energy * molar, atol=2e-4)
     np.testing.assert_allclose(thermal.entropy, expected.entropy * molar / 1000, rtol=2e-3)
     np.testing.assert_allclose(thermal.heat_capacity, expected.heat_capacity * molar / 1000, rtol=2e-3)
+
+
+def test_the_symmetry_and_the_fit_are_phonopys_own(model):
+    magnet = bulk("Cr", cubic=True)
+    magnet.set_initial_magnetic_moments([1, -1])
+    structures = [bulk("ZnO", "wurtzite", a=3.27, c=5.28), bulk("Si", cubic=True), bulk("Bi"), magnet]
+    for result in cellsmith.phonons(structures, model, supercell=(3, 2, 1)):
+        ours = result.phonopy
+        with warnings.catch_warnings(action="ignore"):  # that the supercell has a lower symmetry
+            theirs = phonopy.Phonopy(ours.unitcell, ours.supercell_matrix, ours.primitive_matrix)
+        theirs.generate_displacements(distance=0.01)
+        np.testing.assert_array_equal(ours.symmetry.atomic_permutations, theirs.symmetry.atomic_permutations)
+        np.testing.assert_array_equal(ours.displacements, theirs.displacements)
+        theirs.forces = ours.forces
+        theirs.produce_force_constants(calculate_full_force_constants=False)
+        theirs.symmetrize_force_constants()
+        np.testing.assert_allclose(ours.force_constants, theirs.force_constants, atol=1e-9)
 
 
 def test_the_choice_of_cell_does_not_matter(model):

@@ -11,6 +11,7 @@ from phonopy.structure.atoms import PhonopyAtoms
 from phonopy.structure.symmetry import symmetrize_borns_and_epsilon
 
 from cellsmith.atoms import defaults
+from cellsmith.atoms.studies.phonons.fitting import QuickPhonopy, force_constants
 from cellsmith.atoms.studies.phonons.result import IMAGINARY_THZ, Sampling
 from cellsmith.atoms.studies.phonons.settings import MOST_ATOMS, PhononSettings
 from cellsmith.atoms.studies.phonons.supercell import SYMMETRY_TOLERANCE, size_of, supercell_by_length
@@ -93,7 +94,7 @@ class CrystalVibrations:
             magnetic_moments=moments if moments.any() else None,
         )
         is_plain = self.axes.all() and not (moments.any() or _has_isotopes(atoms))
-        return Phonopy(cell, matrix.T, "auto" if is_plain else "P", symprec=SYMMETRY_TOLERANCE)
+        return QuickPhonopy(cell, matrix.T, "auto" if is_plain else "P", symprec=SYMMETRY_TOLERANCE)
 
     def _set_response(self, charges: np.ndarray, tensor: np.ndarray) -> None:
         charges, tensor = symmetrize_borns_and_epsilon(charges, tensor, self.phonopy.unitcell)
@@ -120,21 +121,23 @@ class CrystalVibrations:
 
     def conclude(self, forces: np.ndarray) -> None:
         self.phonopy.forces = forces
-        self.phonopy.produce_force_constants(calculate_full_force_constants=False)
+        self.phonopy.force_constants = force_constants(self.phonopy, forces)
         self.phonopy.symmetrize_force_constants()
 
     def frequencies(self) -> np.ndarray:
         return self.phonopy.run_qpoints([(0, 0, 0)]).frequencies[0]
 
     def sampling(self) -> Sampling:
-        """phonopy keeps the mesh, for the density of states."""
         phonopy = self.phonopy
         inverse = np.linalg.inv(phonopy.primitive.cell)
         exact = phonopy.run_qpoints(get_commensurate_points((phonopy.supercell.cell @ inverse).T.round()))
-        counts = np.where(self.axes, np.ceil(MESH_LENGTH * np.linalg.norm(inverse, axis=0) - 1e-6), 1)
-        mesh = phonopy.run_mesh(
-            counts.astype(int), is_gamma_center=True, is_mesh_symmetry=not _has_isotopes(self._atoms)
-        )
+        counts = np.where(self.axes, np.ceil(MESH_LENGTH * np.linalg.norm(inverse, axis=0)), 1)
+        with warnings.catch_warnings(action="ignore"):  # that it cannot use the symmetry on this mesh
+            mesh = phonopy.run_mesh(
+                MESH_LENGTH if self.axes.all() else counts.astype(int),
+                is_gamma_center=True,
+                is_mesh_symmetry=not _has_isotopes(self._atoms),
+            )
         weights = mesh.weights / mesh.weights.sum() * len(self._atoms) / len(phonopy.primitive)
         vibrates = self._vibrating(mesh.frequencies)
         return Sampling(
