@@ -6,14 +6,21 @@ python phonons.py turbomace STRUCTURES PYTHON MODEL [SLICE]    TurboMACE's phono
 
 import ase.io
 import numpy as np
-from measuring import check, fastest, main, peer, saved
+from measuring import check, main, peer, saved
+from phonons_peers import timed
 
 import cellsmith
 
 PEERS = "phonons_peers.py"
-SOME = "250:256"
+SOME = "250:255"
 EXACT_POINTS = (np.indices((2, 2, 2)).reshape(3, -1).T / 2).tolist()  # in a supercell of 2 x 2 x 2
 POINTS = [*EXACT_POINTS, *np.random.default_rng(0).random((20, 3)).tolist()]
+
+
+def warm(call):
+    """The second call, when kernels and tables are there, as they are for the peers."""
+    call()
+    return timed(call)
 
 
 def compare(seconds, ours, theirs):
@@ -32,7 +39,7 @@ def sevenn(path, python, part=SOME):
         found = [result.phonopy for result in cellsmith.phonons(structures, model)]
         return found, [phonopy.run_qpoints(POINTS).frequencies for phonopy in found]
 
-    seconds, (found, ours) = fastest(run)
+    seconds, (found, ours) = warm(run)
     print("atoms x displacements:", *(f"{len(p.supercell)}x{len(p.displacements)}" for p in found))
     cells = {
         "supercells": [phonopy.supercell_matrix.tolist() for phonopy in found],
@@ -64,7 +71,7 @@ def turbomace(path, python, name, part=SOME):
         given.symmetrize_force_constants()
         return given.run_qpoints(EXACT_POINTS).frequencies
 
-    seconds, results = fastest(run)
+    seconds, results = warm(run)
     relaxed = saved([result.atoms for result in results])
     theirs = peer(
         python, "turbomace", PEERS, path=relaxed, model=name, supercell=(2, 2, 2), points=EXACT_POINTS

@@ -4,17 +4,25 @@ python phonons_peers.py FUNCTION JSON    calls a function below, and prints its 
 """
 
 import json
+import os
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 
 import ase.io
 import numpy as np
 from ase import Atoms, units
-from relax_peers import timed
 
 THZ_AN_EV = 1e-12 * units._e / units._hplanck
+
+
+def timed(call):
+    """In the processor's seconds, which count any thread that phonopy starts."""
+    start = time.process_time()
+    result = call()
+    return time.process_time() - start, result
 
 
 def sevenn(path, supercells, primitives, points):
@@ -33,9 +41,13 @@ def sevenn(path, supercells, primitives, points):
 
     def frequencies(atoms, supercell, primitive):
         atoms.calc = calculator
-        atoms.set_constraint(FixSymmetry(atoms))
-        BFGS(FrechetCellFilter(atoms), logfile=None).run(fmax=1e-3, steps=500)
-        cell = PhonopyAtoms(numbers=atoms.numbers, cell=atoms.cell.array, positions=atoms.positions)
+        for _ in range(2):  # the second time, with any symmetry that it has gained
+            atoms.set_constraint()
+            atoms.set_constraint(FixSymmetry(atoms))
+            BFGS(FrechetCellFilter(atoms), logfile=None).run(fmax=1e-4, steps=500)
+        cell = PhonopyAtoms(
+            numbers=atoms.numbers, cell=atoms.cell.array, positions=atoms.positions, masses=atoms.get_masses()
+        )
         phonopy = Phonopy(cell, supercell, primitive)
         phonopy.generate_displacements(distance=0.01)
         phonopy.forces = list(map(forces, phonopy.supercells_with_displacements))
@@ -58,6 +70,7 @@ def turbomace(path, model, supercell, points):
     elements = sorted({int(z) for atoms in structures for z in atoms.numbers})
     if not (exported := Path(model).with_suffix(".tmace")).exists():  # this takes minutes, so it is kept
         export = [Path(sys.executable).with_name("turbomace-export"), model, "-o", exported]
+        os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
         subprocess.run(export, check=True, capture_output=True)
     engine = tm.load(exported, precision="fp32", elements=elements, spline_tol=1e-4, spline_mem_budget=2**33)
     tm.Phonons(engine, supercell=(1, 1, 1)).run(structures)

@@ -18,6 +18,7 @@ from ase.thermochemistry import HarmonicThermo
 from ase.vibrations import Vibrations
 from phonopy.structure.atoms import PhonopyAtoms
 from PIL import Image
+from support import data
 from support.processes import call
 from support.structures import attached
 
@@ -113,6 +114,19 @@ def test_a_supercell_is_long_enough_and_no_larger_than_need_be(seed):
         reduced, _ = ase.geometry.minkowski_reduce(matrix @ atoms.cell)
         assert np.linalg.norm(reduced, axis=1).min() >= 10 and np.linalg.det(matrix) > 0
         assert size_of(matrix) * atoms.get_volume() < 15**3
+
+
+def test_symmetry_that_the_relaxation_gains_is_used(model):
+    stretched = salt(cubic=True)
+    stretched.set_cell(stretched.cell * [1, 1, 1.02], scale_atoms=True)
+    (result,) = cellsmith.phonons(stretched, model, supercell=(1, 1, 1), fmax=0.01)
+    assert result.phonopy.symmetry.dataset.international == "Fm-3m"
+
+
+def test_crystals_that_are_nearly_symmetric_are_snapped(model):
+    structures = [ase.io.read(data("wbm-500.extxyz"), index) for index in (94, 275)]
+    results = cellsmith.phonons(structures, model, supercell=(1, 1, 1))
+    assert [len(result.phonopy.symmetry.pointgroup_operations) >= 4 for result in results] == [True, True]
 
 
 def test_born_charges_split_the_optical_modes_as_theory_says(model):
@@ -230,6 +244,8 @@ def test_the_command_writes_a_folder_and_resumes(model, tmp_path):
     again = json.loads(call(*command, "--resume", "--json").out)
     assert again["finished_before"] and (again["stable"], again["unstable"], again["failed"]) == (2, 1, 1)
     assert "temperature_k" in call(*command, 600, "--resume").err
+    assert call(*command, "--steps", 0, "--overwrite").status == 1 and not list(folder.glob("*.yaml"))
+    assert "written as a folder" in call("phonons", tmp_path / "in.extxyz", "-o", "-").err
 
 
 def test_a_stopped_job_goes_on(model, tmp_path, monkeypatch):

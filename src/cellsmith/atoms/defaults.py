@@ -10,7 +10,7 @@ CELL_FILTER = "frechet"
 ELASTIC_STRAIN = 0.005
 ELASTIC_FMAX = 0.001  # eV/A. Forces that are left would show in the differences of the stress
 
-PHONON_FMAX = 0.001  # eV/A
+PHONON_FMAX = 1e-4  # eV/A. With ten times that, a soft mode may be off by 0.2 THz
 DISPLACEMENT = 0.01  # A
 SUPERCELL_LENGTH = 12.0  # A
 TEMPERATURES_K = tuple(range(0, 1001, 100))

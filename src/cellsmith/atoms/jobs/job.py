@@ -182,7 +182,7 @@ class Job:
         suffix = self.task.suffix if format is None else f".{format.strip().replace('/', '')}"
         path = folder / (pipe.name if pipe.suffix else f"output{suffix}")
         if self.task.writer(Outputs(path), format, False, {}).is_folder:
-            raise InputError(f"{pipe} is a pipe, and {format} is written as a folder")
+            raise InputError(f"{pipe} is a pipe, and {format or 'this output'} is written as a folder")
         return path
 
     def _hold_outputs(self) -> files.Listing:

@@ -29,6 +29,7 @@ from cellsmith.atoms.space.constraints import read_constraints, symmetrized
 from cellsmith.atoms.space.freedom import cell_freedom, remember_kind
 from cellsmith.atoms.space.vacuum import surely_bulk
 from cellsmith.atoms.space.vectors import Vectors
+from cellsmith.core.errors import InputError
 from cellsmith.core.kernels.launch import Array, blocks, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.batch import CLOSEST, Status
@@ -237,9 +238,17 @@ class Relaxation(Method[Posed]):
         if not self.settings.keep_symmetry:
             return self._poser(intake)
 
+        def pose(atoms: Atoms) -> Entry[Posed]:
+            return self._poser(Intake([atoms], intake.potential))(0)
+
         def symmetric(n: int) -> Entry[Posed]:
             atoms = intake.structures[n]
-            entry = self._poser(Intake([self.snapped(atoms)], intake.potential))(0)
+            snapped = self.snapped(atoms)
+            try:
+                entry = pose(snapped)
+            except InputError:  # ASE's snap leaves one crystal in 250 just off its group, and a second none
+                snapped.set_constraint(atoms.constraints)
+                entry = pose(self.snapped(snapped))
             entry.atoms = atoms
             return entry
 

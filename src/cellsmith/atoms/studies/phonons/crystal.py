@@ -8,6 +8,7 @@ from ase import Atoms, units
 from phonopy import Phonopy
 from phonopy.harmonic.dynmat_to_fc import get_commensurate_points
 from phonopy.structure.atoms import PhonopyAtoms
+from phonopy.structure.cells import guess_primitive_matrix
 from phonopy.structure.symmetry import symmetrize_borns_and_epsilon
 
 from cellsmith.atoms import defaults
@@ -94,7 +95,10 @@ class CrystalVibrations:
             magnetic_moments=moments if moments.any() else None,
         )
         is_plain = self.axes.all() and not (moments.any() or _has_isotopes(atoms))
-        return QuickPhonopy(cell, matrix.T, "auto" if is_plain else "P", symprec=SYMMETRY_TOLERANCE)
+        primitive = guess_primitive_matrix(cell, SYMMETRY_TOLERANCE) if is_plain else np.eye(3)
+        if round(1 / np.linalg.det(primitive)) == 1:  # so that wave vectors are in the given cell's basis
+            primitive = np.eye(3)
+        return QuickPhonopy(cell, matrix.T, primitive, symprec=SYMMETRY_TOLERANCE)
 
     def _set_response(self, charges: np.ndarray, tensor: np.ndarray) -> None:
         charges, tensor = symmetrize_borns_and_epsilon(charges, tensor, self.phonopy.unitcell)

@@ -75,6 +75,7 @@ class PhononWriter:
         return record.getvalue()
 
     def write(self, records: Iterable[bytes]) -> None:
+        outdated = []  # an earlier run's files, which would pass for this one's
         with filling(self._path) as folder, ExitStack() as stack:
             structures = stack.enter_context((folder / STRUCTURES).open("wb"))
             tables = {}
@@ -89,5 +90,10 @@ class PhononWriter:
                 for name, table in tables.items():
                     table.writerows([index, *map(table_cell, row)] for row in rows[name])
                 stem = f"{index}-{file_stem(rows[TABLE][0][0])}"
-                for suffix in set(OWN_FILES).intersection(archive.namelist()):
-                    (folder / f"{stem}{suffix}").write_bytes(archive.read(suffix))
+                for suffix in OWN_FILES:
+                    if suffix in archive.namelist():
+                        (folder / f"{stem}{suffix}").write_bytes(archive.read(suffix))
+                    else:
+                        outdated.append(self._path / f"{stem}{suffix}")
+        for path in filter(Path.is_file, outdated):
+            path.unlink()

@@ -13,17 +13,21 @@ from cellsmith.atoms.driver.single_point import SinglePoint
 from cellsmith.atoms.relax.method import Relaxation
 from cellsmith.atoms.relax.rigid import periodic_directions
 from cellsmith.atoms.space.constraints import read_constraints
+from cellsmith.atoms.space.freedom import VOLUME_KEYS
+from cellsmith.atoms.space.space_group import space_group
+from cellsmith.atoms.space.vacuum import Kind
 from cellsmith.atoms.studies.phonons.crystal import CrystalVibrations
 from cellsmith.atoms.studies.phonons.local import LocalVibrations
 from cellsmith.atoms.studies.phonons.result import MEASURED_KEY
 from cellsmith.atoms.studies.phonons.settings import PhononSettings
-from cellsmith.atoms.studies.phonons.supercell import periodic_axes
+from cellsmith.atoms.studies.phonons.supercell import SYMMETRY_TOLERANCE, periodic_axes
 from cellsmith.core.errors import InputError
 from cellsmith.core.timers import Timers
 from cellsmith.potentials.neighbours import search_lattice
 from cellsmith.potentials.potential import Potential
 
 EXPECTED_CALLS = 200  # for each atom of a typical crystal: eight displacements of a supercell of 24 cells
+SNAP = 0.01  # A, within which a relaxation finds the symmetry that it keeps
 STAGE = "phonopy"
 
 
@@ -41,7 +45,7 @@ def _vibrations(atoms: Atoms, settings: PhononSettings) -> CrystalVibrations | L
         raise InputError("its masses must be positive numbers")
     constraints = read_constraints(atoms, projects_centre=False)
     if not constraints.holds_atoms:
-        is_bulk = settings.cell == "free" and atoms.pbc.all()
+        is_bulk = atoms.pbc.all() and VOLUME_KEYS[Kind.BULK] in atoms.info  # as its relaxation decided
         lattice = search_lattice(atoms.cell.array, atoms.pbc)
         directions = np.eye(3) if is_bulk else periodic_directions(atoms, lattice)
         if len(directions):
@@ -49,6 +53,13 @@ def _vibrations(atoms: Atoms, settings: PhononSettings) -> CrystalVibrations | L
     if settings.supercell or settings.supercell_length:
         raise InputError("it is a molecule or has held atoms, so a supercell has nothing to act on")
     return LocalVibrations(atoms, constraints, settings.displacement)
+
+
+def _has_gained_symmetry(atoms: Atoms) -> bool:
+    if atoms.info["status"] != "converged" or atoms.constraints:
+        return False
+    exact, near = (space_group(atoms, tolerance) for tolerance in (SYMMETRY_TOLERANCE, SNAP))
+    return exact is not None and near is not None and len(near.rotations) > len(exact.rotations)
 
 
 class _Symmetric(Relaxation):
@@ -68,7 +79,22 @@ class PhononStudy:
         self._timers = timers or Timers()
         relaxation = _Symmetric(replace(settings.relaxation, keep_symmetry=True))
         self._relaxer = Runner(potential, relaxation, timers=timers, origin=self.provenance)
+        self._second_relaxer = Runner(potential, relaxation, timers=timers, origin=self.provenance)
         self._evaluator = Runner(potential, SinglePoint(), timers=timers)
+
+    def _relaxed(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
+        """One that has come near to a higher symmetry is snapped to that, and relaxed again.
+
+        Otherwise its path, its supercell and the interpolation would depend on how near it came.
+        """
+        for key, atoms in self._relaxer.stream(structures):
+            if not _has_gained_symmetry(atoms):
+                yield key, atoms
+                continue
+            ((_, again),) = self._second_relaxer.stream([(key, atoms)])
+            again.info["force_calls"] += atoms.info["force_calls"]
+            again.info["volume_change"] = atoms.info["volume_change"]
+            yield key, again
 
     def _failure(self, atoms: Atoms, reason: str) -> Atoms:
         return failure(atoms, reason, self.provenance, atoms.info["force_calls"])
@@ -101,7 +127,7 @@ class PhononStudy:
 
         def copies() -> Iterator[tuple[int, Atoms]]:
             numbers = count()
-            for key, atoms in self._relaxer.stream(structures):
+            for key, atoms in self._relaxed(structures):
                 begun = self._begin(key, atoms)
                 if isinstance(begun, Atoms):
                     ended.append((key, begun))
