@@ -68,6 +68,12 @@ class Element:
     def bit(self, axis: int) -> int:
         return 1 << (self.physics.dimension - 1 - axis)
 
+    def shear_unknowns(self) -> list[list[int]]:
+        """The two that each mean shear is the sum of. Their columns of H are multiples of each other."""
+        n = self.physics.components
+        terms = [[self.bit(a) * n + i for i, a in np.argwhere(g).tolist()] for g in self.physics.gradient]
+        return [unknowns for unknowns in terms if len(unknowns) == 2]
+
     def strain(self, spacing: Spacing, power: int = 0) -> np.ndarray:
         """B_n [case, unknown]. B_0 gives the element's mean strain."""
         physics = self.physics

@@ -52,6 +52,22 @@ class MaterialLoop:
                 yield now
 
 
+class SummedShears:
+    """Moves each mean shear into one of its two modes. The other is then 0, so its column of H is free."""
+
+    def __init__(self, element: Element, matrices: Pointer) -> None:
+        place = element.sparsity.matrix.index
+        pairs = [] if element.isotropic else element.shear_unknowns()  # else the columns are too short
+        self._ratios = {(i, j): matrices[place((i, j))] / matrices[place((i, i))] for i, j in pairs}
+
+    def of(self, modes: list[Value]) -> list[Value]:
+        summed = list(modes)
+        for (kept, dropped), ratio in self._ratios.items():
+            summed[kept] += ratio * modes[dropped]
+            summed[dropped] *= 0
+        return summed
+
+
 class Reaction(NamedTuple):
     forces: list[list[Number]]  # [component][mode across the row]
     energy: Number  # of the element above, if it was asked for

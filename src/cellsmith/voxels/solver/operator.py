@@ -18,7 +18,15 @@ from torch import Tensor
 from cellsmith.core.kernels.launch import Array, Count, kernel
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value, Variable
 from cellsmith.voxels.physics.element import Element, Materials
-from cellsmith.voxels.solver.forces import ElementPair, MaterialLoop, Reaction, Sides, Table, assign
+from cellsmith.voxels.solver.forces import (
+    ElementPair,
+    MaterialLoop,
+    Reaction,
+    Sides,
+    SummedShears,
+    Table,
+    assign,
+)
 from cellsmith.voxels.solver.grid import Grid, Indexing, Launch, Tiling
 from cellsmith.voxels.solver.stencil import Box, Lanes, Row, butterflies, pair_modes
 
@@ -104,6 +112,7 @@ class _Stencil:
         self.writes = self._components(slot)
         self.affine = self._affine(coefficients.affine, case) if self.fused is Fused.STRAINED else None
         self.matrices: Table = coefficients.matrices
+        self.shears = SummedShears(self.element, coefficients.matrices)
         self.damping: Table = smoother.damping
         self.prepare()
 
@@ -140,7 +149,7 @@ class _Stencil:
 
         scales = [sides(self.scale, term) for term in range(self.terms)]
         materials = MaterialLoop(self.box.k, scales[0], sides(self.material)) if self.indexed else None
-        modes = pair_modes(partial(self._nodes, row, run), self.affine)
+        modes = [self.shears.of(side) for side in pair_modes(partial(self._nodes, row, run), self.affine)]
         pair = ElementPair(self.element, self.matrices, modes, with_energy=self.fused is Fused.STRAINED)
         return pair.indexed(scales[0], materials) if materials else pair.mixed(scales)
 
