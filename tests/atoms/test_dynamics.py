@@ -317,6 +317,7 @@ def held(atoms, constraint):
         (lambda: Atoms(copper(), momenta=np.full((4, 3), np.nan)), {}, "momenta must be three finite"),
         (lambda: warm(copper()), {"ensemble": "nve", "temperature_k": [300, 600]}, "nve keeps its momenta"),
         (lambda: molecule("N2"), {"ensemble": "npt"}, "periodic in no direction"),
+        (lambda: molecule("N2", vacuum=6, pbc=True), {"ensemble": "npt"}, "give --cell free"),
         (lambda: held(copper(gold=1), constraints.FixedLine(0, (0, 0, 1))), EVERYTHING, "would turn"),
         (lambda: held(copper(gold=1), constraints.FixAtoms([0])), EVERYTHING, "nothing to swap"),
         (lambda: held(copper(gold=1), constraints.FixCom()), EVERYTHING, "FixCom cannot hold"),

@@ -251,6 +251,7 @@ def test_a_run_fails_alone_keeps_its_frames_and_stays_failed(enter):
         failed, sound = job(16, **options).runs
     places = [atoms.info["structure"] for atoms in ase.io.read("frames.extxyz", ":")]
     assert (failed.status, sound.status) == ("failed", "finished") and 0 < failed.steps < 12
+    assert failed.reason in Path("table.csv").read_text() and sound.reason is None
     assert places == [0] * (failed.steps + 1) + [1] * 17 and not failed.means
     expected = contents()
     enter("extended")

@@ -114,6 +114,13 @@ def test_a_radial_distribution_is_one_in_a_gas_and_counts_a_crystals_neighbours(
     }
 
 
+def test_an_atoms_own_images_are_its_neighbours():
+    metal = bulk("Cu")
+    curve = radial.distributions(samples_of(metal.positions[None], metal.cell.array), metal)["Cu-Cu"]
+    neighbours = curve * radial.SHELLS / metal.get_volume()
+    assert neighbours[neighbours > 0][:3] == pytest.approx([12, 6, 24])
+
+
 ARGON = cellsmith.LennardJones(epsilon=0.0103, sigma=3.4, device="cpu")
 
 
@@ -133,6 +140,36 @@ def test_the_summary_is_of_every_step_after_the_first_fifth_whatever_is_logged(m
     assert cellsmith.md(crystal, ARGON, every=77, **options)[0].summary == run.summary
 
 
+CUBE = bulk("Ar", cubic=True)
+DRIFTING = Atoms(CUBE * 2, momenta=[(1, 0, 0)] * 32)
+
+
+@pytest.mark.parametrize(
+    ("words", "doubtful", "options"),
+    [
+        ("only 5.3 A away; make a supercell", CUBE * (1, 2, 2), {}),
+        ("its temperature is not at the target", DRIFTING, {"thermostat": "nose-hoover"}),
+        ("the temperature that was given had no effect", DRIFTING, {"ensemble": "nve"}),
+        ("only those that the mask frees", CUBE * 2, {"ensemble": "npt", "strain_mask": (0, 0, 1, 0, 0, 0)}),
+        (
+            "no swap was tried of Ar:Xe",
+            Atoms("KrAr31", DRIFTING.positions, cell=DRIFTING.cell, pbc=True),
+            {"swap": ["Ar:Kr", "Ar:Xe"]},
+        ),
+    ],
+)
+def test_what_would_mislead_is_noted(words, doubtful, options):
+    def notes(atoms, **given):
+        return " ".join(cellsmith.md(atoms, ARGON, steps=300, temperature_k=30, **given)[0].summary.notes)
+
+    assert words in notes(doubtful, **options) and words not in notes(CUBE * 2)
+
+
+def test_what_is_constant_has_no_error():
+    means = cellsmith.md(bulk("Ar", a=5.3), ARGON, steps=200)[0].summary.means
+    assert means["volume"].error == means["density_g_cm3"].error == 0 < means["temperature_k"].error
+
+
 def test_an_ideal_gas_diffuses_as_einstein_says_and_the_friction_is_named():
     gas = Atoms("Ar200", np.random.default_rng(6).uniform(0, 900, (200, 3)), cell=[900] * 3, pbc=True)
     ideal = cellsmith.LennardJones(epsilon=1e-12, sigma=0.5, device="cpu")
@@ -150,7 +187,7 @@ def test_an_ideal_gas_diffuses_as_einstein_says_and_the_friction_is_named():
         (-223.59, 0.0996, "-223.59 +- 0.10"),
         (8.433e-5, 1.21e-5, "(8.4 +- 1.2)e-5"),
         (12345.6, 432.1, "12346 +- 432"),
-        (428.6875, 1e-14, "428.688"),
+        (428.6875, 0.0, "428.688"),
         (0.0, 0.0, "0"),
         (1.5, None, "1.5"),
     ],

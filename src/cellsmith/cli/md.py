@@ -32,7 +32,7 @@ def estimate_text(estimate: "Estimate") -> str:
     """The error with two digits, and the value to the same place."""
     value = estimate.value
     error = estimate.error
-    if error is None or error <= 1e-9 * abs(value):
+    if not error:
         return f"{value:.6g}"
     decimals = 1 - int(f"{error:.1e}".partition("e")[2])
     exponent = int(f"{max(abs(value), error):e}".partition("e")[2])
@@ -56,7 +56,8 @@ def _run_lines(run: "RunSummary") -> list[str]:
     ]
     rows += [(f"swaps {name}", f"{share:.1%} accepted") for name, share in run.swap_acceptance.items()]
     rows += [("note", note) for note in run.notes]
-    length = f"{run.steps:,} steps" + (f", {run.time_fs / 1000:g} ps" if run.time_fs else "")
+    steps = "1 step" if run.steps == 1 else f"{run.steps:,} steps"
+    length = steps + (f", {run.time_fs / 1000:g} ps" if run.time_fs else "")
     ending = "failed after " if run.status == "failed" else ""
     return [f"{run.title}: {ending}{length}", *(f"  {label:<20}{text}" for label, text in rows)]
 
@@ -79,7 +80,8 @@ def md(
     temperature_k: Annotated[
         str | None,
         typer.Option(
-            metavar="T...", help=f"Each structure runs at each.  [default: {defaults.TEMPERATURE_K:g}]"
+            metavar="T...",
+            help=f"Each structure runs at each.  [default: its own, or {defaults.TEMPERATURE_K:g}]",
         ),
     ] = None,
     ramp_to_k: Annotated[float | None, typer.Option(help="Change the temperature linearly to this.")] = None,
@@ -91,7 +93,7 @@ def md(
     pressure_gpa: Annotated[
         str | None,
         typer.Option(
-            metavar="P...", help=f"For npt. Each structure runs at each.  [default: {PRESSURE_GPA:g}]"
+            metavar="P...", help=f"For npt, a run at each.  [default: its own, or {PRESSURE_GPA:g}]"
         ),
     ] = None,
     barostat: Annotated[str | None, typer.Option(help="isotropic, or anisotropic for a free shape.")] = None,

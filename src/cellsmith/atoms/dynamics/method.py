@@ -7,12 +7,14 @@ from cellsmith.atoms.driver.entries import Entry, EntryMaker, Intake
 from cellsmith.atoms.driver.method import Context, Ended, Method, Stepper
 from cellsmith.atoms.driver.state import Values
 from cellsmith.atoms.dynamics.integrator import RunEnd
-from cellsmith.atoms.dynamics.preparation import Prepared, default_timestep_fs, prepare_run
+from cellsmith.atoms.dynamics.preparation import VELOCITY_NAMES, Prepared, default_timestep_fs, prepare_run
+from cellsmith.atoms.dynamics.replicas import RAMP_KEY, TEMPERATURE_KEY
 from cellsmith.atoms.dynamics.settings import DynamicsSettings
 from cellsmith.atoms.dynamics.stepper import Mover
+from cellsmith.atoms.files.fields import input_name
 from cellsmith.potentials.evaluator import LARGEST_GROWTH
 
-RESULT_KEYS = ("steps", "time_fs", "timestep_fs", "degrees_of_freedom", "swap_acceptance")  # of `info`
+RESULT_KEYS = ("steps", "time_fs", "timestep_fs", "degrees_of_freedom", "swap_acceptance", RAMP_KEY)
 EARLY_STEPS = 20  # within which a failure comes from the start, more likely than from the dynamics
 FLOWED_STRETCH = 5.0  # of one axis of a cell over another, which no solid takes
 HOT_K = 5000.0  # above which the default time step may be too long, and few models were trained
@@ -85,6 +87,9 @@ class Dynamics(Method[Prepared]):
         atoms.info["time_fs"] = steps * run.timestep_fs
         atoms.info["timestep_fs"] = run.timestep_fs
         atoms.info["degrees_of_freedom"] = run.degrees_of_freedom
+        if self.settings.ramp_to_k is not None:
+            atoms.info[RAMP_KEY] = run.conditions.temperature_k
+            atoms.info[TEMPERATURE_KEY] = self.settings.target_k(run.conditions.temperature_k, steps)
         tried = ended.values["swaps_tried"][slot].sum()
         if tried:
             atoms.info["swap_acceptance"] = float(ended.values["swaps_accepted"][slot].sum() / tried)
@@ -92,6 +97,8 @@ class Dynamics(Method[Prepared]):
             atoms.calc.results = {name: atoms.calc.results[name] for name in ("energy", "forces", "stress")}
         else:
             atoms.arrays["momenta"] = ended.values["momenta"][ended.rows[n]].copy()
+            for name in filter(atoms.has, VELOCITY_NAMES):  # or a reader would take them for this run's
+                atoms.arrays[input_name(name, atoms.arrays)] = atoms.arrays.pop(name)
 
     def _reason(self, outcome: RunEnd, ended: Ended[Prepared], n: int) -> str:
         entry = ended.entries[n]

@@ -7,7 +7,7 @@ from ase import Atoms
 from ase.units import kB
 
 from cellsmith.atoms.dynamics.molecules import is_isolated, rigid_rotation
-from cellsmith.atoms.dynamics.replicas import conditions_of, random_key
+from cellsmith.atoms.dynamics.replicas import conditions_of, keeps_momenta, random_key
 from cellsmith.atoms.dynamics.settings import Conditions, Couplings, DynamicsSettings
 from cellsmith.atoms.dynamics.swaps import Candidates, find_candidates
 from cellsmith.atoms.space.constraints import (
@@ -26,6 +26,7 @@ from cellsmith.core.errors import InputError
 TIMESTEPS = {4.0: 0.5, 20.0: 1.0, np.inf: 2.0}
 ROUNDING = 1e-8  # of projectors
 NO_ROTATION = 1e-6  # of the kinetic energy, below which a molecule's rotation is a file's rounding
+VELOCITY_NAMES = ("velocities", "velocity", "velo", "vel")  # of arrays whose unit differs among programs
 
 
 class Mechanics(NamedTuple):
@@ -71,11 +72,6 @@ class Prepared(NamedTuple):
     strains: np.ndarray | None  # the projector on those allowed, if the cell moves
     candidates: Candidates | None  # for swaps
 
-    @property
-    def thermostat_time_fs(self) -> float:
-        """Of Langevin's friction, if the run has that."""
-        return self.couplings.friction
-
 
 def default_timestep_fs(mechanics: Mechanics) -> float:
     """An atom that is lighter than hydrogen shortens it as its frequency rises."""
@@ -103,18 +99,25 @@ def _mechanics(atoms: Atoms, constraints: Constraints | None) -> Mechanics:
 
 
 def _given_momenta(atoms: Atoms, mechanics: Mechanics, settings: DynamicsSettings) -> np.ndarray | None:
-    """Many files have zeros for none. Those count only where nothing asks for a temperature."""
-    momenta = atoms.arrays.get("momenta")
-    if momenta is None:
+    if not keeps_momenta(atoms, settings):
         return None
+    momenta = atoms.arrays["momenta"]
     if momenta.shape != atoms.positions.shape or not np.isfinite(momenta).all():
         raise InputError("its momenta must be three finite numbers for each atom")
-    if not momenta.any() and (settings.ensemble != "nve" or settings.temperature_k is not None):
-        return None
     if settings.ensemble == "nve" and len(set(settings.temperatures)) > 1:
         raise InputError("nve keeps its momenta, so its runs would be the same at each temperature")
     momenta = mechanics.allowed(momenta)
     return mechanics.without_drift(momenta) if mechanics.has_fixed_centre else momenta
+
+
+def _check_may_draw(atoms: Atoms, settings: DynamicsSettings) -> None:
+    """A thermostat forgets the first momenta. Without one, they are the whole run."""
+    has_velocities = any(np.any(atoms.arrays.get(name)) for name in VELOCITY_NAMES)
+    if has_velocities and settings.ensemble == "nve" and settings.temperature_k is None:
+        raise InputError(
+            "the unit of its velocities is unknown; give them as momenta, or state LAMMPS's units in the "
+            "file, or give a temperature to draw new ones at"
+        )
 
 
 def _conserves_rotation(atoms: Atoms, mechanics: Mechanics, settings: DynamicsSettings) -> bool:
@@ -137,6 +140,7 @@ def _first_motion(
     axes = min(len(atoms), 3) if _conserves_rotation(atoms, mechanics, settings) else 0
     momenta = _given_momenta(atoms, mechanics, settings)
     if momenta is None:
+        _check_may_draw(atoms, settings)
         normals = np.random.Generator(np.random.Philox(key=key)).standard_normal(atoms.positions.shape)
         momenta = mechanics.without_drift(mechanics.allowed(np.sqrt(mechanics.masses)[:, None] * normals))
         if axes:
@@ -157,7 +161,8 @@ def _strains(
     try:
         strains = cell_freedom(atoms, lattice, constraints, False, rules).strains
     except InputError:
-        if not atoms.pbc.all() or len(shape_of(atoms, lattice).directions):
+        is_one_molecule = len(atoms) > 1 and is_isolated(atoms)
+        if not atoms.pbc.all() or is_one_molecule or len(shape_of(atoms, lattice).directions):
             raise
         strains = cell_freedom(atoms, lattice, constraints, False, rules._replace(choice="free")).strains
     assert strains is not None
@@ -182,6 +187,8 @@ def prepare_run(atoms: Atoms, lattice: np.ndarray, settings: DynamicsSettings) -
     """Raise InputError where the structure cannot run with these settings."""
     constraints = read_constraints(atoms, projects_centre=True) if atoms.constraints else None
     mechanics = _mechanics(atoms, constraints)
+    conditions = conditions_of(atoms, settings)
+    settings.check_holds(conditions.temperature_k)
     key = random_key(atoms, settings)
     if settings.swap_only:
         momenta = np.zeros_like(atoms.positions)
@@ -192,7 +199,7 @@ def prepare_run(atoms: Atoms, lattice: np.ndarray, settings: DynamicsSettings) -
         timestep_fs = settings.timestep_fs or default_timestep_fs(mechanics)
     is_strained = settings.ensemble == "npt"
     return Prepared(
-        conditions=conditions_of(atoms, settings),
+        conditions=conditions,
         random_key=key,
         mechanics=mechanics,
         momenta=momenta,

@@ -148,8 +148,7 @@ class DynamicsSettings:
             raise InputError(f"swaps alone sample the ensemble nvt, not {self.ensemble}")
         if self.swap and self.ensemble == "nve":
             raise InputError("swaps change the energy, so they need the ensemble nvt or npt")
-        if self.thermostat == "nose-hoover" and 0 in (*self.temperatures, self.ramp_to_k):
-            raise InputError("a Nose-Hoover chain cannot hold 0 K; use the thermostat langevin or csvr")
+        self.check_holds(*self.temperatures, self.ramp_to_k)
         rules = self.cell_rules
         if not any(rules.mask):
             raise InputError("the strain mask leaves the cell no freedom; use the ensemble nvt")
@@ -159,6 +158,15 @@ class DynamicsSettings:
             raise InputError(f"no swap would be tried in {self.steps} steps; lower swap_every")
         if self.timestep_fs is not None:
             self.couplings(self.timestep_fs)
+
+    def check_holds(self, *temperatures_k: float | None) -> None:
+        if self.thermostat == "nose-hoover" and 0 in temperatures_k:
+            raise InputError("a Nose-Hoover chain cannot hold 0 K; use the thermostat langevin or csvr")
+
+    def target_k(self, first_k: float, step: int) -> float:
+        if self.ramp_to_k is None:
+            return first_k
+        return float(np.interp(step / max(self.steps, 1), (0, 1), (first_k, self.ramp_to_k)))
 
     @property
     def temperatures(self) -> list[float]:

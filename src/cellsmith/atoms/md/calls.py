@@ -54,7 +54,7 @@ class _Session:
     def __init__(self, task: Simulating, potential: Potential, folder: RunFolder) -> None:
         self._settings = task.dynamics
         self._folder = folder
-        self._recorder = RunRecorder(folder, task.dynamics.steps, task.every)
+        self._recorder = RunRecorder(folder, task.dynamics, task.every)
         self._runner = task.streamer(potential, Timers(), self._recorder)
         self.provenance = self._runner.provenance
         self.summaries: dict[int, RunSummary] = {}

@@ -76,7 +76,7 @@ class DynamicsJob(Job):
     def _compute(
         self, potential: Potential, sources: Sources, skipped: dict[Path, int], progress: Progress
     ) -> DynamicsOutcome:
-        recorder = RunRecorder(self._folder, self._steps_wanted, self.task.every)
+        recorder = RunRecorder(self._folder, self.task.dynamics, self.task.every)
         runner = self.task.streamer(potential, self._timers, recorder)
         identity = identify(self.task, runner.provenance, sources)
         if self._folder.has_frames:  # frames cannot be made afterwards, and other outputs can

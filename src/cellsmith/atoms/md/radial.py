@@ -40,7 +40,6 @@ def distributions(samples: np.ndarray, atoms: Atoms) -> dict[str, np.ndarray]:
             contacts = find_contacts(sample["positions"].astype(float), lattice, REACH)
         except TooDense:
             return {}
-        contacts = contacts.where(contacts.first != contacts.second)  # an atom's images would be spikes
         volume = volumes(lattice) if atoms.pbc.all() else SHELLS.sum()
         for name, (near, far) in pairs.items():
             ends = ((contacts.first, contacts.second), (contacts.second, contacts.first))

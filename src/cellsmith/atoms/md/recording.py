@@ -11,8 +11,9 @@ from cellsmith.atoms.driver.entries import Entry, Group, Preparation
 from cellsmith.atoms.driver.recorder import Recorder
 from cellsmith.atoms.driver.results import result, stresses, volumes
 from cellsmith.atoms.driver.state import Values
-from cellsmith.atoms.dynamics.preparation import Prepared
+from cellsmith.atoms.dynamics.preparation import VELOCITY_NAMES, Prepared
 from cellsmith.atoms.dynamics.replicas import PRESSURE_KEY, TEMPERATURE_KEY
+from cellsmith.atoms.dynamics.settings import DynamicsSettings
 from cellsmith.atoms.files import records
 from cellsmith.atoms.jobs.outputs import JOB_KEY
 from cellsmith.atoms.md.history import SAMPLED, sample_of
@@ -64,7 +65,7 @@ def read_log(path: Path) -> dict[str, np.ndarray]:
     return {name: rows[name].copy() for name in LogRow._fields}
 
 
-def _frame_record(run: Run, atoms: Atoms, frame: Values, marks: Mapping[str, str]) -> bytes:
+def _frame_record(run: Run, atoms: Atoms, frame: Values, marks: Mapping[str, object]) -> bytes:
     cell = frame["cell"][0]
     numbers = {
         "energy": frame["energy"][0],
@@ -80,8 +81,9 @@ def _frame_record(run: Run, atoms: Atoms, frame: Values, marks: Mapping[str, str
         **{key: atoms.info[key] for key in CARRIED_KEYS if key in atoms.info},
         **marks,
     }
-    for name in [name for name in moved.arrays if name.startswith("input_") or name == "momenta"]:
-        del moved.arrays[name]  # they belong to the first geometry
+    for name in atoms.arrays:
+        if name.startswith("input_") or name in ("momenta", *VELOCITY_NAMES):  # of the first geometry
+            del moved.arrays[name]
     if run.timestep_fs:
         moved.arrays["momenta"] = frame["momenta"]
     return records.encode(moved)
@@ -93,13 +95,14 @@ class RunRecorder(Recorder):
     fields = ("positions", "momenta", "energy", "forces", "virial", *LOGGED, *SAMPLED)
     keeps_state = True
 
-    def __init__(self, folder: RunFolder, steps: int, every: int) -> None:
+    def __init__(self, folder: RunFolder, settings: DynamicsSettings, every: int) -> None:
         self.folder = folder
         self.job: str | None = None  # the id that frames and rows carry
         self.running: dict[int, Run] = {}  # by place
         self.saved: dict[int, Values] = {}  # for the runner: the states that those go on from
         self.steps_taken = 0  # by all runs, before they were opened too
-        self._steps = steps
+        self._settings = settings
+        self._steps = settings.steps
         self._every = every
         self._run_of: dict[object, Run] = {}  # by entry
 
@@ -131,14 +134,14 @@ class RunRecorder(Recorder):
         run = self._run_of[entry] = self.running[group.key]
         prepared = cast(Prepared, entry.preparation)
         run.timestep_fs = prepared.timestep_fs
-        run.thermostat_time_fs = prepared.thermostat_time_fs
+        run.thermostat_time_fs = prepared.couplings.friction
 
     def add(self, entry: Entry[Preparation], frame: Values) -> int:
         run = self._run_of[entry]
         step = int(frame["step"][0])
         self._reach(run, step)
         if step == run.frames * self._every:
-            self._write(run, entry.atoms, frame)
+            self._write(run, entry, frame)
         if step == run.history.next_step:
             run.history.add(sample_of(frame, run.timestep_fs))
         return min(run.frames * self._every - step, run.history.next_step - step, LONGEST_WAIT)
@@ -148,13 +151,16 @@ class RunRecorder(Recorder):
             self.steps_taken += step - run.step
             run.step = step
 
-    def _write(self, run: Run, atoms: Atoms, frame: Values) -> None:
-        marks = {} if self.job is None else {JOB_KEY: self.job}
+    def _write(self, run: Run, entry: Entry[Preparation], frame: Values) -> None:
+        marks: dict[str, object] = {} if self.job is None else {JOB_KEY: self.job}
         row = {"structure": run.place, **_log_row(run, frame)._asdict(), **marks}
         header = "" if run.frames else ",".join(row) + "\n"
         _append(self.folder.log(run.place), (header + ",".join(map(str, row.values())) + "\n").encode())
         if self.folder.has_frames:
-            _append(self.folder.frames(run.place), _frame_record(run, atoms, frame, marks))
+            if self._settings.ramp_to_k is not None:
+                first_k = cast(Prepared, entry.preparation).conditions.temperature_k
+                marks[TEMPERATURE_KEY] = self._settings.target_k(first_k, run.step)
+            _append(self.folder.frames(run.place), _frame_record(run, entry.atoms, frame, marks))
         run.frames += 1
 
     def finish(self, group: Group[Preparation], state: Values) -> None:

@@ -1,15 +1,17 @@
 """What a run says: means with their errors, drift, diffusion and swaps. Its first fifth is left out."""
 
+import math
 from dataclasses import dataclass, field
+from numbers import Real
 
 import numpy as np
 from ase import Atoms, units
 
 from cellsmith.atoms.dynamics.integrator import TOTALS
-from cellsmith.atoms.dynamics.replicas import PRESSURE_KEY, TEMPERATURE_KEY
+from cellsmith.atoms.dynamics.replicas import PRESSURE_KEY, RAMP_KEY, TEMPERATURE_KEY
 from cellsmith.atoms.dynamics.settings import DynamicsSettings
 from cellsmith.atoms.md import diffusion
-from cellsmith.atoms.md.averages import Estimate, block_error, has_trend
+from cellsmith.atoms.md.averages import TREND_ERRORS, Estimate, block_error, has_trend
 from cellsmith.atoms.md.history import sample_of
 from cellsmith.atoms.md.runs import Run
 
@@ -17,6 +19,10 @@ SETTLING_SHARE = 0.2  # of a run
 G_A_CM3 = units._amu * 1e27  # in one amu/A^3
 MEV_A_PS = 1e6  # in one eV/fs
 MOST_DAMPING = 0.02  # of `_damping`, without a note. Liquid argon loses four times that share
+ROUNDING = 1e-9  # of a mean, below which its error is that of the running sums alone
+OFF_TARGET = 0.05  # of the temperature, beside its errors. A long time step lowers it by less
+COLDEST_K = 1e-3  # that is told from 0 K
+NARROW_CELL = 6.0  # A, the reach of most models
 
 
 @dataclass
@@ -24,9 +30,10 @@ class RunSummary:
     structure: int  # its place in the output
     id: str
     status: str
+    reason: str | None  # why it failed
     steps: int  # that it completed
     time_fs: float
-    target_temperature_k: float | None
+    target_temperature_k: float | None  # of a ramp, at its start
     target_pressure_gpa: float | None
     means: dict[str, Estimate] = field(default_factory=dict)  # by the log's names, and density_g_cm3
     drift_mev_atom_ps: float | None = None  # of the conserved energy
@@ -50,11 +57,16 @@ def interval_means(samples: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip(TOTALS, means.T, strict=True))
 
 
+def _estimate(value: float, series: np.ndarray) -> Estimate:
+    error = block_error(series)
+    return Estimate(value, 0.0 if error and error < ROUNDING * abs(value) else error)
+
+
 def _means(samples: np.ndarray, last: np.ndarray, atoms: Atoms) -> dict[str, Estimate]:
     values = (last["totals"] - samples[0]["totals"]) / (last["step"] - samples[0]["step"])
     series = interval_means(samples)
     means = {
-        name: Estimate(float(value), block_error(series[name]))
+        name: _estimate(float(value), series[name])
         for name, value in zip(TOTALS, values, strict=True)
         if np.isfinite(value)  # an outside model may give no stress
     }
@@ -66,14 +78,35 @@ def _means(samples: np.ndarray, last: np.ndarray, atoms: Atoms) -> dict[str, Est
     return means | {"density_g_cm3": Estimate(density, error)}
 
 
-def _notes_on_means(samples: np.ndarray, settings: DynamicsSettings) -> list[str]:
+def _notes_on_means(summary: RunSummary, samples: np.ndarray, settings: DynamicsSettings) -> list[str]:
     series = interval_means(samples)
+    temperature = summary.means["temperature_k"]
     if settings.ramp_to_k is not None:
         return ["the means span a ramp, and belong to no one temperature"]
-    if block_error(series["potential_energy"]) is None:
+    if temperature.error is None:
         return ["too short for the errors of the means"]
+    target = summary.target_temperature_k
+    if settings.thermostat_in_use and target is not None:
+        allowed = OFF_TARGET * target + TREND_ERRORS * temperature.error + COLDEST_K
+        if abs(temperature.value - target) > allowed:
+            return ["not in equilibrium: its temperature is not at the target"]
     changing = [name.replace("_", " ") for name in ("potential_energy", "volume") if has_trend(series[name])]
     return [f"not in equilibrium: its {name} is still changing" for name in changing[:1]]
+
+
+def _notes_on_setup(summary: RunSummary, atoms: Atoms, settings: DynamicsSettings) -> list[str]:
+    notes = []
+    narrowest = atoms.cell.lengths()[atoms.pbc].min(initial=np.inf)
+    if narrowest < NARROW_CELL:
+        notes.append(f"each atom moves with its image, only {narrowest:.1f} A away; make a supercell")
+    if settings.temperature_k is not None and summary.target_temperature_k is None:
+        notes.append("nve kept the input's momenta, so the temperature that was given had no effect")
+    if not all(settings.cell_rules.mask[:3]) and "pressure_gpa" in summary.means:
+        notes.append("the pressure is the mean of three axes, and only those that the mask frees are held")
+    untried = [name for name in settings.swap_names if name not in summary.swap_acceptance]
+    if untried:
+        notes.append(f"no swap was tried of {', '.join(untried)}")
+    return notes
 
 
 def _drift(samples: np.ndarray, last: np.ndarray, atoms: int) -> float:
@@ -120,16 +153,22 @@ def _add_diffusion(
             summary.notes.append(f"friction lowers the diffusion of {name} by {share:.0%} or more; {advice}")
 
 
+def _target(label: object) -> float | None:
+    """A run that failed may have any label."""
+    return float(label) if isinstance(label, Real) and math.isfinite(label) else None
+
+
 def outline(run: Run, atoms: Atoms) -> RunSummary:
     """A summary without the analysis. `atoms` is the run's result."""
     return RunSummary(
         structure=run.place,
         id=str(atoms.info.get("id", run.place)),
         status=atoms.info["status"],
+        reason=atoms.info.get("reason"),
         steps=run.step,
         time_fs=run.step * run.timestep_fs,
-        target_temperature_k=atoms.info.get(TEMPERATURE_KEY),
-        target_pressure_gpa=atoms.info.get(PRESSURE_KEY),
+        target_temperature_k=_target(atoms.info.get(RAMP_KEY, atoms.info.get(TEMPERATURE_KEY))),
+        target_pressure_gpa=_target(atoms.info.get(PRESSURE_KEY)),
     )
 
 
@@ -142,11 +181,11 @@ def summarize(run: Run, atoms: Atoms, settings: DynamicsSettings) -> RunSummary:
     samples = settled(samples)
     last = sample_of(run.state, run.timestep_fs)[0]
     summary.means = _means(samples, last, atoms)
-    summary.notes = _notes_on_means(samples, settings)
     swaps = zip(
         settings.swap_names, last["swaps_accepted"].tolist(), last["swaps_tried"].tolist(), strict=False
     )
     summary.swap_acceptance = {name: accepted / tried for name, accepted, tried in swaps if tried}
+    summary.notes = _notes_on_means(summary, samples, settings) + _notes_on_setup(summary, atoms, settings)
     if run.timestep_fs:
         summary.drift_mev_atom_ps = _drift(samples, last, len(atoms))
         if atoms.pbc.any():

@@ -150,7 +150,7 @@ def read_constraints(atoms: Atoms, projects_centre: bool) -> Constraints:
         else:
             raise InputError(
                 f"the constraint {name} is not supported; FixAtoms, FixCartesian, FixScaled, "
-                "FixedLine, FixedPlane, FixCom and one FixSymmetry are"
+                "FixedLine, FixedPlane, FixCom and, except in dynamics, one FixSymmetry are"
             )
     held = penalty.any(axis=(1, 2))
     free = np.tile(np.eye(3), (count, 1, 1))
