@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
+from ase import Atoms
 from ase.data import atomic_masses, atomic_numbers, chemical_symbols, covalent_radii
 
 from cellsmith.core.errors import InputError
@@ -17,6 +18,10 @@ _DEUTERIUM_TOLERANCE = 0.005
 # Tables of masses differ by this much. CH2 is 0.02 heavier than N.
 _MASS_TOLERANCE = 0.012
 _RELATIVE_MASS_TOLERANCE = 1e-3
+# A named element's mass may be this far off, as an isotope's is.
+_ISOTOPE_SHIFT = 2.1
+_RELATIVE_ISOTOPE_SHIFT = 0.05
+_DEUTERIUM = re.compile(r"D(?![A-Za-z])")
 _EXACT_MASS = 1e-3  # within which a mass tells polonium from bismuth
 _GROUP = re.compile(r"(?:CO|HO|PO)\d+(?![\d+])|[HD][23]O|C\d*H\d|OH(?![a-z])")
 # Elements in capitals that force fields and proteins use for atoms of H, C, N, O, P or S.
@@ -107,11 +112,33 @@ def number_of_mass(mass: float) -> int | None:
         return 1
     errors = np.abs(atomic_masses[: _LAST_WEIGHED + 1] - mass)
     errors[0] = np.inf
-    rounding = _rounding_of(mass)
-    near = np.flatnonzero(errors <= max(_RELATIVE_MASS_TOLERANCE * mass, _MASS_TOLERANCE, rounding))
-    if _POLONIUM in near and not rounding and errors.min() < _EXACT_MASS:
+    near = np.flatnonzero(errors <= _tolerance_of(mass))
+    if _POLONIUM in near and not _rounding_of(mass) and errors.min() < _EXACT_MASS:
         return int(errors.argmin())
     return int(near[0]) if len(near) == 1 else None
+
+
+def is_other_mass(number: int, mass: float) -> bool:
+    """Than any isotope of the element has."""
+    return bool(abs(atomic_masses[number] - mass) > max(_ISOTOPE_SHIFT, _RELATIVE_ISOTOPE_SHIFT * mass))
+
+
+def keep_isotope(atoms: Atoms, chosen: np.ndarray, mass: float) -> None:
+    """Give atoms of one element a file's mass, unless that is the usual one or a placeholder."""
+    number = atoms.numbers[chosen][0]
+    if abs(atomic_masses[number] - mass) > _tolerance_of(mass) and not is_other_mass(number, mass):
+        atoms.set_masses(np.where(chosen, mass, atoms.get_masses()))
+
+
+def keep_deuterium(atoms: Atoms, names: Sequence[str]) -> None:
+    """`names` has one for each atom."""
+    heavy = list(filter(_DEUTERIUM.match, set(names)))
+    if heavy and not atoms.has("masses"):
+        keep_isotope(atoms, np.isin(names, heavy), _DEUTERIUM_MASS)
+
+
+def _tolerance_of(mass: float) -> float:
+    return max(_RELATIVE_MASS_TOLERANCE * mass, _MASS_TOLERANCE, _rounding_of(mass))
 
 
 def _rounding_of(mass: float) -> float:

@@ -108,6 +108,16 @@ def fix_atoms(atoms: Atoms, fixed: np.ndarray, along_cell: bool = False) -> None
         atoms.constraints.append(FixAtoms(indices) if flags.all() else partly(indices, flags))
 
 
+def add_velocities(atoms: Atoms, velocities: np.ndarray, unit: float | None) -> None:
+    """As momenta; or as they stand, if their unit is unknown. Many files have zeros for none."""
+    if not velocities.any():
+        return
+    if unit is None:
+        atoms.arrays["velocities"] = velocities
+    else:
+        atoms.arrays["momenta"] = unit * velocities * atoms.get_masses()[:, None]
+
+
 def input_name(name: str, taken: Container[str]) -> str:
     """Where a user's value goes when a result needs its name."""
     name = f"input_{name}"

@@ -10,10 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
-from ase.data import atomic_masses, atomic_numbers
+from ase.data import atomic_numbers
 from ase.io.lammpsdata import read_lammps_data
+from ase.units import fs
 
-from cellsmith.atoms.files.elements import HOW_TO_NAME_TYPES, number_of_mass, numbers_of_types
+from cellsmith.atoms.files.elements import (
+    HOW_TO_NAME_TYPES,
+    is_other_mass,
+    keep_isotope,
+    number_of_mass,
+    numbers_of_types,
+)
+from cellsmith.atoms.files.fields import add_velocities
 from cellsmith.atoms.files.frames import Frame
 from cellsmith.atoms.files.streams import OpenInput, check_atom_count
 from cellsmith.core.errors import InputError
@@ -23,9 +31,7 @@ _TYPE_COLUMN = {"atomic": 1, "charge": 1, "full": 2, "molecular": 2, "bond": 2, 
 _STYLES_BY_WIDTH = {5: "atomic", 8: "atomic", 7: "full", 10: "full"}
 _CHARGE_OR_MOLECULAR = (6, 9)
 _OTHER_STYLES = ("sphere", "spin", "dipole", "ellipsoid", "hybrid", "electron")
-# A named element's mass may be this far off, as an isotope's is.
-_ISOTOPE_SHIFT = 2.1
-_RELATIVE_ISOTOPE_SHIFT = 0.05
+_VELOCITY_UNITS = {"metal": 1e-3 / fs, "real": 1 / fs}  # A/ps and A/fs
 
 
 class _Line(NamedTuple):
@@ -43,16 +49,16 @@ def frames(source: OpenInput) -> Iterator[Frame]:
     yield partial(_read, source.read_text(), source.types)
 
 
-def check_units(units: str) -> None:
-    if units not in ("metal", "real"):
+def velocity_unit(units: str) -> float:
+    if units not in _VELOCITY_UNITS:
         raise InputError(f"the file is in LAMMPS's {units} units; only metal and real (angstrom) are read")
+    return _VELOCITY_UNITS[units]
 
 
 def _read(content: str, given: tuple[int, ...]) -> Atoms:
     title, _, text = content.partition("\n")
     units = re.search(r"units = (\w+)", title)
-    if units:
-        check_units(units[1])
+    unit = velocity_unit(units[1]) if units else None
     count = _atom_count(text)
     sections = _sections(text)
     rows = [line.text.split() for line in sections["Atoms"].lines]
@@ -62,11 +68,23 @@ def _read(content: str, given: tuple[int, ...]) -> Atoms:
     if not all(f"{axis}lo {axis}hi" in header or "avec" in header for axis in "xyz"):
         raise InputError("the header does not give the box (xlo xhi, ylo yhi, zlo zhi)")
     style = _style(sections["Atoms"].comment, rows, header)
-    elements = _settle_types(rows, _TYPE_COLUMN[style], sections, given)
+    elements, masses = _settle_types(rows, _TYPE_COLUMN[style], sections, given)
     clean = "\n".join(["", header, "Atoms", "", *map(" ".join, rows)])
     atoms = read_lammps_data(io.StringIO(clean), Z_of_type=elements, atom_style=style)
+    for kind, mass in masses.items():
+        keep_isotope(atoms, atoms.arrays["type"] == kind, mass)
+    if sections["Velocities"].lines:
+        add_velocities(atoms, _velocities(sections["Velocities"], atoms.arrays["id"]), unit)
     atoms.info = {"comment": title.strip()} if title.strip() else {}
     return atoms
+
+
+def _velocities(section: _Section, ids: np.ndarray) -> np.ndarray:
+    by_id = {words[0]: words[1:] for words in (line.text.split() for line in section.lines)}
+    try:
+        return np.array([by_id[str(number)] for number in ids.tolist()], float).reshape(len(ids), 3)
+    except (KeyError, ValueError):
+        raise InputError("the Velocities section must have an id and three numbers for each atom") from None
 
 
 def _atom_count(text: str) -> int:
@@ -117,8 +135,8 @@ def _holds_types(rows: list[list[str]], column: int, kinds: int) -> bool:
 
 def _settle_types(
     rows: list[list[str]], column: int, sections: dict[str, _Section], given: tuple[int, ...]
-) -> dict[int, int]:
-    """Put numbers for the labels in `column`, and return each type's element."""
+) -> tuple[dict[int, int], dict[int, float]]:
+    """Put numbers for the labels in `column`, and return each type's element, and its mass if given."""
     labels = dict(line.text.split()[:2] for line in sections["Atom Type Labels"].lines)
     labelled = {label: kind for kind, label in labels.items()}
     for row in rows:
@@ -127,8 +145,6 @@ def _settle_types(
     if not all(kind.isdigit() for kind in used):
         raise InputError("an atom's type is neither a number nor one of the Atom Type Labels")
     kinds = list(map(int, used))
-    if given:
-        return dict(zip(kinds, numbers_of_types(kinds, given).tolist(), strict=True))
     masses = {}
     comments = {}
     for line in sections["Masses"].lines:
@@ -138,9 +154,15 @@ def _settle_types(
         comments[kind] = line.comment
     if set(masses.values()) == {1.0}:  # placeholders, not hydrogen
         masses.clear()
-    return {
-        int(kind): _element(kind, labels.get(kind, ""), masses.get(kind, np.nan), comments.get(kind, ""))
-        for kind in used
+    if given:
+        numbers = numbers_of_types(kinds, given).tolist()
+    else:
+        numbers = [
+            _element(kind, labels.get(kind, ""), masses.get(kind, np.nan), comments.get(kind, ""))
+            for kind in used
+        ]
+    return dict(zip(kinds, numbers, strict=True)), {
+        int(kind): masses[kind] for kind in used if kind in masses
     }
 
 
@@ -148,10 +170,7 @@ def _element(kind: str, label: str, mass: float, comment: str) -> int:
     """From a label or comment that is an element, else from the mass."""
     for name in (label, *comment.split()[:1]):
         number = atomic_numbers.get(name, 0)
-        is_other_mass = abs(atomic_masses[number] - mass) > max(
-            _ISOTOPE_SHIFT, _RELATIVE_ISOTOPE_SHIFT * mass
-        )
-        if number and not is_other_mass:
+        if number and not is_other_mass(number, mass):
             return number
     weighed = number_of_mass(mass)
     if weighed:

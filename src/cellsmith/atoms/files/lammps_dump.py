@@ -13,29 +13,30 @@ from cellsmith.atoms.files.elements import (
     numbers_of_names,
     numbers_of_types,
 )
-from cellsmith.atoms.files.fields import attach_results, results_of
+from cellsmith.atoms.files.fields import add_velocities, attach_results, results_of
 from cellsmith.atoms.files.frames import Frame
 from cellsmith.atoms.files.general import read_piece
-from cellsmith.atoms.files.lammps import check_units
+from cellsmith.atoms.files.lammps import velocity_unit
 from cellsmith.atoms.files.streams import OpenInput, check_atom_count, pieces_of, rows_of
 from cellsmith.core.errors import InputError
 
 _FRAME = re.compile(r".*\n(?:(?!ITEM: TIMESTEP).*\n)*+")
 _ATOMS = re.compile(r"(?m)^ITEM: ATOMS(.*)\n((?:(?!ITEM:).*\n)*+)")
 _NAMING = ("element", "mass", "type", "typelabel")
-_VELOCITIES = ("vx", "vy", "vz")  # whose unit the file does not give
+_VELOCITIES = ("vx", "vy", "vz")  # which ASE would take for A/ps in any file
 
 
 def frames(source: OpenInput) -> Iterator[Frame]:
+    unit = None  # of velocities; a file states it once at most
     for piece in pieces_of(source.open_text(), _FRAME):
         units = re.search(r"ITEM: UNITS\s+(\w+)", piece)
         if units:
-            check_units(units[1])
+            unit = velocity_unit(units[1])
         if "ITEM: TIMESTEP" in piece:
-            yield partial(_read, piece, source.types)
+            yield partial(_read, piece, source.types, unit)
 
 
-def _read(text: str, types: tuple[int, ...]) -> Atoms:
+def _read(text: str, types: tuple[int, ...], unit: float | None) -> Atoms:
     announced = re.search(r"ITEM: NUMBER OF ATOMS\s+(\d+)", text)
     section = _ATOMS.search(text)
     if announced is None or section is None:
@@ -57,6 +58,8 @@ def _read(text: str, types: tuple[int, ...]) -> Atoms:
     atoms.numbers = _numbers(columns, atoms.positions, types)
     if "type" in columns and columns["type"][0].isdigit():
         atoms.arrays["type"] = np.array(columns["type"], int)
+    if columns.keys() >= set(_VELOCITIES):
+        add_velocities(atoms, np.array([columns[name] for name in _VELOCITIES], float).T.copy(), unit)
     forces = results_of(atoms).get("forces")
     atoms.calc = None
     if forces is not None:  # without the energy of 0 that ASE makes up

@@ -13,13 +13,13 @@ from itertools import islice, pairwise, takewhile
 from pathlib import Path
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
 from ase.constraints import FixAtoms, FixCartesian, FixConstraint, FixedLine, FixedPlane, FixScaled
 from ase.data import atomic_numbers, chemical_symbols
 from ase.io.vasp import read_vasp, write_vasp
 
-from cellsmith.atoms.files.elements import element_number
-from cellsmith.atoms.files.fields import fix_atoms, unpack_note
+from cellsmith.atoms.files.elements import element_number, keep_deuterium
+from cellsmith.atoms.files.fields import add_velocities, fix_atoms, unpack_note
 from cellsmith.atoms.files.frames import Frame
 from cellsmith.atoms.files.streams import OpenInput, check_atom_count, open_source
 from cellsmith.core.errors import InputError
@@ -35,6 +35,7 @@ _HEADER = re.compile(
 _CONFIGURATION = re.compile(r"(?im)^[ \t]*+(?:direct|cartesian)[ \t]+configuration")
 _MODE = re.compile(r"(?im)^[ \t]*+(?:direct|cartesian)\b")
 _BLANK_BEFORE_POSITIONS = re.compile(r"(?<=\d)[ \t]*+\n[ \t]*+\n(?=[ \t]*+-?\d?\.\d)")
+_LATTICE_VELOCITY_LINES = 7  # below their heading, after a run with a moving cell
 _ALIGNED = 1e-6  # radians
 _ENGLISH = ("Am", "As", "At", "Be", "He", "I", "In", "No")  # elements that may be words of a title
 _LATTICES = ("BCC", "FCC", "HCP", "SC")  # which would pass for formulas
@@ -112,7 +113,10 @@ def _read(content: str, folder: Path | None) -> Atoms:
         raise InputError("the file ends within its header") from None
     if len(scale) not in (1, 3) or not all(map(_starts_with_vector, vectors)):
         raise InputError("not a POSCAR file: a title, a scale and three lattice vectors must come first")
-    sites = _sites(rows, sum(counts), lines)
+    sites = _sites(rows, sum(counts))
+    after = _words(next(lines, ""))
+    if _starts_with_vector(after):  # velocities would follow a blank line or a word
+        raise InputError(f"the header announces {len(sites)} atoms and the file has more")
     numbers = [element_number(name) for name in names] or _unnamed_species(folder, title, counts, sites)
     clean = [
         "",
@@ -124,6 +128,9 @@ def _read(content: str, folder: Path | None) -> Atoms:
         *(_numbers_line(site[:3]) for site in sites),
     ]
     atoms = read_vasp(io.StringIO("\n".join(clean)))
+    if names:
+        keep_deuterium(atoms, np.repeat(names, counts).tolist())
+    _add_velocities(atoms, "".join(after), lines)
     if selective:
         fix_atoms(atoms, np.array([_fixed(site) for site in sites]), along_cell=True)
     if _NOTE in title:
@@ -150,17 +157,24 @@ def _species(rows: Iterator[list[str]]) -> tuple[list[str], list[int], str]:
     return names, counts, row[0]
 
 
-def _sites(rows: Iterator[list[str]], count: int, lines: Iterator[str]) -> list[list[str]]:
+def _sites(rows: Iterator[list[str]], count: int) -> list[list[str]]:
     sites = list(islice(rows, count))
     for index, site in enumerate(sites):
         if not _starts_with_vector(site):
             raise InputError(f"position {index + 1} of {count} is not three numbers: {' '.join(site)[:60]!r}")
     if len(sites) < count:
         raise InputError(f"the header announces {count} atoms and the file has {len(sites)}")
-    after = _words(next(lines, ""))  # velocities would follow a blank line or a word
-    if _starts_with_vector(after):
-        raise InputError(f"the header announces {count} atoms and the file has more")
     return sites
+
+
+def _add_velocities(atoms: Atoms, mode: str, lines: Iterator[str]) -> None:
+    """Cartesian ones are in A/fs. Direct ones are per time step, which the file does not give."""
+    if mode.startswith(("L", "l")):
+        mode = next(islice(lines, _LATTICE_VELOCITY_LINES, None), "").strip()
+    rows = list(map(_words, islice(lines, len(atoms))))
+    if len(rows) == len(atoms) and all(map(_starts_with_vector, rows)):
+        velocities = np.array([_numbers_line(row[:3]).split() for row in rows], float)
+        add_velocities(atoms, velocities, 1 / units.fs if mode[:1] in ("", *"CcKk") else None)
 
 
 def _fixed(site: list[str]) -> list[bool]:

@@ -13,7 +13,7 @@ import numpy as np
 from ase import Atoms
 from ase.data import chemical_symbols
 
-from cellsmith.atoms.files.elements import numbers_of_names, numbers_of_types
+from cellsmith.atoms.files.elements import keep_deuterium, numbers_of_names, numbers_of_types
 from cellsmith.atoms.files.fields import (
     ATOM_RESULTS,
     CELL_RESULTS,
@@ -110,6 +110,8 @@ def parse_frame(text: str, types: tuple[int, ...] = ()) -> Atoms:
         _constrain(atoms, columns)
     results = _take_results(info, columns)
     atoms.arrays.update(columns)
+    if "D" in body:
+        keep_deuterium(atoms, species)
     if EXTRA_KEY in info:
         _restore_extra(atoms)
     if results:
