@@ -43,12 +43,11 @@ def test_no_step_waits_and_a_replayed_one_gives_the_same_bits(method):
 
 
 def every_kernel():
-    """The interpreter is slow, so there is one small structure, and each thermostat takes one step."""
+    """The interpreter is slow, so one small structure takes one step. Langevin's default has csvr in it."""
     atoms = Atoms("CuAu", [(0, 0, 0), (2.4, 0.3, 0.2)], cell=[5, 5, 5], pbc=True)
     options = METHODS["npt"] | {"steps": 1, "swap_every": 1, "cell": "free"}
     runs = sample([atoms], morse(), FIELDS, **options)
-    for thermostat in ("csvr", "nose-hoover"):
-        runs += sample([atoms], morse(), FIELDS, steps=1, thermostat=thermostat)
+    runs += sample([atoms], morse(), FIELDS, steps=1, thermostat="nose-hoover")
     return flat(runs)
 
 

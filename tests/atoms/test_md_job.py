@@ -390,16 +390,17 @@ def test_a_pipe_and_a_folder_serve_as_for_the_other_commands(enter):
 
 
 def test_ranks_and_signals_change_no_byte(enter, tmp_path):
-    assert call(*COMMAND, "--steps", 150).status == 0
-    expected = contents()
-    enter("ranks")
     log = Path("final.extxyz.partial/runs/0.csv")
-    alone = Forked(tmp_path / "alone.log", *COMMAND, "--steps", 150)
+    alone = Forked(tmp_path / "alone.log", *COMMAND, "--steps", 10**6)
     assert alone.until(lambda: log.exists() and log.read_text().count("\n") > 2)
     status, text = alone.signal(signal.SIGTERM)
     assert status == 143 and "add --resume" in text
-    ranks = forked_ranks(2, tmp_path / "rank.log", *COMMAND, "--steps", 150, "--resume")
+    steps = 10 * (log.read_text().count("\n") + 1)  # at least two more frames
+    ranks = forked_ranks(2, tmp_path / "rank.log", *COMMAND, "--steps", steps, "--resume")
     assert [rank.end()[0] for rank in ranks] == [0, 0]
+    expected = contents()
+    enter("undisturbed")
+    assert call(*COMMAND, "--steps", steps).status == 0
     assert contents() == expected
 
 
