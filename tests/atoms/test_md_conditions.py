@@ -43,6 +43,13 @@ def test_results_go_on_at_their_own_conditions():
         assert targets(runs) == [(600, pressure), (900, pressure)]
 
 
+def test_a_later_command_drops_what_described_the_run_and_not_the_users_values():
+    (run,) = md(copper(), ramp_to_k=900)
+    again, plain = cellsmith.evaluate([run.atoms, labelled(steps=7)], morse())
+    assert not {"steps", "time_fs", "ramp_from_k", "md_copy"} & again.info.keys()
+    assert plain.info["steps"] == 7 and run.atoms.info["steps"] == 4
+
+
 def test_a_ramp_and_its_frames_go_on_from_the_temperature_reached(tmp_path):
     (ramp,) = md(copper(), temperature_k=100, ramp_to_k=900, every=2, trajectory=tmp_path / "frames.extxyz")
     assert ramp.summary.target_temperature_k == ramp.atoms.info["ramp_from_k"] == 100

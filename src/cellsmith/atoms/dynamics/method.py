@@ -14,7 +14,6 @@ from cellsmith.atoms.dynamics.stepper import Mover
 from cellsmith.atoms.files.fields import input_name
 from cellsmith.potentials.evaluator import LARGEST_GROWTH
 
-RESULT_KEYS = ("steps", "time_fs", "timestep_fs", "degrees_of_freedom", "swap_acceptance", RAMP_KEY)
 EARLY_STEPS = 20  # within which a failure comes from the start, more likely than from the dynamics
 FLOWED_STRETCH = 5.0  # of one axis of a cell over another, which no solid takes
 HOT_K = 5000.0  # above which the default time step may be too long, and few models were trained

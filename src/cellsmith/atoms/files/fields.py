@@ -44,6 +44,16 @@ RUN_KEYS = frozenset(
         "unsaved_constraints",
     ]
 )
+# Only a result of dynamics has these as ours. Anywhere else, a name such as `steps` is the user's.
+_DYNAMICS_KEYS = (
+    "steps",
+    "time_fs",
+    "timestep_fs",
+    "degrees_of_freedom",
+    "swap_acceptance",
+    "ramp_from_k",
+    "md_copy",
+)
 UNSAVED_KEY = "unsaved_constraints"
 _NEW_IN_VERSION_2 = ("enthalpy", "volume_change")
 _ROUNDING = 1e-8  # ASE writes forces with eight decimals
@@ -147,6 +157,9 @@ def keep_input_results(atoms: Atoms) -> None:
     info = atoms.info
     results = results_of(atoms)
     is_ours = VERSION_KEY in info
+    if is_ours and {"timestep_fs", "md_copy"} <= info.keys():
+        for name in _DYNAMICS_KEYS:
+            info.pop(name, None)
     if is_ours:
         own = _own_names(atoms)
     elif results or not RUN_KEYS.isdisjoint(info):

@@ -12,11 +12,10 @@ from cellsmith.atoms.calls import Item
 from cellsmith.atoms.driver.recorder import Recorder
 from cellsmith.atoms.driver.results import provenance
 from cellsmith.atoms.driver.runner import Runner
-from cellsmith.atoms.dynamics.method import RESULT_KEYS, Dynamics
+from cellsmith.atoms.dynamics.method import Dynamics
 from cellsmith.atoms.dynamics.preparation import Prepared
 from cellsmith.atoms.dynamics.replicas import Replicator
 from cellsmith.atoms.dynamics.settings import MOST_STEPS, DynamicsSettings
-from cellsmith.atoms.files.fields import VERSION_KEY
 from cellsmith.atoms.jobs.tasks import Task
 from cellsmith.atoms.placement import trial_crystals, trial_potential
 from cellsmith.core.device import Device
@@ -93,7 +92,5 @@ class Simulating(Task):
         for item in items:
             if isinstance(item, files.Unreadable):
                 yield item
-                continue
-            if VERSION_KEY in item.info and "timestep_fs" in item.info:  # the result of an earlier run
-                item.info = {key: value for key, value in item.info.items() if key not in RESULT_KEYS}
-            yield from replicate(item)
+            else:
+                yield from replicate(item)
