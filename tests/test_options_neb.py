@@ -35,6 +35,7 @@ ACTING = {
     "images": (2, {}),
     "fmax": (2.0, {}),
     "steps": (1, {}),
+    "as_given": (True, reading("reversed.extxyz")),
     "plot": ("bands.png", {}),
     "output_format": ("db", {}),
     "overwrite": (True, {"plot": "old.png"}),
@@ -59,6 +60,7 @@ def answer(name, changes, folder, monkeypatch):
     monkeypatch.chdir(folder)
     ends = vacancy((2, 1, 1), seed=0)
     ase.io.write("in.extxyz", ends)
+    ase.io.write("reversed.extxyz", [ends[0], ends[1][::-1]])
     ase.io.write("other.extxyz", vacancy((2, 1, 1), seed=1))
     for n, atoms in enumerate(ends):
         atoms.write(f"{n}.txt", format="vasp")

@@ -17,6 +17,7 @@ import cellsmith
 from cellsmith import InputError, NotConverged
 from cellsmith.atoms.bands import idpp
 from cellsmith.atoms.bands.band import intermediate_minima
+from cellsmith.atoms.bands.ends import matched_end
 from cellsmith.atoms.driver import runner
 from cellsmith.potentials.neighbours import search_lattice
 
@@ -131,10 +132,80 @@ def test_a_molecules_barrier_does_not_depend_on_how_its_end_lies(model):
     turned = end.copy()
     turned.rotate(130, (1, 2, 3))
     turned.translate((4, 0, 1))
-    bands = cellsmith.neb([(start, end), (start, turned)], model, images=3, fmax=0.02)
-    assert bands[0].barrier == pytest.approx(bands[1].barrier, abs=1e-3)
+    boxed = [Atoms(atoms, cell=(9, 10, 11), pbc=True) for atoms in (start, turned)]
+    for atoms in boxed:
+        atoms.wrap()
+    bands = cellsmith.neb([(start, end), (start, turned), boxed], model, images=3, fmax=0.02)
+    assert [band.barrier for band in bands] == pytest.approx([bands[0].barrier] * 3, abs=1e-3)
     flat = bands[1].saddle.positions
     assert abs(np.linalg.det(flat[1:] - flat[0])) < 0.05
+
+
+@pytest.mark.parametrize("ends", [adatom(), vacancy(seed=0)], ids=["slab", "bulk"])
+def test_the_order_of_like_atoms_changes_nothing(ends):
+    start, end = ends
+    order = np.arange(len(end))
+    order[6:] = np.random.default_rng(0).permutation(order[6:])
+    end = end.copy()
+    end.set_tags(range(len(end)))
+    plain, shuffled = cellsmith.neb([ends, (start, end[order])], MORSE, images=3)
+    np.testing.assert_allclose(positions(shuffled), positions(plain), atol=0.01)
+    assert shuffled.images[-1].get_tags().tolist() == list(range(len(end)))
+    assert plain.remark is None and "renumbered" in shuffled.remark
+
+
+def test_a_vacancy_may_be_made_by_deleting_either_atom():
+    host = bulk("Cu", cubic=True) * 2
+    sites = np.arange(len(host))
+    for site in sites[np.isclose(host.get_distances(0, sites, mic=True), 2.55, atol=0.01)]:
+        end, _ = matched_end(host[1:], host[sites != site], as_given=False)
+        ways = np.sort(np.linalg.norm(end.positions - host.positions[1:], axis=1))
+        assert ways[-2:] == pytest.approx([0, 2.55], abs=0.01)
+
+
+def test_a_cluster_in_another_order_is_not_turned_by_that():
+    start, end = (Atoms(atoms, pbc=False) for atoms in vacancy())
+    shuffled, _ = matched_end(start, end[::-1], as_given=False)
+    np.testing.assert_allclose(shuffled.positions, matched_end(start, end, False)[0].positions, atol=1e-9)
+
+
+def test_atoms_that_are_meant_to_take_anothers_place_keep_their_numbers():
+    start, exchanged = adatom()
+    below = 6 + start.get_distances(-1, range(6, 12), mic=True).argmin()
+    dive = start.get_distance(-1, below, mic=True, vector=True)
+    exchanged.positions = start.positions
+    exchanged.positions[[-1, below]] += [dive, dive * (1, 1, -1)]
+    butane = molecule("trans-butane")
+    gauche = butane.copy()
+    gauche.rotate_dihedral(0, 1, 2, 3, 115, indices=[3, 5, 8, 9, 12, 13])
+    host = bulk("Cu", cubic=True) * 2
+    for ends in [(start, exchanged), (butane, gauche), (host, host[[1, 0, *range(2, 32)]])]:
+        assert matched_end(*ends, as_given=False)[1] == 0
+
+
+@pytest.mark.parametrize("shift", [(0.5, 0, 0), (3.6, 3.61, -1)])
+def test_a_shift_of_the_whole_end_changes_nothing(shift):
+    start, end = vacancy(seed=0)
+    shifted = end.copy()
+    shifted.translate(shift)
+    shifted.wrap()
+    np.testing.assert_allclose(matched_end(start, shifted, False)[0].positions, end.positions, atol=0.03)
+    assert (
+        np.abs(matched_end(start, shifted, as_given=True)[0].positions - end.positions).min(axis=0)[0] > 0.4
+    )
+
+
+def test_a_band_without_a_hump_says_so():
+    field = Landscape(lambda x, y: (x * x - 1) ** 2 + y * y)
+    up, down = cellsmith.neb([across((-1, 0), (0, 0)), across((0, 0), (1, 0))], field, images=3)
+    assert "the end may be no minimum" in up.remark and "the start may" in down.remark
+
+
+def test_atoms_that_meet_head_on_in_a_crystal_land_on_no_other():
+    start = bulk("Al", a=4.04, cubic=True) * 2
+    way = start.positions[[1, 0, *range(2, 32)]] - start.positions
+    for places in idpp.interpolate(start, way, 5, np.tile(np.eye(3), (32, 1, 1))):
+        assert not len(neighbor_list("d", Atoms(start.numbers, places, cell=start.cell, pbc=True), 1.5))
 
 
 def test_constraints_hold_in_every_image():
@@ -182,7 +253,7 @@ MISMATCHES = {
     "not periodic in the same": changed(lambda start, end: end.set_pbc(False)),
     "other constraints, first on atom 4": changed(lambda start, end: end.set_constraint(FixAtoms([4]))),
     "atom 0 is held by a constraint": changed(both(FixAtoms([0]))),
-    "remove FixSymmetry and FixCom": changed(both(FixCom())),
+    "a band takes no FixCom, only FixAtoms": changed(both(FixCom())),
     "not finite": changed(lambda start, end: end.translate(np.nan)),
     "the same structure": (bulk("Cu"), bulk("Cu")),
     "at its end, two atoms overlap": changed(

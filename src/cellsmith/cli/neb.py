@@ -17,10 +17,12 @@ SHOWN = 20  # bands printed
 
 def _line(band: "BandSummary") -> str:
     if band.status == "failed":
-        return f"{band.id}: failed"
+        return f"{band.id}: failed: {band.reason}"
     parts = [f"{band.barrier:.3f} eV forward, {band.reverse_barrier:.3f} eV back"]
     parts.append(f"{band.force_calls} force calls")
     parts += [f"image {image} is an intermediate minimum" for image in band.intermediate_minima]
+    if band.remark is not None:
+        parts.append(band.remark)
     if band.status != "converged":
         parts.append("not converged")
     return f"{band.id}: {'; '.join(parts)}"
@@ -48,6 +50,9 @@ def neb(
     images: Annotated[int, typer.Option(help="Of each band, between its ends.")] = defaults.IMAGES,
     fmax: structures.FmaxOption = defaults.FMAX,
     steps: Annotated[int, typer.Option(help="The most steps for a band, and for each end.")] = defaults.STEPS,
+    as_given: Annotated[
+        bool, typer.Option("--as-given", help="Do not shift or turn an end, nor renumber its like atoms.")
+    ] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the energy along the bands in a .png file.")] = None,
     format: structures.FormatOption = None,
     types: structures.TypesOption = None,
@@ -65,7 +70,7 @@ def neb(
     from cellsmith.atoms.jobs.job import Request
     from cellsmith.atoms.jobs.outputs import Outputs
 
-    task = Banding(BandSettings(images=images, fmax=fmax, steps=steps))
+    task = Banding(BandSettings(images=images, fmax=fmax, steps=steps, as_given=as_given))
     request = Request(
         inputs=inputs,
         outputs=Outputs(output, plot=plot),

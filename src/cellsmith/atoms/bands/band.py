@@ -12,7 +12,8 @@ from ase import Atoms
 from cellsmith.atoms.files.fields import VERSION_KEY, input_name, mark_results, results_of
 
 SHALLOWEST_MINIMUM = 0.005  # eV below the lower of the humps beside it. Forces that are left blur less
-BAND_KEYS = ("band", "image", "path_length", "barrier", "reverse_barrier", "intermediate_minimum")
+LOWEST_HUMP = 0.001  # eV above the higher end
+BAND_KEYS = ("band", "image", "path_length", "barrier", "reverse_barrier", "intermediate_minimum", "remark")
 
 
 class Profile(NamedTuple):
@@ -52,6 +53,7 @@ class BandSummary:
     id: str  # its start's, or else the index
     status: str  # converged, step_limit or failed
     reason: str | None
+    remark: str | None  # what to know before using the barrier
     barrier: float  # from the start to the highest image
     reverse_barrier: float
     intermediate_minima: list[int]  # the numbers of those images; the start is 0
@@ -81,6 +83,7 @@ def summary_of(labels: Sequence[Mapping[str, Any]]) -> BandSummary:
         id=str(first.get("id", first["band"])),
         status=first["status"],
         reason=first.get("reason"),
+        remark=first.get("remark"),
         barrier=float(first.get("barrier", math.nan)),
         reverse_barrier=float(first.get("reverse_barrier", math.nan)),
         intermediate_minima=sorted(int(info["image"]) for info in labels if info.get("intermediate_minimum")),
@@ -92,17 +95,30 @@ def band_of(images: list[Atoms]) -> Band:
     return Band(**vars(summary_of([image.info for image in images])), images=images)
 
 
-def _label_profile(images: Sequence[Atoms]) -> None:
+def _remark(energies: np.ndarray, renumbered: int) -> str:
+    remarks = [f"{renumbered} atoms of the end were renumbered, for a shorter path"] if renumbered else []
+    if energies.max() < max(energies[0], energies[-1]) + LOWEST_HUMP:
+        side = "start" if energies[0] > energies[-1] else "end"
+        remarks.append(f"no hump was found, so the {side} may be no minimum")
+    return "; ".join(remarks)
+
+
+def _label_profile(images: Sequence[Atoms], renumbered: int) -> None:
     lengths, energies, _ = profile_of(images)
     minima = intermediate_minima(energies)
+    remark = _remark(energies, renumbered)
     for place, image in enumerate(images):
+        if remark:
+            image.info["remark"] = remark
         image.info["path_length"] = float(lengths[place])
         image.info["barrier"] = float(energies.max())
         image.info["reverse_barrier"] = float(energies.max() - energies[-1])
         image.info["intermediate_minimum"] = place in minima
 
 
-def labelled(images: list[Atoms], index: int, status: str, reason: str | None, calls: int) -> Band:
+def labelled(
+    images: list[Atoms], index: int, status: str, reason: str | None, calls: int, renumbered: int = 0
+) -> Band:
     """Each image's `info` gets what belongs to the whole band, too."""
     for place, image in enumerate(images):
         image.info |= {"band": index, "image": place, "status": status, "force_calls": calls}
@@ -110,7 +126,7 @@ def labelled(images: list[Atoms], index: int, status: str, reason: str | None, c
             image.info["reason"] = reason
         mark_results(image)
     if status != "failed":
-        _label_profile(images)
+        _label_profile(images, renumbered)
     return band_of(images)
 
 

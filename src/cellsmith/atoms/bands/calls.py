@@ -63,6 +63,7 @@ def neb(
     images: int = defaults.IMAGES,
     fmax: float = defaults.FMAX,
     steps: int = defaults.STEPS,
+    as_given: bool = False,
     plot: FileName | None = None,
     overwrite: bool = False,
     format: str | None = None,
@@ -77,8 +78,9 @@ def neb(
     pairs: [(start, end), ...] of whatever `relax` takes as a structure, or files whose structures pair up.
     model: as for `relax`.
     images: between the ends, which are relaxed first.
+    as_given: do not shift or turn an end onto its start, nor renumber its like atoms.
     """
-    task = Banding(BandSettings(images=images, fmax=fmax, steps=steps))
+    task = Banding(BandSettings(images=images, fmax=fmax, steps=steps, as_given=as_given))
     path = as_optional_path("plot", plot)
     if as_flag("overwrite", overwrite) and path is None:
         raise InputError("overwrite replaces a plot, and none was asked for")
@@ -107,6 +109,7 @@ def neb_files(
     images: int = defaults.IMAGES,
     fmax: float = defaults.FMAX,
     steps: int = defaults.STEPS,
+    as_given: bool = False,
     plot: FileName | None = None,
     output_format: str | None = None,
     resume: bool = False,
@@ -133,5 +136,5 @@ def neb_files(
         head=head,
         d3=d3,
     )
-    task = Banding(BandSettings(images=images, fmax=fmax, steps=steps))
+    task = Banding(BandSettings(images=images, fmax=fmax, steps=steps, as_given=as_given))
     return cast(BandsOutcome | None, run_job(BandJob(task, request)))

@@ -2,24 +2,24 @@
 
 import numpy as np
 from ase import Atoms
-from ase.geometry import find_mic
 
+from cellsmith.atoms.bands.alignment import ROUNDING, Alignment, aligned, nearest
 from cellsmith.atoms.driver.results import snapshot
 from cellsmith.atoms.space.constraints import read_constraints, unconstrained
 from cellsmith.core.errors import InputError
-from cellsmith.potentials.neighbours import FARTHEST, search_lattice
+from cellsmith.potentials.neighbours import FARTHEST
 
-ROUNDING = 1e-3  # A. Files keep more digits than this, so cells and fixed atoms that differ by less are equal
+CONSTRAINTS = ("FixAtoms", "FixCartesian", "FixScaled", "FixedLine", "FixedPlane")
 
 
 def free_directions(atoms: Atoms) -> np.ndarray:
     """[atoms, 3, 3]: the projector on the directions in which each may move."""
     if not atoms.constraints:
         return unconstrained(len(atoms)).free
-    constraints = read_constraints(atoms, projects_centre=False)
-    if constraints.rotations is not None or constraints.shares.any():
-        raise InputError("a band takes constraints on single atoms only; remove FixSymmetry and FixCom")
-    return constraints.free
+    for name in (type(constraint).__name__ for constraint in atoms.constraints):
+        if name not in CONSTRAINTS:
+            raise InputError(f"a band takes no {name}, only {', '.join(CONSTRAINTS)}")
+    return read_constraints(atoms, projects_centre=False).free
 
 
 def is_held(free: np.ndarray) -> bool:
@@ -54,32 +54,15 @@ def _check_cells(start: Atoms, end: Atoms) -> None:
         )
 
 
-def _nearest(way: np.ndarray, atoms: Atoms) -> np.ndarray:
-    """Where two periodic images are equally near, the one that was given stays."""
-    if not atoms.pbc.any():
-        return way
-    search_lattice(atoms.cell.array, atoms.pbc)  # refuses a flat cell
-    nearest, lengths = find_mic(way, atoms.cell, atoms.pbc)
-    return np.where((lengths < np.linalg.norm(way, axis=1) - ROUNDING)[:, None], nearest, way)
-
-
-def _turned(positions: np.ndarray, onto: np.ndarray) -> np.ndarray:
-    """Moved as a rigid body to where they are nearest to `onto` (Kabsch)."""
-    centred = positions - positions.mean(axis=0)
-    left, _, right = np.linalg.svd(centred.T @ (onto - onto.mean(axis=0)))
-    left[:, 2] *= np.sign(np.linalg.det(left @ right))
-    return centred @ left @ right + onto.mean(axis=0)
-
-
-def matched_end(start: Atoms, end: Atoms, may_turn: bool) -> Atoms:
-    """The end in the start's cell, with each atom at its nearest image. A free molecule is turned, too."""
+def _checked_way(start: Atoms, end: Atoms) -> np.ndarray:
+    """To each atom's nearest image."""
     _check_atoms(start, end)
     _check_cells(start, end)
     free = free_directions(start)
     others = np.abs(free - free_directions(end)).max(axis=(1, 2)) > ROUNDING
     if others.any():
         raise InputError(f"the ends have other constraints, first on atom {others.argmax()}")
-    way = _nearest(end.positions - start.positions, start)
+    way = nearest(end.positions - start.positions, start)
     allowed = np.einsum("aij,aj->ai", free, way)
     forbidden = np.linalg.norm(way - allowed, axis=1)
     if forbidden.max() > ROUNDING:
@@ -87,10 +70,18 @@ def matched_end(start: Atoms, end: Atoms, may_turn: bool) -> Atoms:
             f"atom {forbidden.argmax()} is held by a constraint, "
             f"but lies {forbidden.max():.3g} A away at the end"
         )
+    return allowed
+
+
+def matched_end(start: Atoms, end: Atoms, as_given: bool) -> tuple[Atoms, int]:
+    """The end in the start's cell and as near to the start as it can be written, and the atoms renumbered."""
+    way = _checked_way(start, end)
+    given = np.arange(len(start))
+    is_free = np.isclose(free_directions(start), np.eye(3)).all(axis=(1, 2))
+    way, order = Alignment(way, given) if as_given else aligned(start, way, is_free)
     matched = snapshot(end)
     matched.calc = None
+    matched.arrays = {name: array[order] for name, array in matched.arrays.items()}
     matched.cell = start.cell.array
-    matched.positions = start.positions + allowed
-    if may_turn and not (start.pbc.any() or is_held(free)):
-        matched.positions = _turned(matched.positions, start.positions)
-    return matched
+    matched.positions = start.positions + way
+    return matched, int((order != given).sum())

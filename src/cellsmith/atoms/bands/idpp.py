@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 from scipy.spatial import KDTree
 
 from cellsmith.potentials.neighbours import search_lattice
@@ -21,6 +21,7 @@ REACH = 4.0  # A. A pair beyond it has a fortieth of the weight of a bond of 1.6
 TETHER = 0.003  # A^-4, to the straight path. It stands for the pairs beyond the reach
 TOLERANCE = 1e-3  # A^-3, of the gradient
 MOST_ITERATIONS = 100
+FARTHEST_MOVE = 1.5  # A, along an axis. Atoms that meet head-on would fly onto others beyond the reach
 BOW = 0.02  # A, in the middle of the path, for the atom that goes furthest
 
 
@@ -107,7 +108,7 @@ def interpolate(start: Atoms, way: np.ndarray, images: int, free: np.ndarray) ->
     """The inner images' positions. `way` leads to the end, and `free` projects each atom's moves."""
     potential = _PairMisfit(start, way, np.linspace(0, 1, images + 2)[1:-1], free)
     options = {"gtol": TOLERANCE, "maxiter": MOST_ITERATIONS}
-    found = minimize(
-        potential, np.zeros(potential.straight.size), jac=True, method="L-BFGS-B", options=options
-    )
+    unmoved = np.zeros(potential.straight.size)
+    bounds = Bounds(-FARTHEST_MOVE, FARTHEST_MOVE)
+    found = minimize(potential, unmoved, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     return potential.straight + potential.allowed(found.x)

@@ -69,6 +69,7 @@ class _Underway:
             item if isinstance(item, Atoms) else Atoms(info={"source": item.source}) for item in given[1:]
         ]
         self.relaxed: dict[int, Atoms] = {}  # by side
+        self.renumbered = 0  # atoms of the end
         self.drift = np.zeros(3)  # of the end's centre, which the images do not see
 
     @property
@@ -82,6 +83,7 @@ class BandSearch:
     def __init__(self, potential: Potential, settings: BandSettings, timers: Timers | None = None) -> None:
         self.provenance = provenance(potential, asdict(settings))
         self._images = settings.images
+        self._as_given = settings.as_given
         self._is_invariant = potential.on_device
         self._timers = timers or Timers()
         self._relaxer = Runner(potential, Relaxation(settings.of_ends), timers=timers, origin=self.provenance)
@@ -116,7 +118,7 @@ class BandSearch:
                 for side, item in zip(SIDES, given[1:], strict=True):
                     if isinstance(item, files.Unreadable):
                         raise InputError(f"its {side}, {item.source}, cannot be read: {item.reason}")
-                end = matched_end(start, end, may_turn=self._is_invariant)
+                end, self._underway[key].renumbered = matched_end(start, end, self._as_given)
             except InputError as error:
                 self._fail(key, str(error))
                 continue
@@ -161,7 +163,7 @@ class BandSearch:
         """The images lie halfway along the drift, which leaves the forces across the band as they were."""
         images = [band.relaxed[0], *(_shifted(image, band.drift / 2) for image in inner), band.relaxed[1]]
         calls = band.calls + sum(image.info["force_calls"] for image in inner)
-        for side, atoms in sorted(band.relaxed.items()):
-            if atoms.info["status"] != "converged":
-                return labelled(images, band.index, "step_limit", f"its {SIDES[side]} did not relax", calls)
-        return labelled(images, band.index, inner[0].info["status"], None, calls)
+        unrelaxed = [side for side, atoms in band.relaxed.items() if atoms.info["status"] != "converged"]
+        status = "step_limit" if unrelaxed else inner[0].info["status"]
+        reason = f"its {SIDES[min(unrelaxed)]} did not relax" if unrelaxed else None
+        return labelled(images, band.index, status, reason, calls, band.renumbered)
