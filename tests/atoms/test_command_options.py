@@ -18,6 +18,7 @@ CASES = {
     "--output": ("", "--output other.{suffix}"),
     "--model": ("", "--model sevennet-mf-0 --head PBE"),
     "--head": ("--model sevennet-mf-0 --head PBE", "--head R2SCAN"),
+    "--d3": ("", "--d3 pbe"),
     "--optimizer": ("", "--optimizer fire"),
     "--fmax": ("--fmax 0.5", "--fmax 0.01"),
     "--steps": ("", "--steps 1"),

@@ -138,7 +138,18 @@ def _admitted(
     device = place_cell(finest, phases, device, ranks, asked.element, specimen.mixes)
     physics = physics_of(phases.values(), len(finest))
     fields = asked.load is not None
-    check = partial(check_size, finest, physics, device, ranks, spacing=asked.spacing, fields=fields, fft=fft)
+    expands = any(material.expansion is not None for material in phases.values())
+    check = partial(
+        check_size,
+        finest,
+        physics,
+        device,
+        ranks,
+        spacing=asked.spacing,
+        fields=fields,
+        fft=fft,
+        expands=expands,
+    )
     check()
     timers = Timers(device.where)
     with timers("geometry"):

@@ -26,6 +26,7 @@ from cellsmith.voxels.solver.solver import Progress, Solver, solver_bytes
 MOST_VOXELS = 2**33
 HOST_BYTES = 16  # a voxel of the whole image, while labels are counted and pieces found
 KEPT_BYTES = 2  # and while the solver runs
+THERMAL_FIELDS = 2  # the load and the solution of the solve for the expansion
 LOCAL_FIELD_COPIES = 4  # the strain and the stress, in the solver's order and in the user's
 SLENDER_CONTRAST = 300  # from here, the stiff phase stands as it would in void
 FFT_CROSSOVER = 4  # C11 / G over the contrast, where the two preconditioners took the same time
@@ -46,6 +47,7 @@ def check_size(
     spacing: Sequence[float] | None = None,
     fields: bool = False,
     fft: bool = False,
+    expands: bool = False,
     boundary: Boundary = PERIODIC,
 ) -> None:
     """Refuse a grid that cannot fit, from its shape alone, with or without local `fields`."""
@@ -58,6 +60,8 @@ def check_size(
     grid = Grid.of([shape[axis] for axis in order], device, [edges[axis] for axis in order], ranks, boundary)
     host = device.on_cpu()
     needs = {device: solver_bytes(grid, physics, fft)}
+    if expands:
+        needs[device] += THERMAL_FIELDS * physics.components * grid.size * device.dtype.itemsize
     beside_solver = KEPT_BYTES * voxels + (0 if fft else lump_bytes(grid))
     of_one_rank = max(HOST_BYTES * voxels, needs.get(host, 0) + beside_solver)
     needs[host] = ranks_on_host(ranks.size) * of_one_rank

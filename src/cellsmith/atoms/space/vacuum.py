@@ -13,6 +13,7 @@ from ase import Atoms
 from ase.data import atomic_numbers, covalent_radii
 
 from cellsmith.atoms.space.contacts import Contacts, TooDense, connect, find_contacts
+from cellsmith.potentials.batch import CLOSEST
 
 # Each of these is added to the sum of two covalent radii.
 BOND = 0.5
@@ -221,7 +222,8 @@ def _kind_across_a_gap(near: _ContactGraph, dimensions: int, was_bulk: bool) -> 
     if was_bulk:
         return Kind.BULK
     if not near.is_built(1 if is_bonded_body else METAL_BONDS):
-        is_rattled = len(atoms) <= MOST_RATTLED and near.is_one_body(dimensions)
+        overlaps = near.contacts.length.min() < CLOSEST
+        is_rattled = len(atoms) <= MOST_RATTLED and not overlaps and near.is_one_body(dimensions)
         return Kind.AMBIGUOUS if is_rattled else Kind.BULK
     layered = far.directions(np.where(far.between(LAYER_FACES), WIDEST_LAYER_GAP, NARROW_VACUUM))
     return Kind.VACUUM if near.is_one_body(dimensions) and len(layered) < atoms.pbc.sum() else Kind.AMBIGUOUS
