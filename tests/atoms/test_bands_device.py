@@ -7,7 +7,7 @@ from ase.constraints import FixAtoms
 from support.audit import audit_steps
 from support.bands import adatom, morse, vacancy
 from support.card import pretend_card
-from support.gpu_path import compile_all, interpret
+from support.gpu_path import TARGETS, compile_all, interpret
 
 import cellsmith
 from cellsmith.atoms.driver import runner
@@ -47,8 +47,23 @@ def every_kernel():
     return flat(cellsmith.neb([(start, end)], morse(precision="double"), images=1, fmax=9, steps=2))
 
 
-def test_triton_path(tmp_path):
+def check_that_our_shortcut_keeps_tritons_binary(source):
+    import triton
+
+    from cellsmith.core.kernels.triton_compiler import GPUTarget, compile_file
+
+    for target in (GPUTarget(*card) for card in TARGETS):
+        ours = compile_file(source, target)
+        names = ("num_warps", "enable_fp_fusion", "sanitize_overflow")
+        options = {name: getattr(ours.metadata, name) for name in names}
+        assert ours.kernel == triton.compile(ours.src, target, options).kernel
+
+
+def test_triton_path(tmp_path, monkeypatch):
     np.testing.assert_allclose(interpret(every_kernel, tmp_path), every_kernel(), rtol=1e-8, atol=1e-8)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "compiled"))
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+    check_that_our_shortcut_keeps_tritons_binary(next(tmp_path.glob("triton/dot_*.py")))
     kernels = {"survey", "step_images"}
     for source in (tmp_path / "triton").glob("*.py"):
         if source.stem.rpartition("_")[0] not in kernels:  # other tests compile those

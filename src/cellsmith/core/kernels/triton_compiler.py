@@ -9,9 +9,12 @@ This imports neither PyTorch nor cellsmith, which would take longer than most ke
 import os
 import runpy
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import triton
+from triton._C.libtriton import passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
@@ -26,7 +29,11 @@ def compile_file(path: Path, target: GPUTarget) -> CompiledKernel:
         "enable_fp_fusion": True,
         "sanitize_overflow": False,  # its checks are only compiled, to be dropped again
     }
-    return triton.compile(ASTSource(module["entry"], module["SIGNATURE"]), target, options)
+    # With one lane to a thread there is one layout. The pass that seeks a better one changes nothing then,
+    # and takes most of a long kernel's time.
+    has_one_layout = module["LANES"] <= MOST_WARPS * target.warp_size
+    with mock.patch.object(passes.ttgpuir, "add_coalesce") if has_one_layout else nullcontext():
+        return triton.compile(ASTSource(module["entry"], module["SIGNATURE"]), target, options)
 
 
 def main(backend: str, architecture: str, warp_size: str, folder: str, *modules: str) -> None:
