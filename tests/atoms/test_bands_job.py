@@ -49,7 +49,8 @@ def test_the_command_reports_each_band_in_order_and_a_bad_one_fails_alone(tmp_pa
     assert call(*command).status == 2
     again = json.loads(call(*command, "--json", "--resume").out)
     assert again["finished_before"] and (again["bands"], again["unreadable"]) == (summary["bands"], 1)
-    assert f"hop $x^$: {first['barrier']:.3f} eV forward" in call(*command, "--resume").out
+    printed = call(*command, "--resume").out
+    assert f"hop $x^$: {first['barrier']:.3f} eV forward" in printed and "failed: the ends have" in printed
     assert "images" in call(*command, "--resume", "--images", 4).err
 
 

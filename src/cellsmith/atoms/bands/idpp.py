@@ -109,6 +109,8 @@ def interpolate(start: Atoms, way: np.ndarray, images: int, free: np.ndarray) ->
     potential = _PairMisfit(start, way, np.linspace(0, 1, images + 2)[1:-1], free)
     options = {"gtol": TOLERANCE, "maxiter": MOST_ITERATIONS}
     unmoved = np.zeros(potential.straight.size)
-    bounds = Bounds(-FARTHEST_MOVE, FARTHEST_MOVE)
-    found = minimize(potential, unmoved, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+    for bounds in (None, Bounds(-FARTHEST_MOVE, FARTHEST_MOVE)):
+        found = minimize(potential, unmoved, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+        if np.abs(found.x).max() <= FARTHEST_MOVE:
+            break
     return potential.straight + potential.allowed(found.x)
