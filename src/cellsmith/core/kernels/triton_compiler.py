@@ -32,7 +32,8 @@ def compile_file(path: Path, target: GPUTarget) -> CompiledKernel:
     # With one lane to a thread there is one layout. The pass that seeks a better one changes nothing then,
     # and takes most of a long kernel's time.
     has_one_layout = module["LANES"] <= MOST_WARPS * target.warp_size
-    with mock.patch.object(passes.ttgpuir, "add_coalesce") if has_one_layout else nullcontext():
+    without_pass = mock.patch.object(passes.ttgpuir, "add_coalesce", create=True)  # the name is private
+    with without_pass if has_one_layout else nullcontext():
         return triton.compile(ASTSource(module["entry"], module["SIGNATURE"]), target, options)
 
 
