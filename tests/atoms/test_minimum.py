@@ -1,5 +1,6 @@
 """The search for a minimum, against Hessians from ASE and structures whose minima are known."""
 
+import csv
 import json
 
 import ase.io
@@ -124,6 +125,16 @@ def test_the_command_names_what_left_a_saddle(tmp_path):
     again = json.loads(call(*command, "--json").out)
     assert again["finished_before"] and again["saddles"]["structures"][0]["id"] == "in-1"
     assert [atoms.info["saddles_escaped"] for atoms in ase.io.read(tmp_path / "out.extxyz", ":")] == [0, 1]
+
+
+def test_the_table_says_what_the_search_found(model, tmp_path):
+    ase.io.write(tmp_path / "in.extxyz", bulk("Cu", "bcc", a=2.88))
+    table = tmp_path / "out.csv"
+    cellsmith.relax_files(tmp_path / "in.extxyz", tmp_path / "out.extxyz", model, minimum=True, summary=table)
+    (row,) = csv.DictReader(table.read_text("utf-8-sig").splitlines())
+    assert (row["is_minimum"], row["saddles_escaped"]) == ("True", "1")
+    assert (row["space_group_before"], row["space_group_after"]) == ("Im-3m", "Fm-3m")
+    assert float(row["energy_gain_eV"]) == ase.io.read(tmp_path / "out.extxyz").info["energy_gain"]
 
 
 @pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")

@@ -145,6 +145,15 @@ def test_an_isotope_shifts_its_own_modes(model):
     assert len(mixed.frequencies_thz) == 24 and mixed.zero_point_energy < 0.97 * light.zero_point_energy
 
 
+def test_only_moments_that_differ_within_an_element_keep_the_cell(model):
+    parallel = bulk("Fe", cubic=True)
+    opposed = parallel.copy()
+    opposed.set_initial_magnetic_moments([2, -2])
+    results = cellsmith.phonons([parallel, opposed], model, supercell=(1, 1, 1))
+    assert [len(result.phonopy.primitive) for result in results] == [1, 2]
+    assert results[0].atoms.get_initial_magnetic_moments().all()
+
+
 def test_an_unstable_crystal_is_flagged_and_has_no_free_energy(model):
     (result,) = cellsmith.phonons(bulk("Cu", "sc", a=2.4), model, **SMALL)
     assert result.status == "converged" and not result.stable and "imaginary" in result.instability
@@ -192,6 +201,8 @@ def test_each_failure_is_alone_and_names_its_cause(model):
     weightless.set_masses([0, 16])
     half_polar = polar(salt())
     del half_polar.info["dielectric_tensor"]
+    charged = polar(salt())
+    charged.arrays["born_effective_charges"][1] *= -1
     causes = {
         "lacks the element": bulk("Po", "sc", a=3.3),
         "nothing to act on": molecule("H2"),
@@ -199,6 +210,7 @@ def test_each_failure_is_alone_and_names_its_cause(model):
         "not periodic": mx2("MoS2"),
         "masses": weightless,
         "dielectric_tensor": half_polar,
+        "sum to zero": charged,
     }
     *failed, good = cellsmith.phonons([*causes.values(), salt()], model, **SMALL)
     for cause, result in zip(causes, failed, strict=True):
@@ -218,7 +230,7 @@ def test_bad_options_are_refused(options):
 
 
 def test_the_command_writes_a_folder_and_resumes(model, tmp_path):
-    structures = [polar(salt()), bulk("Po", "sc", a=3.3), molecule("H2O"), bulk("Cu", "sc", a=2.4)]
+    structures = [polar(salt()), bulk("RaO", "rocksalt", a=5), molecule("H2O"), bulk("Cu", "sc", a=2.4)]
     structures[0].arrays["born_effective_charges"].shape = (2, 9)
     structures[0].info["id"] = "=$a/b^$"
     ase.io.write(tmp_path / "in.extxyz", structures)
@@ -228,9 +240,10 @@ def test_the_command_writes_a_folder_and_resumes(model, tmp_path):
     assert done.status == 1 and "2 stable, 1 unstable" in done.out and "LO-TO" in done.out
     expected = cellsmith.phonons(structures, model)
     table = rows(folder / "phonons.csv")
-    assert [row["index"] + row["stable"] for row in table[::2]] == ["0True", "1False", "2True", "3False"]
+    assert [row["index"] + row["stable"] for row in table[::2]] == ["0True", "1", "2True", "3False"]
     assert table[0]["id"] == "'=$a/b^$" and table[0]["lo_to_splitting"] == "True"
     assert float(table[1]["free_energy_eV"]) == pytest.approx(expected[0].thermal(300).free_energy[0], 1e-4)
+    assert table[2]["formula"] == "RaO"
     assert table[7]["free_energy_eV"] == "" and "imaginary" in table[7]["reason"]
     listed = [float(row["frequency_THz"]) for row in rows(folder / "frequencies.csv") if row["index"] == "2"]
     np.testing.assert_allclose(listed, expected[2].frequencies_thz, atol=1e-3)

@@ -13,7 +13,7 @@ import numpy as np
 from ase import Atoms
 from ase.units import GPa
 
-from cellsmith.atoms.files.fields import VERSION, VERSION_KEY, results_of, to_json
+from cellsmith.atoms.files.fields import MINIMUM_KEYS, VERSION, VERSION_KEY, results_of, to_json
 from cellsmith.atoms.files.streams import open_bytes
 from cellsmith.core import voigt
 
@@ -22,6 +22,7 @@ _COLUMNS = (
     *("index", "id", "source", "formula", "atoms", "status", "reason", "energy_eV", "energy_per_atom_eV"),
     *("max_force_eV_A", "volume_A3", "force_calls", "cell_relaxed", "model", "model_sha256", "settings"),
     *(VERSION_KEY, "cellsmith_job", "head", "enthalpy_eV", "volume_change", *_STRESSES),
+    *(f"{key}_eV" if key == "energy_gain" else key for key in MINIMUM_KEYS),
 )
 
 
@@ -52,6 +53,7 @@ class Summary:
             "volume_A3": float(atoms.cell.volume) if has_cell and atoms.pbc.all() else None,
             VERSION_KEY: VERSION,
             "enthalpy_eV": atoms.info.get("enthalpy"),
+            "energy_gain_eV": atoms.info.get("energy_gain"),
             **dict(zip(_STRESSES, stress.tolist(), strict=True)),
         }
         self._table.writerow([table_cell(row.get(column)) for column in _COLUMNS])

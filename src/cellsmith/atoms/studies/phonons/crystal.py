@@ -21,6 +21,7 @@ from cellsmith.core.errors import InputError
 VACUUM = 10.0  # A on either side, in a direction that is not periodic: phonopy needs a box
 MESH_LENGTH = 60.0  # A. The mesh of wave vectors is that of a supercell so thick
 SHIFTS = 3  # modes at Gamma
+NET_CHARGE = 0.2  # of the largest Born charge. A smaller mean is numerical error, which phonopy removes
 BORN_KEY = "born_effective_charges"
 DIELECTRIC_KEY = "dielectric_tensor"
 
@@ -38,8 +39,19 @@ def _supercell_matrix(atoms: Atoms, axes: np.ndarray, settings: PhononSettings) 
     return matrix
 
 
+def _splits_an_element(atoms: Atoms, values: np.ndarray) -> bool:
+    return len(set(zip(atoms.numbers, values, strict=True))) > len(set(atoms.numbers))
+
+
 def _has_isotopes(atoms: Atoms) -> bool:
-    return len(set(zip(atoms.numbers, atoms.get_masses(), strict=True))) > len(set(atoms.numbers))
+    return _splits_an_element(atoms, atoms.get_masses())
+
+
+def _ordering_moments(atoms: Atoms) -> np.ndarray | None:
+    """The magnetic moments, if they can lower the symmetry. Collinear ones that follow the elements can't."""
+    moments = atoms.get_initial_magnetic_moments()
+    can_lower = _splits_an_element(atoms, moments) if moments.ndim == 1 else moments.any()
+    return moments if can_lower else None
 
 
 def _dielectric_response(atoms: Atoms) -> tuple[np.ndarray, np.ndarray] | None:
@@ -57,6 +69,8 @@ def _dielectric_response(atoms: Atoms) -> tuple[np.ndarray, np.ndarray] | None:
         ) from None
     if not (np.isfinite([tensor, *charges]).all() and np.linalg.eigvalsh(tensor)[0] > 0):
         raise InputError(f"its {BORN_KEY} must be finite, and its {DIELECTRIC_KEY} positive definite")
+    if np.abs(charges.mean(axis=0)).max() > NET_CHARGE * np.abs(charges).max():
+        raise InputError(f"its {BORN_KEY} must sum to zero over the cell")
     return charges, tensor
 
 
@@ -86,15 +100,15 @@ class CrystalVibrations:
     def _set_up(self, matrix: np.ndarray) -> Phonopy:
         """The search for a primitive cell sees elements only, so isotopes and moments keep the cell."""
         atoms = self._atoms
-        moments = atoms.get_initial_magnetic_moments()
+        moments = _ordering_moments(atoms)
         cell = PhonopyAtoms(
             numbers=atoms.numbers,
             cell=atoms.cell.array,
             positions=atoms.positions,
             masses=atoms.get_masses(),
-            magnetic_moments=moments if moments.any() else None,
+            magnetic_moments=moments,
         )
-        is_plain = self.axes.all() and not (moments.any() or _has_isotopes(atoms))
+        is_plain = self.axes.all() and moments is None and not _has_isotopes(atoms)
         primitive = guess_primitive_matrix(cell, SYMMETRY_TOLERANCE) if is_plain else np.eye(3)
         if round(1 / np.linalg.det(primitive)) == 1:  # so that wave vectors are in the given cell's basis
             primitive = np.eye(3)

@@ -37,9 +37,10 @@ DOTS_AN_INCH = 100
 def _rows(result: Phonons, temperatures: Sequence[float]) -> dict[str, list[list[object]]]:
     """Of each table, without the index."""
     atoms = result.atoms
-    naming = [str(atoms.info["id"]), atoms.get_chemical_formula()]
+    naming = [str(atoms.info["id"]), atoms.get_chemical_formula("metal")]
+    stable = result.stable if result.vibrations else None
     verdict = [
-        *(len(atoms), result.status, atoms.info.get("reason", result.instability), result.stable),
+        *(len(atoms), result.status, atoms.info.get("reason", result.instability), stable),
         *(result.lowest_frequency_thz, result.imaginary_share, result.lo_to_splitting),
         *(atoms.calc.results["energy"], result.zero_point_energy),
     ]

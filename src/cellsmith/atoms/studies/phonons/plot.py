@@ -74,6 +74,6 @@ def draw_phonons(result: Phonons, name: str) -> Figure:
         frequencies = result.frequencies_thz
         lines.vlines(frequencies, 0, 1, colors=np.where(frequencies < 0, "C3", "C0").tolist())
         lines.set(xlabel=FREQUENCY, yticks=[], ylim=(0, 1.1))
-    title = f"{name[:LONGEST_TITLE]} ({result.atoms.get_chemical_formula()})\n{'; '.join(remarks)}"
+    title = f"{name[:LONGEST_TITLE]} ({result.atoms.get_chemical_formula('metal')})\n{'; '.join(remarks)}"
     figure.suptitle(title, parse_math=False, fontsize="medium")
     return figure
