@@ -229,6 +229,23 @@ def test_bad_options_are_refused(options):
         cellsmith.phonons(salt(), **options)
 
 
+def test_gold_is_stable_though_a_small_supercell_interpolates_imaginary_modes(model):
+    (small,) = cellsmith.phonons(bulk("Au"), model, supercell_length=12)
+    (gold,) = cellsmith.phonons(bulk("Au"), model)
+    assert "interpolated" in small.instability
+    assert gold.stable and np.isfinite(gold.thermal(300).free_energy).all()
+
+
+def test_a_molecule_with_one_held_atom_keeps_only_its_vibrations(model):
+    """They are those of a free molecule in which that atom is very heavy."""
+    held, heavy = molecule("H2O"), molecule("H2O")
+    held.set_constraint(FixAtoms([0]))
+    heavy.set_masses([3000, 1.008, 1.008])
+    first, second = cellsmith.phonons([held, heavy], model)
+    assert first.stable
+    np.testing.assert_allclose(first.frequencies_thz, second.frequencies_thz, rtol=1e-3)
+
+
 def test_the_command_writes_a_folder_and_resumes(model, tmp_path):
     structures = [polar(salt()), bulk("RaO", "rocksalt", a=5), molecule("H2O"), bulk("Cu", "sc", a=2.4)]
     structures[0].arrays["born_effective_charges"].shape = (2, 9)

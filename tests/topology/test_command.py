@@ -70,7 +70,7 @@ def test_a_miss_is_written_and_exits_with_1(tmp_path):
 
 def test_a_stored_design_of_format_1_opens():
     stored = Design.load(SAMPLES / "design-1.nc")
-    again = homogenize(stored.solid, {0: "void", 1: stored.settings.solid}, plane="stress")
+    again = homogenize(stored.solid, {0: "void", 1: stored.settings.solid}, plane="stress", element="q1")
     np.testing.assert_allclose(stored.stiffness, again.stiffness, atol=1e-3)
     assert stored.converged and stored.constants["E_x"] == pytest.approx(20, rel=0.01)
 

@@ -8,7 +8,6 @@ Likewise, a voxel that is partly solid joins its neighbours, though its void may
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from cellsmith.voxels.boundary import PERIODIC
 from cellsmith.voxels.cell import LabelledCell
@@ -59,6 +58,8 @@ def _note(cell: LabelledCell, hinges: Hinges, may_hide_gaps: bool) -> None:
 
 def _without_gaps(cell: LabelledCell) -> np.ndarray:
     """The solid voxels, but for those that may hide a slit. Where none is void, any that is not full may."""
+    from scipy import ndimage  # it is slow to import, and labels never need it
+
     levels = look_up(np.ceil(SOLID_LEVELS * cell.solid_shares).astype(np.uint8), cell.index)
     firm = levels > (0 if levels.min() == 0 else SOLID_LEVELS - GAP_DEPTH)
     mode: Literal["wrap", "reflect"] = "wrap" if cell.boundary == PERIODIC else "reflect"

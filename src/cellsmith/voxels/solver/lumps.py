@@ -6,18 +6,18 @@ The lumps are the basins of the smoothed stiffness. Their motions are the column
 import itertools
 from functools import partial, reduce
 from operator import add
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import scipy.linalg
-import scipy.sparse
-from scipy import ndimage
 
 from cellsmith.voxels.boundary import MIRROR
 from cellsmith.voxels.physics.physics import Physics
 from cellsmith.voxels.solver.fixed import face_axes, odd_axes
 from cellsmith.voxels.solver.grid import Grid
 from cellsmith.voxels.solver.operator import Operator
+
+if TYPE_CHECKING:  # SciPy is slow to import, and most cells need no lumps
+    import scipy.sparse
 
 SMOOTHINGS = (1.0, 2.0, 4.0)  # in voxels; the first that leaves few enough lumps is taken
 HEIGHT_LEVELS = 2**20
@@ -45,7 +45,9 @@ def _largest_around(keys: np.ndarray, shifts: tuple[int, ...]) -> np.ndarray:
 
 def _summits(stiffness: np.ndarray, smoothing: float) -> np.ndarray:
     """For each node, the voxel at which a steepest ascent through the solid ends, or OUTSIDE."""
-    height = stiffness * ndimage.gaussian_filter(stiffness, smoothing, mode="wrap", truncate=3)
+    import scipy.ndimage
+
+    height = stiffness * scipy.ndimage.gaussian_filter(stiffness, smoothing, mode="wrap", truncate=3)
     levels = (height * (HEIGHT_LEVELS / height.max())).astype(np.int64)
     places = np.arange(stiffness.size).reshape(stiffness.shape)
     keys = np.where(stiffness > 0, levels << PLACE_BITS | places, OUTSIDE)  # no two are equally high
@@ -105,8 +107,10 @@ def _shapes(motions: Motions, arms: np.ndarray, moves: np.ndarray) -> np.ndarray
 
 def _galerkin(
     operator: Operator, scales: np.ndarray, lumps: Lumps, corners: np.ndarray, free: np.ndarray
-) -> scipy.sparse.bsr_array:
+) -> "scipy.sparse.bsr_array":
     """Z^T K Z of some elements, where `free` [element, corner, component] tells the values that move."""
+    import scipy.sparse
+
     element = operator.element
     motions = rigid_motions(element.physics)
     matrices = element.corner_matrix(element.matrix(np.array(operator.materials), operator.grid.spacing))
@@ -129,6 +133,8 @@ def _galerkin(
 
 def _inverse(matrix: np.ndarray) -> np.ndarray:
     """Without the free motions: X A X, where X is the inverse of A + D for a small diagonal D."""
+    import scipy.linalg
+
     shift = SHIFT * (matrix.diagonal() + 1)
     stiffened = scipy.linalg.inv(matrix + np.diag(shift), check_finite=False)
     root = stiffened * np.sqrt(shift)
@@ -137,6 +143,8 @@ def _inverse(matrix: np.ndarray) -> np.ndarray:
 
 def coarse_inverses(operator: Operator, scales: np.ndarray, lumps: Lumps) -> tuple[np.ndarray, np.ndarray]:
     """(Z^T K Z)^-1 for each set of fixed values, and the number of each load case's set."""
+    import scipy.sparse
+
     physics = operator.element.physics
     corners = _solid_corners(scales.sum(0) > 0)
     faces = face_axes(operator.grid, slice(None))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 from ase import Atoms, units
@@ -20,6 +21,7 @@ from cellsmith.core.errors import InputError
 
 VACUUM = 10.0  # A on either side, in a direction that is not periodic: phonopy needs a box
 MESH_LENGTH = 60.0  # A. The mesh of wave vectors is that of a supercell so thick
+ENLARGEMENT = 1.1  # of a supercell's shortest vector
 SHIFTS = 3  # modes at Gamma
 NET_CHARGE = 0.2  # of the largest Born charge. A smaller mean is numerical error, which phonopy removes
 BORN_KEY = "born_effective_charges"
@@ -128,6 +130,11 @@ class CrystalVibrations:
         supercell = self.phonopy.supercell
         return np.array([supercell.u2u_map[first] for first in supercell.s2u_map])
 
+    @property
+    def next_length(self) -> float:
+        """A least length that gives a larger supercell than this one."""
+        return ENLARGEMENT * float(np.linalg.norm(self.phonopy.supercell.cell[self.axes], axis=1).min())
+
     def displaced(self) -> Iterator[Atoms]:
         supercell = self._atoms[self._origins()]
         supercell.cell = self.phonopy.supercell.cell
@@ -145,6 +152,7 @@ class CrystalVibrations:
     def frequencies(self) -> np.ndarray:
         return self.phonopy.run_qpoints([(0, 0, 0)]).frequencies[0]
 
+    @cached_property
     def sampling(self) -> Sampling:
         phonopy = self.phonopy
         inverse = np.linalg.inv(phonopy.primitive.cell)

@@ -14,6 +14,7 @@ from cellsmith.atoms.studies.phonons.settings import MOST_ATOMS
 from cellsmith.core.errors import InputError
 
 STRAIGHT = 0.01  # A. A molecule whose atoms are so near to a line does not turn about it
+HELD_SHARE = 1e-9  # of a rigid motion's square, below which the constraints do not hinder it
 
 
 def _rigid_motions(atoms: Atoms) -> np.ndarray:
@@ -32,10 +33,12 @@ class LocalVibrations:
 
     phonopy = None
 
-    def __init__(self, atoms: Atoms, constraints: Constraints, displacement: float) -> None:
+    def __init__(
+        self, atoms: Atoms, constraints: Constraints, displacement: float, is_molecule: bool
+    ) -> None:
         self._atoms = atoms.copy()
         self._atoms.set_constraint()
-        self._floats = not constraints.holds_atoms
+        self._floats = is_molecule
         self._displacement = displacement
         shares, directions = np.linalg.eigh(constraints.free)
         is_free = shares.round() == 1
@@ -56,13 +59,21 @@ class LocalVibrations:
                 copy.positions[atom] += sign * self._displacement * direction
                 yield copy
 
+    def _free_rigid_motions(self) -> np.ndarray:
+        """Rows, in its own coordinates: those that the constraints allow, as turns about one held atom."""
+        motions = _rigid_motions(self._atoms).reshape(-1, len(self._atoms), 3)
+        motions /= np.linalg.norm(motions, axis=(1, 2), keepdims=True)
+        within = np.einsum("mca,ca->mc", motions[:, self._moved], self._directions)
+        shares, mixtures = np.linalg.eigh(within @ within.T)
+        return mixtures.T[shares > 1 - HELD_SHARE] @ within
+
     def conclude(self, forces: np.ndarray) -> None:
         along = np.einsum("dca,ca->dc", forces[:, self._moved], self._directions)
         hessian = (along[1::2] - along[::2]) / (2 * self._displacement)
         roots = np.sqrt(self._atoms.get_masses()[self._moved])
         dynamical = (hessian + hessian.T) / (2 * np.outer(roots, roots))
-        if self._floats:  # and so its coordinates are the Cartesian ones
-            inner = null_space(_rigid_motions(self._atoms))
+        if self._floats:
+            inner = null_space(self._free_rigid_motions())
             dynamical = inner.T @ dynamical @ inner
         squares = np.linalg.eigvalsh(dynamical)
         self._frequencies = THZ * np.sign(squares) * np.sqrt(np.abs(squares))
@@ -70,6 +81,7 @@ class LocalVibrations:
     def frequencies(self) -> np.ndarray:
         return self._frequencies
 
+    @property
     def sampling(self) -> Sampling:
         lowest = self._frequencies.min(initial=np.inf)
         return Sampling(self._frequencies, np.ones_like(self._frequencies), lowest)

@@ -30,6 +30,11 @@ class Sampling(NamedTuple):
     weights: np.ndarray
     lowest_exact: float  # of all modes that needed no interpolation
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether there are imaginary modes, but only interpolated ones."""
+        return bool(self.frequencies.min(initial=0.0) < IMAGINARY_THZ <= self.lowest_exact)
+
 
 class Vibrations(Protocol):
     @property
@@ -37,6 +42,7 @@ class Vibrations(Protocol):
 
     def frequencies(self) -> np.ndarray: ...
 
+    @property
     def sampling(self) -> Sampling: ...
 
 
@@ -72,11 +78,11 @@ class Phonons:
         """Rising: of a crystal's primitive cell at Gamma, or of the vibrations of a molecule or adsorbate."""
         return self.vibrations.frequencies() if self.vibrations else np.zeros(0)
 
-    @cached_property
+    @property
     def sampling(self) -> Sampling:
         if self.vibrations is None:
             return Sampling(np.full(1, np.nan), np.ones(1), math.nan)
-        return self.vibrations.sampling()
+        return self.vibrations.sampling
 
     @property
     def lowest_frequency_thz(self) -> float:
@@ -90,7 +96,7 @@ class Phonons:
         if not self.lowest_frequency_thz < IMAGINARY_THZ:
             return None
         found = f"it has imaginary modes, down to {self.lowest_frequency_thz:.2f} THz"
-        if self.sampling.lowest_exact < IMAGINARY_THZ:
+        if not self.sampling.is_in_doubt:
             return found
         return f"{found}, but only where they are interpolated: try a larger supercell"
 

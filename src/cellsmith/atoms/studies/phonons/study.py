@@ -18,7 +18,7 @@ from cellsmith.atoms.space.space_group import space_group
 from cellsmith.atoms.space.vacuum import Kind
 from cellsmith.atoms.studies.phonons.crystal import CrystalVibrations
 from cellsmith.atoms.studies.phonons.local import LocalVibrations
-from cellsmith.atoms.studies.phonons.result import MEASURED_KEY
+from cellsmith.atoms.studies.phonons.result import MEASURED_KEY, Vibrations
 from cellsmith.atoms.studies.phonons.settings import PhononSettings
 from cellsmith.atoms.studies.phonons.supercell import SYMMETRY_TOLERANCE, periodic_axes
 from cellsmith.core.errors import InputError
@@ -29,6 +29,7 @@ from cellsmith.potentials.potential import Potential
 EXPECTED_CALLS = 200  # for each atom of a typical crystal: eight displacements of a supercell of 24 cells
 SNAP = 0.01  # A, within which a relaxation finds the symmetry that it keeps
 STAGE = "phonopy"
+MOST_ENLARGEMENTS = 2  # of a supercell. Each may double the time
 
 
 @dataclass
@@ -44,15 +45,14 @@ def _vibrations(atoms: Atoms, settings: PhononSettings) -> CrystalVibrations | L
     if not (np.isfinite(atoms.get_masses()).all() and atoms.get_masses().min() > 0):
         raise InputError("its masses must be positive numbers")
     constraints = read_constraints(atoms, projects_centre=False)
-    if not constraints.holds_atoms:
-        is_bulk = atoms.pbc.all() and VOLUME_KEYS[Kind.BULK] in atoms.info  # as its relaxation decided
-        lattice = search_lattice(atoms.cell.array, atoms.pbc)
-        directions = np.eye(3) if is_bulk else periodic_directions(atoms, lattice)
-        if len(directions):
-            return CrystalVibrations(atoms, periodic_axes(atoms, directions), settings)
+    is_bulk = atoms.pbc.all() and VOLUME_KEYS[Kind.BULK] in atoms.info  # as its relaxation decided
+    lattice = search_lattice(atoms.cell.array, atoms.pbc)
+    directions = np.eye(3) if is_bulk else periodic_directions(atoms, lattice)
+    if len(directions) and not constraints.holds_atoms:
+        return CrystalVibrations(atoms, periodic_axes(atoms, directions), settings)
     if settings.supercell or settings.supercell_length:
         raise InputError("it is a molecule or has held atoms, so a supercell has nothing to act on")
-    return LocalVibrations(atoms, constraints, settings.displacement)
+    return LocalVibrations(atoms, constraints, settings.displacement, is_molecule=not len(directions))
 
 
 def _has_gained_symmetry(atoms: Atoms) -> bool:
@@ -81,6 +81,7 @@ class PhononStudy:
         self._relaxer = Runner(potential, relaxation, timers=timers, origin=self.provenance)
         self._second_relaxer = Runner(potential, relaxation, timers=timers, origin=self.provenance)
         self._evaluator = Runner(potential, SinglePoint(), timers=timers)
+        self._second_evaluator = Runner(potential, SinglePoint(), timers=timers)
 
     def _relaxed(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
         """One that has come near to a higher symmetry is snapped to that, and relaxed again.
@@ -118,8 +119,28 @@ class PhononStudy:
             return self._failure(atoms, f"with an atom displaced, {pending.reason}")
         with self._timers(STAGE):
             pending.vibrations.conclude(np.array([forces for _, forces in sorted(pending.forces.items())]))
-        atoms.info[MEASURED_KEY] = pending.vibrations
+        atoms.info[MEASURED_KEY] = self._settled(atoms, pending.vibrations)
         return atoms
+
+    def _settled(self, atoms: Atoms, vibrations: Vibrations) -> Vibrations:
+        """Where only interpolation gave imaginary modes, a larger supercell decides, unless one was given."""
+        if self._settings.supercell or self._settings.supercell_length:
+            return vibrations
+        for _ in range(MOST_ENLARGEMENTS):
+            if not (isinstance(vibrations, CrystalVibrations) and vibrations.sampling.is_in_doubt):
+                break
+            settings = replace(self._settings, supercell_length=vibrations.next_length)
+            try:
+                larger = CrystalVibrations(atoms, vibrations.axes, settings)
+            except InputError:  # it has too many atoms
+                break
+            copies = dict(self._second_evaluator.stream(enumerate(larger.displaced())))
+            atoms.info["force_calls"] += larger.count
+            if any("reason" in copy.info for copy in copies.values()):
+                break
+            larger.conclude(np.array([copies[n].calc.results["forces"] for n in range(larger.count)]))
+            vibrations = larger
+        return vibrations
 
     def stream(self, structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
         owners: dict[int, _Pending] = {}  # of the copies that are running
