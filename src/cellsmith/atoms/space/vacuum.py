@@ -4,7 +4,6 @@ A structure is bulk if the graph of its contacts is periodic along every periodi
 the width of the gap and the kind of thing that it parts decide. Lengths are in A, between the atoms' centres.
 """
 
-import warnings
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from ase import Atoms
 from ase.data import atomic_numbers, covalent_radii
 
 from cellsmith.atoms.space.contacts import Contacts, TooDense, connect, find_contacts
+from cellsmith.atoms.space.space_group import space_group
 from cellsmith.potentials.batch import CLOSEST
 
 # Each of these is added to the sum of two covalent radii.
@@ -181,19 +181,6 @@ def _has_gap(atoms: Atoms, lattice: np.ndarray, width: float) -> bool:
     return bool(gaps.max() >= width)
 
 
-def _is_symmetric(atoms: Atoms, lattice: np.ndarray) -> bool:
-    import spglib
-
-    fractions = atoms.positions @ np.linalg.inv(lattice)
-    cell = (lattice.tolist(), fractions.tolist(), atoms.numbers.tolist())
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            found = spglib.get_symmetry(cell, SYMMETRY_TOLERANCE)
-    except Exception:  # spglib reports atoms that overlap in several ways
-        return False
-    return found is not None and len(found["rotations"]) > 1
-
-
 def _may_be_chance(near: _ContactGraph, dimensions: int) -> bool:
     """Whether scattered atoms could have left this gap: they are few, and show no order."""
     atoms = near.atoms
@@ -202,7 +189,8 @@ def _may_be_chance(near: _ContactGraph, dimensions: int) -> bool:
     bonds_tell = dimensions == 0 or len(atoms) > MOST_WELL_BONDED_BY_CHANCE
     if bonds_tell and near.is_well_bonded(dimensions):
         return False
-    if _is_symmetric(atoms, near.lattice):
+    group = space_group(atoms, SYMMETRY_TOLERANCE)
+    if group is not None and len(group.rotations) > 1:
         return False
     return len(_ContactGraph(atoms, near.lattice, WIDEST_BY_CHANCE).directions(WIDEST_BY_CHANCE)) == 3
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from ase import Atoms
 
 from cellsmith.atoms.files import records
-from cellsmith.atoms.files.summary import table_cell
+from cellsmith.atoms.files.summary import open_table, table_cell
 from cellsmith.atoms.files.writing import check_folder, file_stem, filling
 from cellsmith.atoms.studies.phonons.plot import draw_phonons
 from cellsmith.atoms.studies.phonons.result import Phonons, phonons_of
@@ -81,8 +81,8 @@ class PhononWriter:
             structures = stack.enter_context((folder / STRUCTURES).open("wb"))
             tables = {}
             for name, columns in COLUMNS.items():
-                file = (folder / name).open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
-                tables[name] = csv.writer(stack.enter_context(file), quoting=csv.QUOTE_NONNUMERIC)
+                file = stack.enter_context(open_table(folder / name))
+                tables[name] = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
                 tables[name].writerow(columns)
             for index, record in enumerate(records):
                 archive = zipfile.ZipFile(io.BytesIO(record))
