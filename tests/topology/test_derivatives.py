@@ -9,12 +9,19 @@ from support import needs_gpu
 from support.assembled import Assembled, hooke
 from support.designs import stage_problem
 
-from cellsmith import DesignProblem, InputError
+from cellsmith import DesignProblem, InputError, design
 from cellsmith.topology.problem.slabs import new_field
 
 GRIDS = {2: ((7, 19), (1.0, 0.7)), 3: ((4, 3, 5), (1.0, 1.5, 0.8))}
 TARGETS = {"stiffness": "K=0.1,G=0.05", "conductivity": "k=0.3"}
 WEIGHT = 0.7
+# Between them, the kinds of problem have the defaults, whole powers, and fractions below and above 2.
+CONSTANTS = {
+    ("nodal", "stiffness"): {},
+    ("nodal", "conductivity"): {"interface_width": 2.5, "void": 1e-2, "penalty": 1.5},
+    ("element", "stiffness"): {"interface_width": 0.6, "void": 1e-3, "penalty": 3.5},
+    ("element", "conductivity"): {"void": 0.1, "penalty": 1},
+}
 every_kind = pytest.mark.parametrize(
     ("dimension", "density", "physics"), list(itertools.product(GRIDS, ["nodal", "element"], TARGETS))
 )
@@ -23,7 +30,9 @@ every_kind = pytest.mark.parametrize(
 def problem_of(dimension, density, physics, precision="double"):
     shape, spacing = GRIDS[dimension]
     options = {"spacing": spacing, "density": density, "precision": precision, "device": "cpu"}
-    return DesignProblem(shape, TARGETS[physics], phase_field=WEIGHT, **options)
+    return DesignProblem(
+        shape, TARGETS[physics], phase_field=WEIGHT, **options, **CONSTANTS[density, physics]
+    )
 
 
 def fields(shape):
@@ -40,14 +49,16 @@ def corners(rho):
     return np.array([np.roll(rho, np.negative(at), range(rho.ndim)) for at in np.ndindex(*[2] * rho.ndim)])
 
 
-def interface_energy(rho, spacing, nodal):
+def interface_energy(rho, spacing, nodal, width):
     """By Gauss quadrature of the interpolant, or by differences, on a cell of unit volume."""
     d = rho.ndim
-    edges = np.array(spacing) / (rho.size * np.prod(spacing)) ** (1 / d)
+    length = (rho.size * np.prod(spacing)) ** (1 / d)
+    edges = np.array(spacing) / length
+    eta = width / length
 
     def energy(value, slopes):
         steep = sum((slope / edge) ** 2 for slope, edge in zip(slopes, edges, strict=True))
-        return np.mean(edges.max() * steep + (value * (1 - value)) ** 2 / edges.max())
+        return np.mean(eta * steep + (value * (1 - value)) ** 2 / eta)
 
     if not nodal:
         return energy(rho, [np.roll(rho, -1, axis) - rho for axis in range(d)])
@@ -65,7 +76,9 @@ def interface_energy(rho, spacing, nodal):
 def test_the_objective_is_that_of_assembled_elements(dimension, density, physics):
     (shape, spacing), elastic = GRIDS[dimension], physics == "stiffness"
     problem, rho = problem_of(dimension, density, physics), fields(shape)[0]
-    scale = 1e-6 + (1 - 1e-6) * (corners(rho).mean(0) if density == "nodal" else rho) ** 2
+    given = {"interface_width": max(spacing), "void": 1e-6, "penalty": 2} | CONSTANTS[density, physics]
+    width, void, penalty = given.values()
+    scale = void + (1 - void) * (corners(rho).mean(0) if density == "nodal" else rho) ** penalty
     solid = hooke(dimension, 1, 0.3) if elastic else np.eye(dimension)
     tensor = Assembled(scale[..., None, None] * solid, spacing, elastic, hybrid=False).tensor()
     normal = np.arange(len(solid)) < dimension
@@ -74,7 +87,7 @@ def test_the_objective_is_that_of_assembled_elements(dimension, density, physics
         target = (0.1 - 0.1 / dimension) * np.outer(normal, normal) + 0.05 * np.diag(1 + normal)
     twice = (2 - normal)[:, None]  # a shear stress stands twice in its tensor
     misfit = ((twice * (tensor - target) ** 2).sum(0) / (twice * target**2).sum(0)).sum()
-    expected = misfit + WEIGHT * interface_energy(rho, spacing, density == "nodal")
+    expected = misfit + WEIGHT * interface_energy(rho, spacing, density == "nodal", width)
     assert problem.value_and_gradient(rho)[0] == pytest.approx(expected, rel=1e-8)
     assert_near(problem.tensor, tensor, 1e-8)
 
@@ -153,6 +166,43 @@ def test_symmetry_gives_the_same_with_fewer_solves(shape, physics, symmetry, sol
     assert (few, many) == (solves, problem.physics.cases)
     for found, expected in zip(saving, plain, strict=True):
         assert_near(found, expected, 1e-6)
+
+
+def test_a_flat_interface_costs_a_third_of_its_area():
+    """Its profile is the logistic curve of the given width (Modica and Mortola)."""
+    slab = 1 / (1 + np.exp((abs(np.arange(96.0) - 48) - 24) / 3))
+    rho = np.tile(slab[:, None], (1, 6))
+    problems = [DesignProblem(rho.shape, "k=0.3", phase_field=w, interface_width=3) for w in (1, 2)]
+    once, twice = (problem.value_and_gradient(rho)[0] for problem in problems)
+    area = 2 * 6 / np.sqrt(rho.size)
+    assert twice - once == pytest.approx(area / 3, rel=0.01)
+
+
+@pytest.mark.parametrize("penalty", [1, 1.5, 2.5])
+def test_derivatives_are_finite_in_void_and_just_beyond(penalty):
+    rho, direction, _ = fields((8, 8))
+    rho[:3, :3] = -1e-6
+    rho[4:7, 4:7] = 0
+    problem = DesignProblem((8, 8), "k=0.3", penalty=penalty, void=1e-3)
+    value, gradient = problem.value_and_gradient(rho)
+    assert np.isfinite(value + gradient + problem.hessian_product(direction)).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"void": 1e-3}, "void is an option of the phase-field problem"),
+        ({"penalty": 3}, "penalty is an option of the phase-field problem"),
+        ({"interface_width": 2}, "interface_width is an option of the phase-field problem"),
+        ({"phase_field": 1, "interface_width": 1 / 8}, "in the units of the spacing"),
+        ({"phase_field": 1, "interface_width": 9}, r"the cell's length \(8\)"),
+        ({"phase_field": 1, "void": 0}, "void must be a number from 1e-09 to 0.5"),
+        ({"phase_field": 1, "penalty": 0.5}, "penalty must be a number from 1 to 10"),
+    ],
+)
+def test_constants_that_cannot_act_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        design((8, 8), target="k=0.3", **options)
 
 
 def test_flat_arrays_are_taken_and_misuse_is_named():

@@ -36,6 +36,9 @@ START_HELP = f"A density (.npy, or .nc of cellsmith or muTopOpt), or a lattice: 
 SEED_HELP = f"Of the noise to start from. Default: {defaults.SEED}."
 PHASE_FIELD_HELP = "Find the optimal density of a phase field with this interface weight."
 DENSITY_HELP = f"With --phase-field: nodal or element. Default: {defaults.DENSITY}."
+WIDTH_HELP = "With --phase-field: eta, in the spacing's units. Default: the voxel's longest edge."
+VOID_HELP = f"With --phase-field: the void's share of the solid's stiffness. Default: {defaults.VOID:g}."
+PENALTY_HELP = f"With --phase-field: the power of the density in the stiffness. Default: {defaults.PENALTY}."
 OPTIMIZER_HELP = f"linearized or newton. Default: {defaults.OPTIMIZER}."
 EVALUATIONS_HELP = f"For each stage. Default: {defaults.MAX_EVALUATIONS}."
 
@@ -58,6 +61,9 @@ def design(
     seed: Annotated[int | None, Option(help=SEED_HELP)] = None,
     phase_field: Annotated[float | None, Option(help=PHASE_FIELD_HELP)] = None,
     density: Annotated[str | None, Option(help=DENSITY_HELP)] = None,
+    interface_width: Annotated[float | None, Option(help=WIDTH_HELP)] = None,
+    void: Annotated[float | None, Option(help=VOID_HELP)] = None,
+    penalty: Annotated[float | None, Option(help=PENALTY_HELP)] = None,
     optimizer: Annotated[str | None, Option(help=OPTIMIZER_HELP)] = None,
     max_evaluations: Annotated[int | None, Option(help=EVALUATIONS_HELP)] = None,
     frames: Annotated[int | None, Option(metavar="N", help="Keep the density of every Nth iterate.")] = None,
@@ -91,6 +97,9 @@ def design(
         seed=seed,
         phase_field=phase_field,
         density=density,
+        interface_width=interface_width,
+        void=void,
+        penalty=penalty,
         optimizer=optimizer,
         max_evaluations=max_evaluations,
         frames=frames,

@@ -47,6 +47,9 @@ class DesignProblem:
         plane: str | None = None,
         density: str | None = None,
         phase_field: float = 1.0,
+        interface_width: float | None = None,
+        void: float | None = None,
+        penalty: float | None = None,
         tolerance: float | None = None,
         device: str | torch.device | Device | None = None,
         precision: str = PRECISION,
@@ -65,6 +68,9 @@ class DesignProblem:
             plane=plane,
             density=density,
             phase_field=as_positive("phase_field", phase_field),
+            interface_width=interface_width,
+            void=void,
+            penalty=penalty,
         )
         self.settings = options.checked()
         recipe = PhaseFieldRecipe(self.settings)

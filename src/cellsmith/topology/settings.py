@@ -44,6 +44,10 @@ class DesignSettings:
     attempts: int
     max_evaluations: int
     frames: int
+    # Of a phase field. None stands for the default, as it does in a file that lacks them.
+    interface_width: float | None = None
+    void: float | None = None
+    penalty: float | None = None
     # Known once a run begins.
     start: str | None = None  # its shape and hash
     precision: str | None = None

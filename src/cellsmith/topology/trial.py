@@ -46,7 +46,7 @@ def trial(recipe: Recipe, second_order: bool) -> Trial:
     name = f"a {physics.dimension}D {physics.tensor_name} {recipe.name}"
     if second_order:
         name += " with its Hessian"
-    weight = 1.0 if recipe.interface_weight else None
+    weight = None if recipe.settings.binary else 1.0
     options = DesignOptions(SHAPES[physics.dimension], TARGETS[physics.tensor_name], phase_field=weight)
     return Trial(name, partial(_step, options, second_order))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from cellsmith.core.errors import InputError
-from cellsmith.core.options import as_choice, as_positive, as_whole_number, check_function
+from cellsmith.core.options import as_choice, as_in_range, as_positive, as_whole_number, check_function
 from cellsmith.core.output import is_stream
 from cellsmith.topology.inputs import defaults
 from cellsmith.topology.inputs.starts import GivenStart
@@ -30,6 +30,10 @@ FILE_OPTIONS = ("start", "target", "solid")
 SYMMETRIES = ("none", "mirror", "square", "cubic", "isotropic")
 OPTIMIZERS = ("linearized", "newton")
 DENSITIES = ("nodal", "element")
+PHASE_FIELD_OPTIONS = ("density", "interface_width", "void", "penalty")
+VOIDS = (1e-9, 0.5)
+PENALTIES = (1, 10)
+NARROWEST_INTERFACE = 0.25  # voxels; a narrower one sticks to the grid, and is likely in the wrong unit
 NEARLY_ONE = 0.999  # so that a voxel's edge may be typed with fewer digits
 
 GivenSpacing = float | Sequence[float]
@@ -55,6 +59,9 @@ class DesignOptions:
     seed: int | None = None
     phase_field: float | None = None
     density: str | None = None
+    interface_width: float | None = None
+    void: float | None = None
+    penalty: float | None = None
     optimizer: str | None = None
     max_evaluations: int | None = None
     frames: int | None = None
@@ -90,6 +97,9 @@ class DesignOptions:
             plane=as_plane(self.plane, physics_of([solid], len(shape))),
             phase_field=self._positive("phase_field"),
             density=self._choice("density", DENSITIES),
+            interface_width=self._positive("interface_width"),
+            void=self._in_range("void", *VOIDS),
+            penalty=self._in_range("penalty", *PENALTIES),
             optimizer=self._choice("optimizer", OPTIMIZERS) or defaults.OPTIMIZER,
             seed=self._whole_number("seed", defaults.SEED, least=0),
             tolerance=self._positive("tolerance", below=1) or defaults.TOLERANCE,
@@ -104,7 +114,9 @@ class DesignOptions:
         self._check_tolerance(settings)
         _check_symmetry(settings)
         if target is not None:
-            check_target(settings.physics, target, settings.solid_tensor, settings.volume)
+            # The bounds at a volume are for solid and void. A stiff void or a low penalty can exceed them.
+            volume = None if settings.void or settings.penalty else settings.volume
+            check_target(settings.physics, target, settings.solid_tensor, volume)
         return settings
 
     def _choice(self, name: str, choices: Sequence[str]) -> str | None:
@@ -114,6 +126,10 @@ class DesignOptions:
     def _positive(self, name: str, below: float = math.inf) -> float | None:
         given = getattr(self, name)
         return None if given is None else as_positive(name, given, below)
+
+    def _in_range(self, name: str, least: float, most: float) -> float | None:
+        given = getattr(self, name)
+        return None if given is None else as_in_range(name, given, least, most)
 
     def _whole_number(self, name: str, default: int, least: int) -> int:
         given = getattr(self, name)
@@ -151,8 +167,9 @@ class DesignOptions:
         return solid, target
 
     def _check_made_cell(self, settings: DesignSettings) -> None:
-        if self.density is not None:
-            raise InputError("density is an option of the phase-field problem; give phase_field too")
+        for name in PHASE_FIELD_OPTIONS:
+            if getattr(self, name) is not None:
+                raise InputError(f"{name} is an option of the phase-field problem; give phase_field too")
         if settings.min_feature is None:
             return
         most = settings.lengths.max() / 4
@@ -176,6 +193,13 @@ class DesignOptions:
             raise InputError("attempts is for 0/1 cells; the phase-field problem has one start")
         if self.seed is not None and self.start is not None:
             raise InputError("seed has no effect on a phase field that is given its start")
+        narrowest = NARROWEST_INTERFACE * min(settings.spacing)
+        widest = settings.lengths.max()
+        if settings.interface_width and not narrowest <= settings.interface_width <= widest:
+            raise InputError(
+                f"interface_width is in the units of the spacing, and must be from a quarter of a voxel"
+                f" ({narrowest:g}) to the cell's length ({widest:g}), not {settings.interface_width:g}"
+            )
 
     def _check_tolerance(self, settings: DesignSettings) -> None:
         """Refuse one that nothing reads."""

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 import torch
 
-VOID = 1e-6  # as in muTopOpt; with none, the solves would be singular
+from cellsmith.topology.inputs.defaults import PENALTY, VOID
+
+LEAST_DENSITY = 1e-12  # keeps the curvature finite in void, with a power between 1 and 2
 
 
 @dataclass(frozen=True)
 class Interpolation:
-    power: int = 2
+    power: float = PENALTY
     void: float = VOID
     sharpness: float = 0.0  # of the projection, which at 0 is left out
     threshold: float = 0.5
@@ -31,8 +33,10 @@ class Interpolation:
         slope = step.square().neg_().add_(1).mul_(beta / (low + high))
         return slope if order == 1 else slope.mul_(step).mul_(-2 * beta)
 
-    def _raised(self, y: torch.Tensor, power: int) -> torch.Tensor:
+    def _raised(self, y: torch.Tensor, power: float) -> torch.Tensor:
         """rho(y)^power, in one new field."""
+        if power % 1:  # a negative density has no such power
+            return self.density(y).clamp_min(LEAST_DENSITY if power < 0 else 0).pow_(power)
         return self.density(y).pow_(power) if self.sharpness else y.pow(power)
 
     def scale(self, y: torch.Tensor, order: int = 0) -> torch.Tensor:
@@ -42,6 +46,6 @@ class Interpolation:
         if order == 0:
             return self._raised(y, p).mul_(solid).add_(self.void)
         result = self.density(y, order).mul_(self._raised(y, p - 1))
-        if order == 2:
-            result.addcmul_(self._raised(y, max(p - 2, 0)), self.density(y, 1).square_(), value=p - 1)
+        if order == 2 and p != 1:
+            result.addcmul_(self._raised(y, p - 2), self.density(y, 1).square_(), value=p - 1)
         return result.mul_(solid * p)

@@ -25,7 +25,7 @@ from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.topology.problem.interpolation import Interpolation
 from cellsmith.topology.problem.jacobian import Jacobian, Slopes
 from cellsmith.topology.problem.objectives import Goal, Objective
-from cellsmith.topology.problem.regularization import InterfaceEnergy
+from cellsmith.topology.problem.regularization import Interface, InterfaceEnergy
 from cellsmith.topology.problem.slabs import mean_product, new_field
 from cellsmith.topology.problem.symmetry import Symmetry
 from cellsmith.voxels.defaults import MOST_ITERATIONS
@@ -54,7 +54,7 @@ class Formulation:
     group: SymmetryGroup
     realizations: Sequence[Interpolation]
     taps: Sequence[Taps] = ()
-    interface_weight: float = 0.0
+    interface: Interface | None = None
     nodal: bool = False
     hybrid: bool = False  # the element
 
@@ -107,8 +107,8 @@ class GridProblem:
         self.objective = Objective(formulation.goal, grid.device, count)
         self.filter = Filter(grid, formulation.taps)
         self.symmetry = Symmetry(formulation.group, grid, physics, formulation.nodal)
-        weight = formulation.interface_weight
-        self.regularization = InterfaceEnergy(grid, weight, formulation.nodal) if weight else None
+        interface = formulation.interface
+        self.regularization = InterfaceEnergy(grid, interface, formulation.nodal) if interface else None
         self._work = new_field(grid)
         self.jacobian = Jacobian(grid, count, pairs, with_volume=bool(formulation.goal.volume))
         self._upper = grid.device.tensor(np.flatnonzero(np.tri(physics.cases).T), torch.int64)

@@ -1,6 +1,6 @@
 """The phase-field energy R = w (eta INT |grad rho|^2 + INT rho^2 (1 - rho)^2 / eta) on a cell of unit volume.
 
-eta is the voxel's longest edge. For a nodal density both integrals are exact for the interpolant: the first
+eta is the interface's width. For a nodal density both integrals are exact for the interpolant: the first
 is diagonal in the element's modes, and three Gauss points an axis integrate the second. For a density on
 voxels they are sums of differences and of values. Derivatives come multiplied by the number of voxels.
 """
@@ -102,14 +102,19 @@ def _nodal(
     sums[k.program] = k.sum(running)
 
 
+class Interface(NamedTuple):
+    weight: float
+    width: float  # eta, on the cell of unit volume
+
+
 class InterfaceEnergy:
-    def __init__(self, grid: Grid, weight: float, nodal: bool) -> None:
+    def __init__(self, grid: Grid, interface: Interface, nodal: bool) -> None:
         edges = np.array(grid.spacing) / (grid.voxels * math.prod(grid.spacing)) ** (1 / grid.dimension)
         self.grid = grid
         self.nodal = nodal
         self._edges = tuple(edges.tolist())
-        self._depth = float(weight / edges.max())  # of the double well
-        self._tension = float(weight * edges.max())  # the gradient term's weight
+        self._depth = float(interface.weight / interface.width)  # of the double well
+        self._tension = float(interface.weight * interface.width)  # the gradient term's weight
         laplacian = Element(Conduction(grid.dimension)).matrix(np.eye(grid.dimension), self._edges)
         self._stiffness = grid.device.tensor(self._tension * laplacian.diagonal(), torch.float64)
         self._tiling = grid.tiling()

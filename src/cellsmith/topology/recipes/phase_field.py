@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cellsmith.topology.inputs import defaults
 from cellsmith.topology.making.verdict import REPORTED_TOLERANCE, UNSOLVED, Verdict, measured, shortfalls
 from cellsmith.topology.optimizers.outer import DesignOptimizer, read
 from cellsmith.topology.problem.filters import Taps, corner_mean
@@ -15,9 +16,9 @@ from cellsmith.topology.problem.goals import load_case_goal
 from cellsmith.topology.problem.interpolation import Interpolation
 from cellsmith.topology.problem.objectives import Goal
 from cellsmith.topology.problem.problem import Effort
+from cellsmith.topology.problem.regularization import Interface
 from cellsmith.topology.recipes.recipe import Recipe, Stage, thresholded
 from cellsmith.topology.running.run import DesignRun
-from cellsmith.topology.settings import DesignSettings
 
 STATIONARY = 2.5  # the projected gradient times the number of voxels, below which a phase field has converged
 TIGHT = 1e-6  # the solves' tolerance where a gradient decides on convergence; it is good to the root of this
@@ -29,11 +30,6 @@ class PhaseFieldRecipe(Recipe):
     name = "phase field"
     attempts = 1
 
-    def __init__(self, settings: DesignSettings) -> None:
-        super().__init__(settings)
-        assert settings.phase_field is not None
-        self.interface_weight = settings.phase_field
-
     def stages(self, attempt: int, started: bool) -> list[Stage]:
         """From the user's density, it stays on the full grid."""
         settings = self.settings
@@ -41,7 +37,22 @@ class PhaseFieldRecipe(Recipe):
         doublings = 0 if started else int(math.log2(max(self.coarsest_edge / voxel, 1)) + ROUNDING)
         coarser = [self._shape_with(voxel * 2**n) for n in range(doublings, 0, -1)]
         shapes = dict.fromkeys([*coarser, settings.grid])
-        return [Stage(self.name, shape, (Interpolation(),), settings.max_evaluations) for shape in shapes]
+        material = Interpolation(settings.penalty or defaults.PENALTY, settings.void or defaults.VOID)
+        return [
+            Stage(self.name, shape, (material,), settings.max_evaluations, interface=self._interface(shape))
+            for shape in shapes
+        ]
+
+    def _interface(self, shape: tuple[int, ...]) -> Interface:
+        """On a coarser grid, it is at least a voxel wide."""
+        settings = self.settings
+        assert settings.phase_field is not None
+        voxel = float(max(settings.lengths / shape))
+        width = settings.interface_width or voxel
+        if shape != settings.grid:
+            width = max(width, voxel)
+        cell = math.prod(settings.lengths.tolist()) ** (1 / len(shape))
+        return Interface(settings.phase_field, width / cell)
 
     def _grain(self, attempt: int) -> float:
         return GRAIN * self.coarsest_edge

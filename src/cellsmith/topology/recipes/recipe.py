@@ -24,6 +24,7 @@ from cellsmith.topology.problem.goals import optimum_goal
 from cellsmith.topology.problem.interpolation import Interpolation
 from cellsmith.topology.problem.objectives import Goal
 from cellsmith.topology.problem.problem import Formulation, GridProblem
+from cellsmith.topology.problem.regularization import Interface
 from cellsmith.topology.problem.slabs import new_field, to_host
 from cellsmith.topology.recipes.starts import first_density
 from cellsmith.topology.result import Design
@@ -48,6 +49,7 @@ class Stage:
     realizations: tuple[Interpolation, ...]
     evaluations: int  # the most
     filter_width: float = 0.0  # in the units of the spacing
+    interface: Interface | None = None
 
     def shares_problem(self, other: "Stage") -> bool:
         """Whether the two differ in nothing that is allocated."""
@@ -58,7 +60,6 @@ class Stage:
 class Recipe(ABC):
     name: str  # of the kind of design, in messages
     attempts: int  # the most
-    interface_weight = 0.0
 
     def __init__(self, settings: DesignSettings) -> None:
         self.settings = settings
@@ -116,7 +117,7 @@ class Recipe(ABC):
             group=settings.group,
             realizations=stage.realizations,
             taps=self._taps(stage),
-            interface_weight=self.interface_weight,
+            interface=stage.interface,
             nodal=settings.nodal,
             hybrid=settings.binary,  # a made cell is judged by `homogenize`; a phase field is muTopOpt's
         )
