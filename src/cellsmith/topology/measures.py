@@ -19,6 +19,17 @@ def relative_error(physics: Physics, tensor: np.ndarray, target: np.ndarray) -> 
     return float(np.linalg.norm(factors * (tensor - target)) / np.linalg.norm(factors * target))
 
 
+def whitening(target: np.ndarray) -> np.ndarray:
+    """W with W C* W^T = 1."""
+    return np.linalg.inv(np.linalg.cholesky(target))
+
+
+def mode_error(tensor: np.ndarray, target: np.ndarray) -> float:
+    """The worst relative error of the energy under any load: the largest |eigenvalue of C*^-1 C, less 1|."""
+    white = whitening(target)
+    return float(abs(np.linalg.eigvalsh(white @ tensor @ white.T) - 1).max())
+
+
 def nearest_isotropic(physics: Physics, tensor: np.ndarray) -> np.ndarray:
     moduli = physics.mean_moduli(tensor)
     return np.sum([moduli[name] * part for name, part in physics.isotropic_parts().items()], axis=0)

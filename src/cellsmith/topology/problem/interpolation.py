@@ -5,12 +5,21 @@ This is SIMP. The density rho is y itself, or its projection: a smooth step at a
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
 from cellsmith.topology.inputs.defaults import PENALTY, VOID
 
 LEAST_DENSITY = 1e-12  # keeps the curvature finite in void, with a power between 1 and 2
+
+
+class Realization(Protocol):
+    """A material made of y. Both give a field, or its first or second derivative by y."""
+
+    def density(self, y: torch.Tensor, order: int = 0) -> torch.Tensor: ...
+
+    def scale(self, y: torch.Tensor, order: int = 0) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ SOFT_MAXIMUM = 4.0
 # In the sum of squares, the weight of the realizations' spread beside that of their mean's error. With 1, the
 # mean stayed 8% off to narrow the spread, which thick members could not make up later.
 SPREAD = 0.1
+LEAST_VOLUME = 1e-6  # keeps the logarithm finite for an empty cell
 
 
 def pair_numbers(cases: int) -> np.ndarray:
@@ -42,6 +43,8 @@ class Goal:
     volume: float | None = None
     volume_weight: float = 1.0
     waits: bool = False  # for the function: a user's runs on the host, where their constants are
+    by_modes: bool = False  # the target is to be met in every mode, and the weights are unused
+    light: bool = False  # whether volume may have a price
 
 
 class _Differentiated(NamedTuple):
@@ -53,9 +56,12 @@ class _Differentiated(NamedTuple):
 
 
 class Objective:
+    """Its `price` is that of the volume's logarithm. A call's model of it is made in `linearize`."""
+
     def __init__(self, goal: Goal, device: Device, realizations: int) -> None:
         self.goal = goal
         self.realizations = realizations
+        self.price = 0.0
         cases = len(goal.target)
         numbers = pair_numbers(cases)
         pair_weights = np.bincount(numbers.ravel(), goal.weights.ravel()) / realizations
@@ -64,6 +70,7 @@ class Objective:
         centre = np.append(np.tile(goal.target[np.triu_indices(cases)], realizations), goal.volume or 0)
         self._curvature = device.tensor(2 * weights, torch.float64)
         self._centre = device.tensor(centre, torch.float64)
+        self._offset = torch.zeros_like(self._centre)  # of the true response from z
         self._numbers = device.tensor(numbers, torch.int64)
         self._function_numbers = torch.from_numpy(numbers) if goal.waits else self._numbers
         self._halves = device.tensor((1 + np.eye(cases)) / 2, torch.float64)
@@ -71,6 +78,17 @@ class Objective:
     def expect_excess(self, excess: float) -> None:
         """Aim so much below the volume. A penalty alone would let an optimum take a little more."""
         self._centre[-1].fill_((self.goal.volume or 0) - excess)
+
+    def calibrate(self, response: np.ndarray, true: np.ndarray) -> None:
+        """From now on, allow for the difference between this one realization's response and the true one."""
+        self._offset.copy_(torch.from_numpy(true - response))
+
+    def exact(self, z: Tensor) -> Tensor:
+        """The value, which a call may only model."""
+        return self(z)[0]
+
+    def linearize(self, z: Tensor) -> None:
+        """Calls will be near this response."""
 
     def tensors(self, z: Tensor) -> Tensor:
         """[realization, case, case]."""
@@ -90,6 +108,7 @@ class Objective:
 
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The value and the gradient."""
+        z = z + self._offset
         distance = z - self._centre
         slope = self._weighted(distance)
         value = 0.5 * torch.dot(slope, distance)
@@ -105,7 +124,7 @@ class Objective:
         if self.goal.function is None:
             return result
         with torch.enable_grad():
-            point, _, slope = self._differentiated(self.goal.function, z, again=True)
+            point, _, slope = self._differentiated(self.goal.function, z + self._offset, again=True)
             if slope.requires_grad:
                 # Given as `grad_outputs`, the change would make PyTorch import SymPy, for a second.
                 along = torch.dot(slope, change.to(point.device))

@@ -22,9 +22,10 @@ from cellsmith.core.errors import NotConverged
 from cellsmith.core.timers import Timers
 from cellsmith.topology.problem.filters import Filter, Taps
 from cellsmith.topology.problem.group import SymmetryGroup
-from cellsmith.topology.problem.interpolation import Interpolation
+from cellsmith.topology.problem.interpolation import Realization
 from cellsmith.topology.problem.jacobian import Jacobian, Slopes
-from cellsmith.topology.problem.objectives import Goal, Objective
+from cellsmith.topology.problem.modes import objective_for
+from cellsmith.topology.problem.objectives import Goal
 from cellsmith.topology.problem.regularization import Interface, InterfaceEnergy
 from cellsmith.topology.problem.slabs import mean_product, new_field
 from cellsmith.topology.problem.symmetry import Symmetry
@@ -52,7 +53,7 @@ class Formulation:
     physics: Physics
     goal: Goal
     group: SymmetryGroup
-    realizations: Sequence[Interpolation]
+    realizations: Sequence[Realization]
     taps: Sequence[Taps] = ()
     interface: Interface | None = None
     nodal: bool = False
@@ -104,13 +105,14 @@ class GridProblem:
         self.solvers = [
             Solver(grid, physics, [formulation.solid], hybrid=formulation.hybrid) for _ in range(count)
         ]
-        self.objective = Objective(formulation.goal, grid.device, count)
+        self.objective = objective_for(formulation.goal, grid.device, count)
         self.filter = Filter(grid, formulation.taps)
         self.symmetry = Symmetry(formulation.group, grid, physics, formulation.nodal)
         interface = formulation.interface
         self.regularization = InterfaceEnergy(grid, interface, formulation.nodal) if interface else None
         self._work = new_field(grid)
-        self.jacobian = Jacobian(grid, count, pairs, with_volume=bool(formulation.goal.volume))
+        with_volume = bool(formulation.goal.volume) or formulation.goal.light
+        self.jacobian = Jacobian(grid, count, pairs, with_volume)
         self._upper = grid.device.tensor(np.flatnonzero(np.tri(physics.cases).T), torch.int64)
         self.response = grid.device.zeros(count * pairs + 1, dtype=torch.float64)  # of the last evaluation
         self.base = torch.zeros_like(self.response)  # that of the linearized point
@@ -149,8 +151,7 @@ class GridProblem:
                 triangles.append(solver.tensor().view(-1)[self._upper])
             self.grid.ranks.sum_(volume)
             self.response[:-1] = torch.cat(triangles)
-            value, _ = self.objective(self.response)
-            return value + self._regularize(x, self._work)
+            return self.objective.exact(self.response) + self._regularize(x, self._work)
 
     def _solve(self, solver: Solver, tolerance: float, effort: Effort) -> bool:
         if effort is not Effort.CAREFUL:
@@ -178,7 +179,7 @@ class GridProblem:
         slopes = self.jacobian.slopes
         with self.timers("sensitivities"):
             y = self.filter(x, self._work)
-            self.base.copy_(self.response)
+            self.objective.linearize(self.base.copy_(self.response))
             for number, realization in enumerate(self.realizations):
                 slopes.scales[number].copy_(realization.scale(y, 1))
                 self.solvers[number].energies.per_voxel(self.jacobian.energies[number])
