@@ -5,26 +5,30 @@ import inspect
 import json
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import ase.io
 import numpy as np
 import phonopy
 import pytest
+import spglib
 import typer
 from ase import Atoms, units
 from ase.build import add_adsorbate, bulk, fcc111, molecule, mx2, nanotube
 from ase.constraints import FixAtoms
+from ase.spacegroup import crystal
 from ase.thermochemistry import HarmonicThermo
 from ase.vibrations import Vibrations
 from phonopy.structure.atoms import PhonopyAtoms
 from PIL import Image
 from support import data
-from support.processes import call
+from support.processes import call, forked_ranks
 from support.structures import attached
 
 import cellsmith
 from cellsmith import InputError
 from cellsmith.atoms.studies.phonons import task
+from cellsmith.atoms.studies.phonons.plot import draw_phonons
 from cellsmith.atoms.studies.phonons.supercell import size_of, supercell_by_length
 from cellsmith.cli import app
 
@@ -75,6 +79,12 @@ def test_a_crystal_agrees_with_phonopy_on_the_models_own_calculator(model, seven
     np.testing.assert_allclose(thermal.heat_capacity, expected.heat_capacity * molar / 1000, rtol=2e-3)
 
 
+def operations(symmetry):
+    rotations, translations = symmetry.symmetry_operations.values()
+    table = [rotations.reshape(-1, 9), (1000 * translations + 0.1) // 1 % 1000, symmetry.atomic_permutations]
+    return sorted(np.hstack(table).tolist())
+
+
 def test_the_symmetry_and_the_fit_are_phonopys_own(model):
     magnet = bulk("Cr", cubic=True)
     magnet.set_initial_magnetic_moments([1, -1])
@@ -84,12 +94,39 @@ def test_the_symmetry_and_the_fit_are_phonopys_own(model):
         with warnings.catch_warnings(action="ignore"):  # that the supercell has a lower symmetry
             theirs = phonopy.Phonopy(ours.unitcell, ours.supercell_matrix, ours.primitive_matrix)
         theirs.generate_displacements(distance=0.01)
-        np.testing.assert_array_equal(ours.symmetry.atomic_permutations, theirs.symmetry.atomic_permutations)
+        assert operations(ours.symmetry) == operations(theirs.symmetry)
+        assert ours.symmetry.get_international_table() == theirs.symmetry.get_international_table()
         np.testing.assert_array_equal(ours.displacements, theirs.displacements)
         theirs.forces = ours.forces
         theirs.produce_force_constants(calculate_full_force_constants=False)
         theirs.symmetrize_force_constants()
         np.testing.assert_allclose(ours.force_constants, theirs.force_constants, atol=1e-9)
+
+
+def test_a_model_without_parity_gives_the_modes_of_its_full_hessian(model, tmp_path):
+    """In dolomite, SevenNet-0 leaves forces at rest that break the inversion."""
+    sites = [(0, 0, 0), (0, 0, 0.5), (0, 0, 0.243), (0.248, -0.035, 0.244)]
+    cell = [4.85, 4.85, 16.1, 90, 90, 120]
+    dolomite = crystal(["Ca", "Mg", "C", "O"], sites, spacegroup=148, cellpar=cell, primitive_cell=True)
+    (result,) = cellsmith.phonons(dolomite, model, supercell=(1, 1, 1))
+    assert np.abs(result.atoms.get_forces()).max() > 5e-4
+    theirs = Vibrations(attached(result.atoms, cellsmith.Calculator(model)), name=str(tmp_path))
+    theirs.run()
+    np.testing.assert_allclose(
+        result.frequencies_thz[3:], theirs.get_energies().real[3:] / EV_A_THZ, atol=0.03
+    )
+
+
+def test_a_magnetic_supercell_is_not_searched_for_its_symmetry(model, tmp_path):
+    magnet = bulk("Cr", cubic=True)
+    magnet.set_initial_magnetic_moments([1, -1])
+    ase.io.write(tmp_path / "in.extxyz", magnet)
+    with mock.patch(
+        "spglib.get_magnetic_symmetry_dataset", wraps=spglib.get_magnetic_symmetry_dataset
+    ) as spy:
+        cellsmith.phonons_files(tmp_path / "in.extxyz", tmp_path / "out", model, **SMALL)
+    assert {len(each.args[0][1]) for each in spy.call_args_list} == {2}
+    assert "magnetic_space_group" in (tmp_path / "out" / "0-in.yaml").read_text()
 
 
 def test_the_choice_of_cell_does_not_matter(model):
@@ -231,8 +268,10 @@ def test_bad_options_are_refused(options):
 
 def test_gold_is_stable_though_a_small_supercell_interpolates_imaginary_modes(model):
     (small,) = cellsmith.phonons(bulk("Au"), model, supercell_length=12)
-    (gold,) = cellsmith.phonons(bulk("Au"), model)
+    gold, _, twin = cellsmith.phonons([bulk("Au"), molecule("H2"), bulk("Au")], model)
     assert "interpolated" in small.instability
+    assert gold.atoms.info["force_calls"] > small.atoms.info["force_calls"]
+    np.testing.assert_array_equal(gold.phonopy.force_constants, twin.phonopy.force_constants)
     assert gold.stable and np.isfinite(gold.thermal(300).free_energy).all()
 
 
@@ -276,6 +315,34 @@ def test_the_command_writes_a_folder_and_resumes(model, tmp_path):
     assert "temperature_k" in call(*command, 600, "--resume").err
     assert call(*command, "--steps", 0, "--overwrite").status == 1 and not list(folder.glob("*.yaml"))
     assert "written as a folder" in call("phonons", tmp_path / "in.extxyz", "-o", "-").err
+
+
+def test_overwriting_removes_the_earlier_runs_files_and_no_others(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("cellsmith.atoms.studies.phonons.folder.draw_phonons", lambda *_: NoPicture())
+    ase.io.write(tmp_path / "old.extxyz", [salt(), salt()])
+    ase.io.write(tmp_path / "new.extxyz", molecule("H2"))
+    folder = tmp_path / "out"
+    cellsmith.phonons_files(tmp_path / "old.extxyz", folder, model, supercell=(1, 1, 1))
+    (folder / "0-new.yaml").write_bytes((folder / "0-old-0.yaml").read_bytes())
+    (folder / "1-old-1.yaml").write_text("edited")
+    cellsmith.phonons_files(tmp_path / "new.extxyz", folder, model, overwrite=True)
+    assert {path.name for path in folder.glob("?-*")} == {"0-new.png", "0-new.yaml", "1-old-1.yaml"}
+
+
+def test_the_picture_of_a_molecule_stacks_its_degenerate_modes(model):
+    (methane,) = cellsmith.phonons(molecule("CH4"), model)
+    (lines,) = draw_phonons(methane, "methane").axes[0].collections
+    assert [top for _, (_, top) in lines.get_segments()] == [1, 2, 3, 1, 2, 1, 1, 2, 3]
+
+
+def test_two_ranks_write_what_one_does(tmp_path):
+    ase.io.write(tmp_path / "in.extxyz", [salt(), molecule("H2O"), bulk("Po", "sc", a=3.3), molecule("N2")])
+    command = ("phonons", tmp_path / "in.extxyz", "--steps", 50, "-o")
+    ends = [rank.end() for rank in forked_ranks(2, tmp_path / "log", *command, tmp_path / "two")]
+    assert call(*command, tmp_path / "one").status == ends[0][0] == 1
+    assert ["3 stable" in text for _, text in ends] == [True, False]
+    one, two = ({path.name: path.read_bytes() for path in (tmp_path / n).iterdir()} for n in ("one", "two"))
+    assert one == two and len(one) == 8
 
 
 def test_a_stopped_job_goes_on(model, tmp_path, monkeypatch):

@@ -25,11 +25,10 @@ from cellsmith.atoms.relax.problem import Posed, Problem
 from cellsmith.atoms.relax.saddles import PAIRS, REPORTED, Saddles
 from cellsmith.atoms.relax.settings import Settings
 from cellsmith.atoms.relax.springs import Springs
-from cellsmith.atoms.space.constraints import read_constraints, symmetrized
+from cellsmith.atoms.space.constraints import Operations, read_constraints, symmetrized
 from cellsmith.atoms.space.freedom import cell_freedom, remember_kind
 from cellsmith.atoms.space.vacuum import surely_bulk
 from cellsmith.atoms.space.vectors import Vectors
-from cellsmith.core.errors import InputError
 from cellsmith.core.kernels.launch import Array, blocks, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.batch import CLOSEST, Status
@@ -238,26 +237,19 @@ class Relaxation(Method[Posed]):
         if not self.settings.keep_symmetry:
             return self._poser(intake)
 
-        def pose(atoms: Atoms) -> Entry[Posed]:
-            return self._poser(Intake([atoms], intake.potential))(0)
-
         def symmetric(n: int) -> Entry[Posed]:
             atoms = intake.structures[n]
-            snapped = self.snapped(atoms)
-            try:
-                entry = pose(snapped)
-            except InputError:  # ASE's snap leaves one crystal in 250 just off its group, and a second none
-                snapped.set_constraint(atoms.constraints)
-                entry = pose(self.snapped(snapped))
+            snapped, symmetry = self.snapped(atoms)
+            entry = self._poser(Intake([snapped], intake.potential), symmetry)(0)
             entry.atoms = atoms
             return entry
 
         return symmetric
 
-    def snapped(self, atoms: Atoms) -> Atoms:
+    def snapped(self, atoms: Atoms) -> tuple[Atoms, Operations | None]:
         return symmetrized(atoms)
 
-    def _poser(self, intake: Intake) -> EntryMaker[Posed]:
+    def _poser(self, intake: Intake, symmetry: Operations | None = None) -> EntryMaker[Posed]:
         rules = self.settings.cell_rules
         projects_centre = self.settings.conventions.projects_centre
         spheres = np.add.reduceat(SPHERES[intake.numbers], intake.sizes.cumsum() - intake.sizes)
@@ -267,7 +259,8 @@ class Relaxation(Method[Posed]):
 
         def pose(n: int) -> Entry[Posed]:
             atoms, lattice, bulk, own_filled = each[n]
-            constraints = read_constraints(atoms, projects_centre) if atoms.constraints else None
+            is_constrained = atoms.constraints or symmetry
+            constraints = read_constraints(atoms, projects_centre, symmetry) if is_constrained else None
             freedom = cell_freedom(atoms, lattice, constraints, bulk, rules)
             return intake.entry(n, Posed(constraints, freedom, own_filled))
 

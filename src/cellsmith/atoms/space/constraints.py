@@ -7,15 +7,13 @@ first atom to i, times the projector on the directions in which that atom may mo
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
 
+from cellsmith.atoms.space.space_group import SNAP, atom_images, space_group
 from cellsmith.core.errors import InputError
-
-if TYPE_CHECKING:
-    from ase.constraints import FixSymmetry
 
 NULL_EIGENVALUE = 1e-6  # of a sum of projectors, below which it is rounding
 PROJECTOR_DIGITS = 14  # so that what is forbidden is exactly zero
@@ -59,25 +57,42 @@ def null_projector(penalty: np.ndarray) -> np.ndarray:
     return ((vectors * null[..., None, :]) @ vectors.mT).round(PROJECTOR_DIGITS)
 
 
-def symmetrized(atoms: Atoms) -> Atoms:
-    """A copy, snapped to the symmetry found within 0.01 A, that carries a FixSymmetry."""
+class Operations(NamedTuple):
+    rotations: np.ndarray  # [operations, 3, 3], of scaled positions
+    images: np.ndarray  # [operations, atoms]: the atom onto which each is carried
+
+
+def symmetrized(atoms: Atoms) -> tuple[Atoms, Operations | None]:
+    """A copy whose metric and positions are the means of their images, under the symmetry within SNAP.
+
+    One that has a FixSymmetry keeps that instead.
+    """
     from ase.constraints import FixSymmetry
 
     if any(isinstance(constraint, FixSymmetry) for constraint in atoms.constraints):
-        return atoms
+        return atoms, None
     if atoms.cell.rank < 3:
         raise InputError("symmetry can be kept only in a cell with three vectors")
+    cell = atoms.cell.array
+    group = space_group(Atoms(atoms.numbers, atoms.positions, cell=cell, pbc=True), SNAP)
+    if group is None:
+        raise InputError("its symmetry could not be found: atoms may overlap")
+    rotations = group.rotations
+    fractions = atoms.get_scaled_positions(wrap=False)
+    images = atom_images(fractions, rotations, group.translations)
+    misses = fractions @ rotations.mT + group.translations[:, None] - fractions[images]
+    moves = np.zeros_like(fractions)
+    np.add.at(moves, images, (misses - misses.round()) / len(images))
+    turns = cell.T @ rotations @ np.linalg.inv(cell.T)
+    squares, axes = np.linalg.eigh((turns.mT @ turns).mean(axis=0))  # of the stretch to the mean metric
     copy = atoms.copy()
-    copy.set_constraint()
-    try:
-        copy.set_constraint([*atoms.constraints, FixSymmetry(copy)])
-    except Exception as error:  # spglib reports a failure in several ways
-        raise InputError(f"its symmetry could not be found ({error})") from error
-    return copy
+    copy.cell = cell @ (axes * np.sqrt(squares)) @ axes.T
+    copy.positions = (fractions + moves - moves.mean(axis=0)) @ copy.cell.array
+    return copy, Operations(rotations, images)
 
 
-def _has_symmetry(atoms: Atoms, symmetry: "FixSymmetry", rotations: np.ndarray) -> bool:
-    images = np.array(symmetry.symm_map)
+def _has_symmetry(atoms: Atoms, symmetry: Operations, rotations: np.ndarray) -> bool:
+    images = symmetry.images
     if images.shape[1] != len(atoms):
         return False
     if np.abs(rotations @ rotations.mT - np.eye(3)).max() > LARGEST_DISTORTION:
@@ -88,12 +103,12 @@ def _has_symmetry(atoms: Atoms, symmetry: "FixSymmetry", rotations: np.ndarray) 
     return np.abs((mismatch - mismatch.round()) @ atoms.cell.array).max() <= LARGEST_MISMATCH
 
 
-def _with_symmetry(constraints: Constraints, atoms: Atoms, symmetry: "FixSymmetry") -> Constraints:
+def _with_symmetry(constraints: Constraints, atoms: Atoms, symmetry: Operations) -> Constraints:
     cell = atoms.cell.array
     rotations = cell.T @ symmetry.rotations @ np.linalg.inv(cell.T)
     if not _has_symmetry(atoms, symmetry, rotations):
         raise InputError("it does not have the symmetry of its FixSymmetry; make the constraint again")
-    images = np.array(symmetry.symm_map)
+    images = symmetry.images
     orbit = images.min(axis=0)  # its first atom
     own = np.arange(len(atoms))
     carry = rotations[(images[:, orbit] == own).argmax(axis=0)]
@@ -128,14 +143,13 @@ def _forbidden_moves(constraint: Any, atoms: Atoms) -> np.ndarray | None:
     return along if kind is constraints.FixedPlane else np.eye(3) - along
 
 
-def read_constraints(atoms: Atoms, projects_centre: bool) -> Constraints:
+def read_constraints(atoms: Atoms, projects_centre: bool, symmetry: Operations | None = None) -> Constraints:
     """Under FixCom, a move is projected as in ASE, or else translated, which stretches no spring."""
     from ase.constraints import FixCom, FixScaled, FixSymmetry
 
     count = len(atoms)
     penalty = np.zeros((count, 3, 3))
     masses = np.zeros((count, 1, 1))  # without FixCom
-    symmetry = None
     for constraint in atoms.constraints:
         name = type(constraint).__name__
         forbidden = _forbidden_moves(constraint, atoms)
@@ -146,7 +160,7 @@ def read_constraints(atoms: Atoms, projects_centre: bool) -> Constraints:
         elif type(constraint) is FixCom:
             masses = atoms.get_masses()[:, None, None]
         elif type(constraint) is FixSymmetry and symmetry is None:
-            symmetry = constraint
+            symmetry = Operations(constraint.rotations, np.array(constraint.symm_map))
         else:
             raise InputError(
                 f"the constraint {name} is not supported; FixAtoms, FixCartesian, FixScaled, "

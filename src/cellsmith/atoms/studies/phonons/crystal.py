@@ -81,6 +81,7 @@ class CrystalVibrations:
 
     def __init__(self, atoms: Atoms, axes: np.ndarray, settings: PhononSettings) -> None:
         self.axes = axes
+        self._residual_forces = atoms.calc.results["forces"]
         self._atoms = atoms.copy()
         self._atoms.set_constraint()
         if not atoms.pbc.all():
@@ -90,9 +91,7 @@ class CrystalVibrations:
         response = _dielectric_response(atoms)
         if response and not axes.all():
             raise InputError(f"its {BORN_KEY} give the LO-TO splitting of a bulk crystal only")
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # that the primitive cell or the point group is another
+        with warnings.catch_warnings(action="ignore"):  # that the primitive cell is another
             self.phonopy = self._set_up(matrix)
         if response:
             self._set_response(*response)
@@ -145,6 +144,11 @@ class CrystalVibrations:
             yield copy
 
     def conclude(self, forces: np.ndarray) -> None:
+        """A model without parity leaves forces at rest that break a mirror or an inversion.
+
+        The fit would take them for the response to a displacement, which moves modes by up to 1 THz.
+        """
+        forces = forces - self._residual_forces[self._origins()]
         self.phonopy.forces = forces
         self.phonopy.force_constants = force_constants(self.phonopy, forces)
         self.phonopy.symmetrize_force_constants()
@@ -153,10 +157,21 @@ class CrystalVibrations:
         return self.phonopy.run_qpoints([(0, 0, 0)]).frequencies[0]
 
     @cached_property
+    def _lowest_exact(self) -> float:
+        phonopy = self.phonopy
+        repeats = (phonopy.supercell.cell @ np.linalg.inv(phonopy.primitive.cell)).T.round()
+        frequencies = phonopy.run_qpoints(get_commensurate_points(repeats)).frequencies
+        return frequencies[self._vibrating(frequencies)].min(initial=0.0)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """As its sampling's, which is spared where an exact mode is imaginary."""
+        return self._lowest_exact >= IMAGINARY_THZ and self.sampling.is_in_doubt
+
+    @cached_property
     def sampling(self) -> Sampling:
         phonopy = self.phonopy
         inverse = np.linalg.inv(phonopy.primitive.cell)
-        exact = phonopy.run_qpoints(get_commensurate_points((phonopy.supercell.cell @ inverse).T.round()))
         counts = np.where(self.axes, np.ceil(MESH_LENGTH * np.linalg.norm(inverse, axis=0)), 1)
         with warnings.catch_warnings(action="ignore"):  # that it cannot use the symmetry on this mesh
             mesh = phonopy.run_mesh(
@@ -169,7 +184,7 @@ class CrystalVibrations:
         return Sampling(
             frequencies=mesh.frequencies[vibrates],
             weights=np.broadcast_to(weights[:, None], vibrates.shape)[vibrates],
-            lowest_exact=exact.frequencies[self._vibrating(exact.frequencies)].min(initial=0.0),
+            lowest_exact=self._lowest_exact,
         )
 
     def _vibrating(self, frequencies: np.ndarray) -> np.ndarray:

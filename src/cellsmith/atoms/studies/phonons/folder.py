@@ -1,8 +1,10 @@
 """The folder of results. A record is a ZIP archive of one structure's share, so each rank draws its own."""
 
 import csv
+import hashlib
 import io
 import json
+import os
 import warnings
 import zipfile
 from collections.abc import Iterable, Sequence
@@ -29,7 +31,8 @@ COLUMNS = {
     ),
     FREQUENCIES: (*NAMING, "frequency_THz", "wavenumber_per_cm"),
 }
-OWN_FILES = (".yaml", ".png")  # of each structure
+OWN_FILES = {".yaml", ".png"}  # of each structure
+CHECKSUMS = ".cellsmith.sha256"  # of those files, as sha256sum lists them: a later run removes no other
 WAVENUMBERS_A_THZ = 1e12 / 29_979_245_800
 DOTS_AN_INCH = 100
 
@@ -51,6 +54,20 @@ def _rows(result: Phonons, temperatures: Sequence[float]) -> dict[str, list[list
     }
 
 
+def _checksum(path: Path) -> bytes:
+    return f"{hashlib.sha256(path.read_bytes()).hexdigest()}  ".encode() + os.fsencode(path.name) + b"\n"
+
+
+def _untouched_files(folder: Path) -> list[Path]:
+    """Of the structures of an earlier run: those that still have the name and the content that it gave."""
+    if not (folder / CHECKSUMS).is_file():
+        return []
+    lines = set((folder / CHECKSUMS).read_bytes().splitlines(keepends=True))
+    names = {os.fsdecode(line.partition(b"  ")[2][:-1]) for line in lines}
+    listed = (path for path in folder.iterdir() if path.name in names and path.is_file())
+    return [path for path in listed if _checksum(path) in lines]
+
+
 class PhononWriter:
     is_folder = True
 
@@ -68,6 +85,7 @@ class PhononWriter:
             archive.writestr("rows", json.dumps(_rows(result, self._temperatures)))
             if result.phonopy:
                 document = result.phonopy.to_phonopy_yaml(settings={"force_constants": True})
+                document.symmetry = result.phonopy.primitive_symmetry  # the supercell's needs a long search
                 archive.writestr(".yaml", str(document))
             if result.vibrations:
                 # A letter that the font lacks is drawn as a box, which needs no warning.
@@ -76,9 +94,10 @@ class PhononWriter:
         return record.getvalue()
 
     def write(self, records: Iterable[bytes]) -> None:
-        outdated = []  # an earlier run's files, which would pass for this one's
+        outdated = set(_untouched_files(self._path))  # they would pass for this run's
         with filling(self._path) as folder, ExitStack() as stack:
             structures = stack.enter_context((folder / STRUCTURES).open("wb"))
+            checksums = stack.enter_context((folder / CHECKSUMS).open("wb"))
             tables = {}
             for name, columns in COLUMNS.items():
                 file = stack.enter_context(open_table(folder / name))
@@ -91,10 +110,10 @@ class PhononWriter:
                 for name, table in tables.items():
                     table.writerows([index, *map(table_cell, row)] for row in rows[name])
                 stem = f"{index}-{file_stem(rows[TABLE][0][0])}"
-                for suffix in OWN_FILES:
-                    if suffix in archive.namelist():
-                        (folder / f"{stem}{suffix}").write_bytes(archive.read(suffix))
-                    else:
-                        outdated.append(self._path / f"{stem}{suffix}")
-        for path in filter(Path.is_file, outdated):
-            path.unlink()
+                for suffix in sorted(OWN_FILES.intersection(archive.namelist())):
+                    path = folder / f"{stem}{suffix}"
+                    path.write_bytes(archive.read(suffix))
+                    checksums.write(_checksum(path))
+                    outdated.discard(self._path / path.name)
+        for path in outdated:
+            path.unlink(missing_ok=True)

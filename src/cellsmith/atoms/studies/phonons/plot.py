@@ -15,6 +15,8 @@ INCHES = (9, 5)
 POINTS = 300  # along the whole path
 LINE_WIDTH = 0.008  # of the spectrum's span: the deviation of the Gaussian that each mode gets
 BINS = 600
+LINE_SPACING = 0.004  # of the highest frequency: three pixels
+STACK_GAP = 0.05  # of a line, to the one below it
 LONGEST_TITLE = 60  # letters of an id
 FREQUENCY = "Frequency (THz)"
 
@@ -58,6 +60,17 @@ def _draw_density(axes: Axes, result: Phonons) -> None:
     axes.set(xlabel="States / THz / atom", xlim=(0, None), ylim=(low, high))
 
 
+def _draw_lines(axes: Axes, frequencies: np.ndarray) -> None:
+    """One for each of these rising frequencies. Those that would hide each other are stacked."""
+    resolution = LINE_SPACING * np.abs(frequencies).max(initial=0)
+    levels = np.arange(len(frequencies)) - np.searchsorted(frequencies, frequencies - resolution)
+    colours = np.where(frequencies < 0, "C3", "C0").tolist()
+    axes.vlines(frequencies, levels + STACK_GAP, levels + 1, colors=colours)
+    axes.update_datalim([(0, 0)])
+    axes.set(xlabel=FREQUENCY, ylabel="Modes", ylim=(0, 1.1 * (levels.max(initial=0) + 1)))
+    axes.locator_params("y", integer=True)
+
+
 def draw_phonons(result: Phonons, name: str) -> Figure:
     figure = Figure(figsize=INCHES)
     remarks = ["stable" if result.stable else f"unstable: {result.instability}"]
@@ -70,10 +83,7 @@ def draw_phonons(result: Phonons, name: str) -> Figure:
             axes.axhspan(axes.get_ylim()[0], 0, color="C3", alpha=0.1, linewidth=0)
         remarks.append("with LO-TO splitting" if result.lo_to_splitting else "no LO-TO splitting")
     else:
-        lines = figure.subplots()
-        frequencies = result.frequencies_thz
-        lines.vlines(frequencies, 0, 1, colors=np.where(frequencies < 0, "C3", "C0").tolist())
-        lines.set(xlabel=FREQUENCY, yticks=[], ylim=(0, 1.1))
+        _draw_lines(figure.subplots(), result.frequencies_thz)
     title = f"{name[:LONGEST_TITLE]} ({result.atoms.get_chemical_formula('metal')})\n{'; '.join(remarks)}"
     figure.suptitle(title, parse_math=False, fontsize="medium")
     return figure
