@@ -106,7 +106,7 @@ def without_hinges(solid: np.ndarray) -> np.ndarray:
         solid = solid | found
 
 
-def _main_piece(pieces: Pieces) -> int:
+def main_piece(pieces: Pieces) -> int:
     """The largest of those that run on in the most directions."""
     directions = np.zeros(pieces.count + 1, int)
     directions[list(pieces.periods)] = [len(basis) for basis in pieces.periods.values()]
@@ -116,6 +116,16 @@ def _main_piece(pieces: Pieces) -> int:
     return int(rivals[pieces.sizes()[rivals].argmax()])
 
 
+def is_joined(solids: Pieces) -> bool:
+    """Whether there is one piece, which runs on in every direction."""
+    return solids.count == 1 and len(solids.periods.get(1, ())) == solids.parts.ndim
+
+
+def sealed_pieces(voids: Pieces) -> list[int]:
+    """Those that have no way out of the tiled cells."""
+    return [piece for piece in range(1, voids.count + 1) if piece not in voids.periods]
+
+
 def manufacturable(solid: np.ndarray, ball: Ball) -> Part:
     """The largest part of a cell that is."""
     while True:
@@ -123,7 +133,7 @@ def manufacturable(solid: np.ndarray, ball: Ball) -> Part:
         pieces = find_pieces(core)
         if not pieces.count:
             return Part(np.zeros_like(solid), joined=False)
-        main = _main_piece(pieces)
+        main = main_piece(pieces)
         solid = ball.cover(core if pieces.count == 1 else pieces.voxels([main]))
         found = hinges(solid)
         if not found.any():
@@ -136,7 +146,7 @@ def cavities(solid: np.ndarray) -> list[int]:
     if solid.ndim == 2:
         return []
     pieces = find_pieces(~solid, faces=True)
-    sealed = [piece for piece in range(1, pieces.count + 1) if piece not in pieces.periods]
+    sealed = sealed_pieces(pieces)
     if not sealed:
         return []
     return sorted(pieces.sizes()[sealed].tolist(), reverse=True)

@@ -9,7 +9,7 @@ the spline's *mean* and not its value at the centre. The volume then converges a
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -22,20 +22,31 @@ from cellsmith.voxels.labels import plane_runs
 
 BOXES = {2: 8, 3: 4}  # at least, along a voxel's edge: a member two voxels thick is then right to 0.1%
 BOXES_AT_ONCE = 1 << 21  # bounds the memory
+POINTS_AT_ONCE = 4096  # their coefficients then stay in the cache
 BOX_VARIANCE = 1 / 12  # of the distance from a unit box's centre, in any direction
 LEAST_TILT = 1e-3  # of a plane against an axis, since the share below it is divided by that
 GAUSS_POINTS = (0.5 - 12**-0.5, 0.5 + 12**-0.5)  # in a box of unit width; their mean is exact for a cubic
 
 
-def _weights(places: np.ndarray, count: int) -> sparse.csr_array:
-    """[place, coefficient] of the periodic cubic B-spline, for places in voxels from the cell's corner."""
+def _basis(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For places in voxels: the first of their four coefficients, and the weights [..., 4, 2] of these.
+
+    The last axis is that of the cubic B-spline and its derivative.
+    """
     below = np.floor(places - 0.5)
-    t = places - 0.5 - below
+    t = (places - 0.5 - below).astype(np.float32)
     s = 1 - t
-    weights = np.stack([s**3, 4 - 3 * t**2 * (1 + s), 4 - 3 * s**2 * (1 + t), t**3], 1) / 6
-    columns = (below.astype(int)[:, None] + np.arange(-1, 3)) % count
+    values = [s * s * s / 6, 2 / 3 - t * t * (1 + s) / 2, 2 / 3 - s * s * (1 + t) / 2, t * t * t / 6]
+    slopes = [-s * s / 2, t * (1.5 * t - 2), s * (2 - 1.5 * s), t * t / 2]
+    return below.astype(int) - 1, np.stack([np.stack(values, -1), np.stack(slopes, -1)], -1)
+
+
+def _weights(places: np.ndarray, count: int) -> sparse.csr_array:
+    """[place, coefficient] along one periodic axis."""
+    first, weights = _basis(places)
+    columns = (first[:, None] + np.arange(4)) % count
     rows = np.arange(len(places)).repeat(4)
-    entries = (weights.ravel().astype(np.float32), (rows, columns.ravel()))
+    entries = (weights[..., 0].ravel(), (rows, columns.ravel()))
     return sparse.csr_array(entries, shape=(len(places), count))
 
 
@@ -148,6 +159,21 @@ class LevelSet:
         places = (points / self.spacing - 0.5).T
         return ndimage.map_coordinates(self._coefficients, places, order=3, mode="grid-wrap", prefilter=False)
 
+    def tangents(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The spline and its gradient [point, axis] at any points."""
+        dimension = len(self.shape)
+        padded = np.pad(self._coefficients, (0, 3), "wrap")
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (4,) * dimension)
+        found = np.empty((len(points), 2**dimension), np.float32)
+        for start in range(0, len(points), POINTS_AT_ONCE):
+            run = slice(start, start + POINTS_AT_ONCE)
+            first, weights = _basis(points[run] / self.spacing)
+            sums = windows[*(first % self.shape).T]
+            for axis in range(dimension):
+                sums = sums.reshape(len(sums), 4, -1).swapaxes(1, 2) @ weights[:, axis]
+            found[run] = sums.reshape(len(sums), -1)
+        return found[:, 0], found[:, 2 ** np.arange(dimension)[::-1]] / self.spacing
+
     def on_grid(self, places: Sequence[np.ndarray]) -> np.ndarray:
         """The spline at every combination of these `places` along each axis, which may lie in any cell."""
         axes = zip(places, self.spacing, self.shape, strict=True)
@@ -164,14 +190,21 @@ class LevelSet:
         """Nearly the same part, on another grid."""
         return LevelSet(self.samples(shape), tuple((self.lengths / shape).tolist()))
 
-    def fractions(self, shape: Sequence[int]) -> np.ndarray:
-        """The part's share of each voxel of any grid over the cell."""
+    def fractions(self, shape: Sequence[int], block: Sequence[slice] | None = None) -> np.ndarray:
+        """The part's share of each voxel of any grid over the cell, or of a `block` of that grid."""
+        parts = [slice(None)] * len(shape) if block is None else block
+        voxels = [range(count)[part] for count, part in zip(shape, parts, strict=True)]
         splits = np.ceil(BOXES[len(shape)] * np.divide(self.shape, shape)).astype(int).tolist()
-        boxes = np.multiply(shape, splits)
-        steepest = self._steepest(np.divide(self.shape, boxes))
-        fractions = np.empty(shape, np.float32)
-        for run, means in self._box_means(shape, splits):
-            fractions[run] = _shares(means, steepest, splits)
+        widths = np.divide(self.shape, np.multiply(shape, splits))
+        across, *others = (
+            _mean_weights(np.arange(along.start * split - 1, along.stop * split + 1), width, count)
+            for along, split, width, count in zip(voxels, splits, widths, self.shape, strict=True)
+        )
+        steepest = self._steepest(widths)
+        fractions = np.empty([len(along) for along in voxels], np.float32)
+        for run in plane_runs(slice(0, len(fractions)), fractions.shape, BOXES_AT_ONCE // math.prod(splits)):
+            planes = across[run.start * splits[0] : run.stop * splits[0] + 2]
+            fractions[run] = _shares(_applied([planes, *others], self._coefficients), steepest, splits)
         return fractions
 
     def voxelized(self, name: str = "the part") -> Voxelized:
@@ -183,13 +216,3 @@ class LevelSet:
         coefficients = self._coefficients
         rises = [abs(coefficients - np.roll(coefficients, 1, axis)).max() for axis in range(len(widths))]
         return float(np.dot(rises, widths))
-
-    def _box_means(self, shape: Sequence[int], splits: Sequence[int]) -> Iterator[tuple[slice, np.ndarray]]:
-        """For runs of planes of voxels, the means over their boxes and over one more beyond every face."""
-        weights = [
-            _mean_weights(np.arange(-1, count * split + 1), own / (count * split), own)
-            for count, split, own in zip(shape, splits, self.shape, strict=True)
-        ]
-        for run in plane_runs(slice(0, shape[0]), shape, BOXES_AT_ONCE // math.prod(splits)):
-            planes = weights[0][run.start * splits[0] : run.stop * splits[0] + 2]
-            yield run, _applied([planes, *weights[1:]], self._coefficients)

@@ -1,0 +1,163 @@
+"""Brings a smooth part within its limits, and keeps it there while its surface moves.
+
+A member that is too thin is thickened about its middle, and a gap that is too narrow is widened. Neither is
+ever removed, so the part keeps every path that its load takes.
+"""
+
+import math
+
+import numpy as np
+
+from cellsmith.topology.making.distances import around, as_distance
+from cellsmith.topology.making.drains import channels
+from cellsmith.topology.making.form import Limits
+from cellsmith.topology.making.necks import TINY, Side, medial_balls
+from cellsmith.topology.making.shapes import main_piece, sealed_pieces
+from cellsmith.topology.making.surface_points import Surface, fine_splits, periodic_tree
+from cellsmith.topology.problem.group import SymmetryGroup
+from cellsmith.voxels.connectivity import find_pieces
+from cellsmith.voxels.geometry.level_set import LevelSet
+
+# These are in voxels.
+LEAST_RADIUS = 0.8  # a narrower member or gap could pass between the centres, and the solver would bridge it
+MARGIN = 0.1  # on a radius, for the spline's ripples between voxels
+SPARE = 0.025  # a neck with less than this to spare is widened
+CONTACT = 0.4  # the radius of a gap so narrow that the solver took it for a joint
+GROWTHS = (0.5, 1.0, 1.5)  # by which a part that has come apart is grown, to find where it was joined
+TRAVEL = 1.5  # the furthest that the surface may move within its `room`
+
+TAPER = 0.4  # more than a neck's, so that a small move of the surface turns no thin corner into one
+PARTINGS = 3  # rounds in which overlapping balls move apart
+MOST_PASSES = 8  # thickening a member may narrow a gap, and the reverse
+DRAIN = 1 / 12  # the least diameter with which a channel is drilled, over the cell's shortest edge
+
+
+def _radius(part: LevelSet, limits: Limits, side: Side) -> float:
+    """The least of a neck."""
+    width = limits.min_feature if side is Side.SOLID else limits.min_gap
+    return max((width or 0) / 2, LEAST_RADIUS * max(part.spacing))
+
+
+def _guard(part: LevelSet, centres: np.ndarray, radius: float, group: SymmetryGroup) -> np.ndarray:
+    return around(part, centres, radius + MARGIN * max(part.spacing), group)
+
+
+def _union(first: np.ndarray, second: np.ndarray, fillet: float) -> np.ndarray:
+    """Of two shapes given by their signed distances, with the crease between them rounded over this width."""
+    return np.minimum(first, second) - np.square(np.maximum(fillet - abs(first - second), 0)) / (4 * fillet)
+
+
+def _runs_on_everywhere(solid: np.ndarray) -> bool:
+    return any(len(basis) == solid.ndim for basis in find_pieces(solid, faces=True).periods.values())
+
+
+def _with_joints(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelSet:
+    """Join what nearly touches. If that leaves the cell apart, also join it where it comes nearest."""
+    voxel = max(part.spacing)
+    radius = _radius(part, limits, Side.SOLID)
+    contacts = medial_balls(Surface(part), Side.VOID, voxel, group).necks_under(CONTACT * voxel)
+    values = _union(part.values, _guard(part, contacts.centres, radius, group), voxel)
+    for growth in GROWTHS:
+        if _runs_on_everywhere(values < 0):
+            break
+        grown = Surface(LevelSet(part.values - growth * voxel, part.spacing))
+        centres = medial_balls(grown, Side.SOLID, radius + (growth + 1) * voxel, group).centres
+        values = _union(values, _guard(part, centres[part.at(centres) > -radius], radius, group), voxel)
+    return LevelSet(values, part.spacing)
+
+
+def _tidied(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelSet:
+    """Without islands or specks of void, and with drains if it is to be open. If there are none, itself."""
+    voxel = max(part.spacing)
+    radius = _radius(part, limits, Side.VOID)
+    tidy = part
+    solids = find_pieces(part.solid, faces=True)
+    if solids.count > 1:
+        islands = part.solid & ~solids.voxels([main_piece(solids)])
+        tidy = as_distance(LevelSet(np.where(islands, voxel / 2, part.values), part.spacing), group)
+    if limits.open:
+        radius = max(radius + MARGIN * voxel, DRAIN * float(part.lengths.min()) / 2)
+    voids = find_pieces(~tidy.solid, faces=True)
+    volumes = voids.sizes() * math.prod(part.spacing)
+    specks = [piece for piece in sealed_pieces(voids) if volumes[piece] < (2 * radius) ** len(part.shape)]
+    if specks:
+        filled = np.where(voids.voxels(specks), -voxel / 2, tidy.values)
+        tidy = as_distance(LevelSet(filled, part.spacing), group)
+    if limits.open and len(sealed_pieces(voids)) > len(specks):
+        tidy = LevelSet(-_union(-tidy.values, channels(tidy, radius, group), voxel), part.spacing)
+    return tidy
+
+
+def _apart(part: LevelSet, centres: dict[Side, np.ndarray], distance: float) -> dict[Side, np.ndarray]:
+    """Move the solid's balls and the void's away from each other, to where they no longer overlap."""
+    if not all(map(len, centres.values())):
+        return centres
+    for _ in range(PARTINGS):
+        moved = {}
+        for side, own in centres.items():
+            others = centres[Side(-side)]
+            _, nearest = periodic_tree(others, part.lengths).query(own, distance_upper_bound=distance)
+            near = nearest < len(others)
+            away = own[near] - others[nearest[near]]
+            away -= part.lengths * np.round(away / part.lengths)
+            apart = np.maximum(np.linalg.norm(away, axis=1, keepdims=True), TINY)
+            moved[side] = own.copy()
+            moved[side][near] += away * (distance / apart - 1) / 2
+        centres = moved
+    return centres
+
+
+def _widened(
+    part: LevelSet, limits: Limits, group: SymmetryGroup, splits: int, sides: list[Side]
+) -> LevelSet:
+    """With balls in the necks that are too narrow, if one of these `sides` has any. If not, itself."""
+    voxel = max(part.spacing)
+    surface = Surface(part, splits)
+    radii = {side: _radius(part, limits, side) for side in sides}
+    necks = {}
+    for side, radius in radii.items():
+        balls = medial_balls(surface, side, radius + voxel, group)
+        necks[side] = balls.necks_under(radius + MARGIN * voxel, TAPER)
+    if all(necks[side].radii.min(initial=np.inf) >= radii[side] + SPARE * voxel for side in sides):
+        return part
+    centres = {side: balls.centres for side, balls in necks.items()}
+    if len(sides) == len(Side):
+        centres = _apart(part, centres, sum(radii.values()) + 2 * MARGIN * voxel)
+    values = part.values
+    for side in sides:
+        values = -side * _union(-side * values, _guard(part, centres[side], radii[side], group), voxel)
+    return LevelSet(values, part.spacing)
+
+
+def conformed(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelSet:
+    """The nearest part that keeps the limits, with values near the signed distance from its surface.
+
+    Where members and gaps have no room beside each other it may still break them, which `measure` shows.
+    """
+    part = _with_joints(as_distance(part, group), limits, group)
+    both = [Side.VOID, Side.SOLID]
+    # A rough look comes first, and then that of `measure`, for the limits that were asked for.
+    for splits, sides in [(1, both), (fine_splits(part), both if limits.min_gap else [Side.SOLID])]:
+        for _ in range(MOST_PASSES):
+            before = part
+            part = _widened(_tidied(part, limits, group), limits, group, splits, sides)
+            if part is before:
+                break
+    return part
+
+
+def room(part: LevelSet, limits: Limits, group: SymmetryGroup) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest values between which a conformed part keeps its limits, as its surface moves.
+
+    They are balls of the least width along the middle of every gap and member, and infinite far from these.
+    """
+    voxel = max(part.spacing)
+    surface = Surface(part)
+    guards = {}
+    for side in Side:
+        radius = _radius(part, limits, side)
+        balls = medial_balls(surface, side, radius + (TRAVEL + 2 * MARGIN) * voxel, group)
+        guards[side] = _guard(
+            part, balls.centres[(balls.tapers <= TAPER) | (balls.radii >= radius)], radius, group
+        )
+    return np.minimum(-guards[Side.VOID], guards[Side.SOLID]), guards[Side.SOLID]

@@ -1,0 +1,124 @@
+"""The widths of a part's members and gaps, from the largest ball that touches each point of its surface.
+
+Such a ball touches the surface again elsewhere. If it is moved away from its contacts, it can grow by its
+*taper* for each unit of the way: by 0 between parallel faces, and by sin(a / 2) in a corner with the angle a.
+A *neck* is a ball that can hardly grow. So it lies in a wall, a strut or a joint between lumps; or, in the
+void, in a slit, a channel or a window. Only at a neck can the part break when all its faces move inward.
+
+The balls shrink to size as in Ma, Bae and Choi, The Visual Computer 28, 7 (2012).
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from cellsmith.topology.making.surface_points import Surface
+from cellsmith.topology.making.wedge import in_wedge
+from cellsmith.topology.problem.group import SymmetryGroup
+
+NECK_TAPER = 0.3  # faces that meet at up to 35 degrees bound a neck, and at more, a corner
+CORNER_TAPER = 0.65  # a blunter corner, of over 80 degrees, leads to no neck
+MOST_SHRINKINGS = 8  # nearly all balls take under four
+TOUCH = 0.01  # of the surface's step: a point that is no deeper in a ball only touches it
+SNUG = 0.8  # a contact still counts when the ball has shrunk to this share, as in a neck that is not round
+TINY = 1e-12  # keeps a quotient finite
+
+
+class Side(IntEnum):
+    """The sign of the level set there."""
+
+    SOLID = -1
+    VOID = 1
+
+
+class Balls(NamedTuple):
+    centres: np.ndarray  # [ball, axis]
+    radii: np.ndarray
+    tapers: np.ndarray
+
+    def only(self, chosen: np.ndarray) -> "Balls":
+        return Balls(self.centres[chosen], self.radii[chosen], self.tapers[chosen])
+
+    def necks_under(self, radius: float, taper: float = NECK_TAPER) -> "Balls":
+        return self.only((self.tapers <= taper) & (self.radii < radius))
+
+
+class _Pairs(NamedTuple):
+    """Balls, and the normals into them at their two contacts."""
+
+    balls: Balls
+    first: np.ndarray
+    second: np.ndarray
+
+    def only(self, chosen: np.ndarray) -> "_Pairs":
+        return _Pairs(self.balls.only(chosen), self.first[chosen], self.second[chosen])
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("pa,pa->p", a, b)
+
+
+def _shrunk(surface: Surface, side: Side, chosen: np.ndarray, reach: float) -> _Pairs:
+    """The balls at the chosen points that touch the surface again. Each keeps its most opposite contact."""
+    points = surface.points[chosen]
+    first = side * surface.normals[chosen]
+    second = first.copy()
+    radii = np.full(len(points), reach)
+    fitted = np.zeros(len(points))
+    active = np.arange(len(points))
+    touch = TOUCH * surface.step
+    for _ in range(MOST_SHRINKINGS):
+        to_centres = radii[active, None] * first[active]
+        near, found, apart = surface.nearest(
+            points[active] + to_centres, radii[active].max(initial=0) - touch
+        )
+        deep = np.linalg.norm(apart, axis=1) < radii[active[near]] - touch
+        active = active[near[deep]]
+        chords = to_centres[near[deep]] + apart[deep]
+        normals = side * surface.normals[found[deep]]
+        radii[active] = _dot(chords, chords) / (2 * _dot(chords, first[active]))
+        cosines = _dot(first[active], normals)
+        better = (cosines < _dot(first[active], second[active])) | (radii[active] < SNUG * fitted[active])
+        second[active[better]] = normals[better]
+        # The true contact lies between points, so the ball is fitted to the tangent plane there.
+        fitted[active[better]] = (-_dot(normals, chords) / np.maximum(1 - cosines, TINY))[better]
+    balls = Balls(points + fitted[:, None] * first, fitted, np.linalg.norm(first + second, axis=1) / 2)
+    return _Pairs(balls, first, second).only((fitted > SNUG * radii) & (radii > SNUG * fitted))
+
+
+def _wedged(surface: Surface, side: Side, corners: _Pairs) -> Balls:
+    """The balls that three faces hold, as in a triangular window. Each slides out of its corner."""
+    balls, first, second = corners
+    ways = (first + second) / (2 * balls.tapers[:, None])
+    _, found, apart = surface.nearest(balls.centres + surface.step * ways, np.inf)
+    third = side * surface.normals[found]
+    clearances = -_dot(third, apart + surface.step * ways) - balls.radii
+    closing = -_dot(third, ways)
+    slides = clearances / np.maximum(balls.tapers + closing, TINY)
+    # The taper is the distance of the plane through the three normals from the origin.
+    within, _ = np.linalg.qr(np.stack([second - first, third - first], 2))
+    tapers = np.linalg.norm(first - np.einsum("pas,pbs,pb->pa", within, within, first), axis=1)
+    slid = Balls(balls.centres + slides[:, None] * ways, balls.radii + slides * balls.tapers, tapers)
+    return slid.only((closing > NECK_TAPER) & (-TOUCH * surface.step < slides) & (slides < surface.step))
+
+
+def medial_balls(surface: Surface, side: Side, reach: float, group: SymmetryGroup) -> Balls:
+    """Those in necks and sharp corners, up to the radius `reach`, that touch the group's wedge."""
+    pairs = _shrunk(surface, side, in_wedge(list((surface.points / surface.lengths).T), group), reach)
+    pairs = pairs.only(pairs.balls.tapers <= CORNER_TAPER)
+    wedged = _wedged(surface, side, pairs.only(pairs.balls.tapers > NECK_TAPER))
+    return Balls(
+        *map(np.concatenate, zip(pairs.balls, wedged.only(wedged.tapers <= CORNER_TAPER), strict=True))
+    )
+
+
+def narrowest(surface: Surface, side: Side, group: SymmetryGroup) -> float | None:
+    """The least diameter of any neck, if there is one."""
+    reach = surface.step
+    while reach < np.linalg.norm(surface.lengths):
+        reach *= 2
+        necks = medial_balls(surface, side, reach + surface.step, group).necks_under(reach)
+        if len(necks.radii):
+            return 2 * float(necks.radii.min())
+    return None
