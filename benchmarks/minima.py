@@ -11,6 +11,8 @@ import numpy as np
 from measuring import check, conclude
 
 import cellsmith
+from cellsmith.atoms.relax.minima import SYMMETRY_TOLERANCE
+from cellsmith.atoms.space.space_group import space_group
 
 STEP = 0.005  # A
 THZ = 15.633302
@@ -36,6 +38,13 @@ def lowest_frequency(atoms, model):
     return THZ * np.sign(square) * np.sqrt(abs(square))
 
 
+def wrong_groups(results, model):
+    """How many report another space group than they have after a tight relaxation."""
+    tight = cellsmith.relax(results, model, fmax=1e-4, steps=100)
+    groups = [space_group(atoms, SYMMETRY_TOLERANCE).international for atoms in tight]
+    return sum(atoms.info["space_group_after"] != group for atoms, group in zip(results, groups, strict=True))
+
+
 def main(path, part=":"):
     warnings.simplefilter("ignore", cellsmith.NotConverged)
     model = cellsmith.load_model(device="cpu")
@@ -54,6 +63,7 @@ def main(path, part=":"):
     print(f"{escaped.sum()} left a saddle, in {calls[escaped].mean():.1f} calls")
     print(f"  and gained from {gains.min():.2f} to {gains.max():.0f} meV/atom, median {np.median(gains):.1f}")
     print(f"the others took {calls[~escaped].mean():.1f} calls")
+    print(f"{wrong_groups(results, model)} change their space group when relaxed on to 0.0001 eV/A")
     check("share left with an imaginary mode", (lowest < UNSTABLE_THZ).mean(), most=0.01)
     check("of those, called a minimum", (confirmed & (lowest < UNSTABLE_THZ)).sum(), most=0)
     check("force calls a structure", calls.mean(), most=25)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import add_adsorbate, bulk, fcc111, molecule
-from ase.constraints import FixAtoms, FixCom, FixSymmetry
+from ase.constraints import FixAtoms, FixCom, FixedLine, FixedPlane, FixSymmetry
 from ase.vibrations import Vibrations
 from support.audit import audit_steps
 from support.processes import call
@@ -22,9 +22,9 @@ def flat_ammonia():
     return Atoms("NH3", [(0, 0, 0), (1, 0, 0), (-0.5, 0.75**0.5, 0), (-0.5, -(0.75**0.5), 0)])
 
 
-def perovskite():
+def perovskite(formula="CaTiO3", length=3.9):
     places = [(0, 0, 0), (0.5, 0.5, 0.5), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5)]
-    return Atoms("CaTiO3", scaled_positions=places, cell=[3.9] * 3, pbc=True)
+    return Atoms(formula, scaled_positions=places, cell=[length] * 3, pbc=True)
 
 
 def lowest_wavenumber(atoms, calculator, folder):
@@ -55,13 +55,45 @@ def test_the_cell_counts_where_it_is_free(model):
         assert held.info["is_minimum"] and held.info["space_group_after"] == "Im-3m"
 
 
-def test_a_minimum_is_what_a_plain_relaxation_gives(model):
+def test_a_minimum_is_only_brought_nearer_to_its_place(model):
     structures = [*crystals(4), molecule("CO2"), molecule("C6H6"), Atoms("H")]
-    found = cellsmith.relax(structures, model, minimum=True)
-    for ours, plain in zip(found, cellsmith.relax(structures, model), strict=True):
+    plain = cellsmith.relax(structures, model)
+    tight = cellsmith.relax(structures, model, fmax=0.001)
+    for ours, loose, best in zip(cellsmith.relax(structures, model, minimum=True), plain, tight, strict=True):
         assert ours.info["is_minimum"] and ours.info["saddles_escaped"] == ours.info["energy_gain"] == 0
-        np.testing.assert_allclose(ours.positions, plain.positions, atol=1e-12)
-        np.testing.assert_allclose(ours.get_forces(), plain.get_forces(), atol=1e-12)
+        assert ours.info["enthalpy"] <= loose.info["enthalpy"]
+        assert ours.info["enthalpy"] == pytest.approx(best.info["enthalpy"], abs=1e-3)
+    for ours, best in zip(cellsmith.relax(structures, model, minimum=True, fmax=0.001), tight, strict=True):
+        np.testing.assert_allclose(ours.positions, best.positions, atol=1e-12)
+        np.testing.assert_allclose(ours.get_forces(), best.get_forces(), atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_space_group_is_that_of_the_minimum(model, seed):
+    """The direction of these crystals' polarization is a soft mode."""
+    structures = [perovskite("BaTiO3", 4.0), perovskite("KNbO3", 4.02)]
+    results = cellsmith.relax(structures, model, minimum=True, seed=seed)
+    assert [found.info["space_group_after"] for found in results] == ["Amm2"] * 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rigid_motion_that_constraints_allow_is_no_saddle(model, seed):
+    tilted = flat_ammonia()
+    tilted.rotate(40, "x")
+    normal = np.cross(*tilted.positions[1:3])
+    structures = [tilted.copy(), molecule("NH3"), molecule("NH3"), molecule("NH3"), molecule("CO2")]
+    held = [
+        FixedPlane(range(4), normal),
+        FixedPlane([0], normal),
+        FixedPlane([1, 2], (0, 0, 1)),
+        FixAtoms([1]),
+        FixedLine([0, 1], (0, 0, 1)),
+    ]
+    for atoms, constraint in zip(structures, held, strict=True):
+        atoms.set_constraint(constraint)
+    results = cellsmith.relax(structures, model, minimum=True, seed=seed)
+    assert [(found.info["is_minimum"], found.info["saddles_escaped"]) for found in results] == [(True, 0)] * 5
+    np.testing.assert_allclose(results[0].positions @ normal, 0, atol=1e-9)
 
 
 def test_a_molecule_buckles_also_where_its_box_cuts_it(model):
@@ -110,6 +142,17 @@ def test_what_runs_out_of_steps_is_no_minimum(model):
     with pytest.warns(cellsmith.NotConverged):
         (found,) = cellsmith.relax(bulk("Si", a=5.46), model, minimum=True, steps=2)
     assert residual(found) < 0.05 and not found.info["is_minimum"]
+
+
+@pytest.mark.filterwarnings("ignore::cellsmith.NotConverged")
+def test_at_the_step_limit_it_is_at_its_lowest_point(model):
+    (plain,) = cellsmith.relax(perovskite(), model)
+    limits = plain.info["force_calls"] + np.arange(9)
+    results = [cellsmith.relax(perovskite(), model, minimum=True, steps=limit)[0] for limit in limits]
+    gains = [found.info["energy_gain"] for found in results]
+    assert gains == sorted(gains) and gains[0] == 0 < gains[-1]
+    assert gains == pytest.approx([plain.info["enthalpy"] - found.info["enthalpy"] for found in results])
+    assert not any(found.info["is_minimum"] for found in results)
 
 
 @pytest.mark.parametrize("options", [{"optimizer": "fire"}, {"keep_symmetry": True}, {"steps": 0}])

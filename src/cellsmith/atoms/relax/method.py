@@ -142,7 +142,9 @@ class Minimizer(Stepper[Posed]):
         if not self._settings.minimum:
             return Precon(vectors, self._springs)
         precon = Precon(vectors, self._springs, PAIRS)
-        self._saddles = Saddles(self.problem, self._springs, precon.history, self._settings)
+        self._saddles = Saddles(
+            self.problem, self._springs, precon.history, self._context.calls, self._settings
+        )
         return precon
 
     def rebind(self) -> None:
@@ -173,11 +175,12 @@ class Minimizer(Stepper[Posed]):
     def _search(self, saddles: Saddles) -> None:
         """Only a structure that has passed the test of its curvature counts as at rest."""
         assert self._optimizer
-        at_minimum = saddles.review(self._context.evaluator.closest >= CLOSEST)
+        descending = saddles.descending()
+        move = self._next_move(self._optimizer, descending)
+        at_minimum = saddles.review(move, self._context.evaluator.closest >= CLOSEST)
         self._judge(torch.full_like(self.problem.residual, torch.inf).masked_fill_(at_minimum, 0))
         moving = self._context.batch.active
-        descending = moving & saddles.descending
-        self.problem.move(self._next_move(self._optimizer, descending), descending)
+        self.problem.move(move, descending & moving)
         saddles.move(moving)
 
     def _judge(self, residual: Tensor) -> None:

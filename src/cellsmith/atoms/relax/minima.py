@@ -7,7 +7,7 @@ from cellsmith.atoms.relax.problem import Posed
 from cellsmith.atoms.space.space_group import space_group
 from cellsmith.atoms.space.vacuum import Kind
 
-SYMMETRY_TOLERANCE = 0.02  # A. Atoms at rest are that near to their places, unless a mode is very soft
+SYMMETRY_TOLERANCE = 0.02  # A. Atoms that have settled are well within that of their places
 
 
 def describe_minima(structures: list[Atoms], ended: Ended[Posed]) -> None:

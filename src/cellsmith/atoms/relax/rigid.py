@@ -1,7 +1,8 @@
 """Rigid motions, which cost no energy and so must stay out of a test of the curvature.
 
-Of a move v, Q v = v - a - w x r is left, where r is from the centre of mass, and a and w fit v best by mass.
-Of forces f, the transpose leaves f - m (a + w x r), which has no net force or torque.
+Of a move v, Q v = v - a - w x r is left, where the shift a and the turn w fit v best by mass. Of forces f,
+the transpose leaves f - m (a + w x r), which has no net force or torque. An atom counts as very heavy in the
+directions in which it is held, so the fit finds only the rigid motions that the constraints allow.
 """
 
 from typing import Generic, NamedTuple
@@ -12,10 +13,11 @@ from ase import Atoms
 from torch import Tensor
 
 from cellsmith.atoms.driver.state import Values
+from cellsmith.atoms.relax.problem import Problem
 from cellsmith.atoms.space.constraints import Constraints
 from cellsmith.atoms.space.freedom import Freedom
 from cellsmith.atoms.space.vacuum import Kind, shape_of
-from cellsmith.atoms.space.vectors import Rows, Vectors
+from cellsmith.atoms.space.vectors import Rows
 from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, kernel
 from cellsmith.core.kernels.matrices import IDENTITY, array, load_matrix, load_vector, scaled
@@ -23,6 +25,7 @@ from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
 
 LEAST_INERTIA = 1e-6  # amu A^2, which is added to the none that a straight molecule has about its axis
+HELD_WEIGHT = 1e7  # of an atom's mass. A larger one would drown that in rounding
 
 
 class Floating(NamedTuple, Generic[Array]):
@@ -34,6 +37,11 @@ class Floating(NamedTuple, Generic[Array]):
     turns: Array  # [3, 3]: the projector on the axes about which it can
 
 
+def _couples_atoms(constraints: Constraints) -> bool:
+    """By a symmetry or by their centre of mass, which the fit does not see."""
+    return constraints.rotations is not None or bool(constraints.shares.any())
+
+
 def floating(atoms: Atoms, lattice: np.ndarray, constraints: Constraints | None, freedom: Freedom) -> Values:
     """The fields of its `Floating`. A molecule turns about any axis, and a wire about its own."""
     held = {
@@ -42,7 +50,7 @@ def floating(atoms: Atoms, lattice: np.ndarray, constraints: Constraints | None,
         "shifts": np.zeros(1),
         "turns": np.zeros((1, 3, 3)),
     }
-    if constraints and constraints.holds_atoms:
+    if constraints and constraints.holds_atoms and _couples_atoms(constraints):
         return held
     directions = np.eye(3) if freedom.kind is Kind.BULK else periodic_directions(atoms, lattice)
     if len(directions) > 1:
@@ -72,48 +80,72 @@ def _cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return array(a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1)))
 
 
+def _solution(system: np.ndarray) -> np.ndarray:
+    """Of a positive definite matrix, with the right side as its last column. Cofactors would lose digits."""
+    for n in range(len(system)):
+        system[n] = scaled(system[n], 1 / system[n, n])
+        for other in range(len(system)):
+            if other != n:
+                system[other] -= scaled(system[n], system[other, n])
+    return system[:, -1]
+
+
 @kernel
 def _hold_still(
     k: Trace,
     v: Pointer,
     positions: Pointer,
+    directions: Pointer,
     free: Floating[Pointer],
     chosen: Pointer,
     rows: Rows[Pointer, Value],
     *,
     of_forces: bool,
 ) -> None:
+    """`directions` has the projector on those in which each atom may move."""
     slot = k.program
+    first = rows.starts[slot]
 
-    def place(atom: Value, exists: Value) -> np.ndarray:
+    def place(atom: Value, exists: Value | None = None) -> np.ndarray:
         return load_vector(positions, atom, exists) + load_vector(free.offsets, atom, exists)
 
     with k.when(chosen[slot]):
-        sums = [k.variable(0, torch.float64, wide=True) for _ in range(19)]
-        for atom, exists in span(k, rows.starts[slot], rows.sizes[slot]):
-            m = free.masses.load(atom, exists)
-            r = place(atom, exists)
-            push = scaled(load_vector(v, atom, exists), 1 if of_forces else m)
-            terms = [m, *scaled(r, m), *push, *_cross(r, push), *scaled(np.outer(r, r), m).flat]
-            for n, term in enumerate(terms):
-                sums[n] += term
-        (mass,), moment, net, torque, second = np.split(array(map(k.sum, sums)), [1, 4, 7, 10])
-        centre = scaled(moment, 1 / mass)
-        spread = second.reshape(3, 3) - np.outer(centre, moment)
-        inertia = scaled(IDENTITY, np.trace(spread) + LEAST_INERTIA) - spread
+        origin = place(first)
+        shifts = scaled(IDENTITY, free.shifts[slot])
         axes = load_matrix(free.turns, slot)
-        about_axes = axes @ inertia @ axes + IDENTITY - axes
-        spin = matrices.inverse(about_axes) @ (axes @ (torque - _cross(centre, net)))
-        drift = scaled(net, free.shifts[slot] / mass)
-        for atom, exists in span(k, rows.starts[slot], rows.sizes[slot]):
-            rigid = drift + _cross(spin, place(atom, exists) - centre)
+
+        def motions(atom: Value, exists: Value) -> np.ndarray:
+            """[6, 3]: the atom's move in each shift and turn."""
+            arm = place(atom, exists) - origin
+            return np.vstack([shifts, *(_cross(axis, arm) for axis in axes)])
+
+        upper = np.triu_indices(6, m=7)
+        sums = [k.variable(0, torch.float64, wide=True) for _ in upper[0]]
+        for atom, exists in span(k, first, rows.sizes[slot]):
+            mass = free.masses.load(atom, exists)
+            held = IDENTITY - load_matrix(directions, atom, exists)
+            own = motions(atom, exists)
+            momenta = scaled(IDENTITY + scaled(held, HELD_WEIGHT), mass) @ own.T
+            push = scaled(load_vector(v, atom, exists), 1 if of_forces else mass)
+            columns = np.column_stack([momenta, push])
+            for n, (row, column) in enumerate(zip(*upper, strict=True)):
+                sums[n] += own[row] @ columns[:, column]
+        system = np.zeros((6, 7), object)
+        system[upper] = array(map(k.sum, sums))
+        system[:, :6] += np.triu(system[:, :6], 1).T
+        system[:3, :3] += IDENTITY - shifts
+        system[3:, 3:6] += scaled(IDENTITY, 1 + LEAST_INERTIA) - axes
+        amounts = _solution(system)
+        for atom, exists in span(k, first, rows.sizes[slot]):
+            rigid = load_matrix(directions, atom, exists) @ (amounts @ motions(atom, exists))
             taken = scaled(rigid, free.masses.load(atom, exists) if of_forces else 1)
             matrices.store(v, atom, load_vector(v, atom, exists) - taken, exists)
 
 
 def hold_still(
-    vectors: Vectors, v: Tensor, free: Floating[Tensor], chosen: Tensor, *, of_forces: bool
+    problem: Problem, v: Tensor, free: Floating[Tensor], chosen: Tensor, *, of_forces: bool
 ) -> Tensor:
     """Take the rigid part from the chosen slots of `v`, in place."""
-    vectors.launch(_hold_still, v, vectors.batch.positions, free, chosen, of_forces=of_forces)
+    geometry = (problem.batch.positions, problem.projector.free)
+    problem.vectors.launch(_hold_still, v, *geometry, free, chosen, of_forces=of_forces)
     return v

@@ -6,7 +6,9 @@ small move s. They cannot shrink the residual's part along a mode of negative cu
 standard normal number. So either the residual falls below LEAST_RESIDUAL, and the lowest curvature is
 positive, or a probe has s . A s <= 0, and the structure leaves along that s.
 
-The optimizer's history keeps the probes conjugate, and afterwards serves the descent as its Hessian.
+The probes share the optimizer's history: its older pairs precondition them, and their own keep them
+conjugate. A small force can leave a soft mode far from its place, and the space group wrong. So a structure
+that has passed takes Newton's step by that history, and settles until its next step would be short.
 """
 
 import math
@@ -35,25 +37,31 @@ PROBE = 0.002  # A. Rounding spoils a shorter one, and the third derivative a lo
 PAIRS = 40  # in the history
 LEAST_RESIDUAL = 0.05
 SOLVE_TOLERANCE = 0.02
-PUSH = 0.3  # A
-TIGHTENING = 0.2  # of the force at which a structure is at rest, with each saddle: soft modes pull weakly
+PUSH = 0.4  # A
+TIGHTENING = 0.1  # of the force at which a structure is at rest, with each saddle: soft modes pull weakly
 LEAST_FORCE = 2e-4  # eV/A, to which it tightens
+SHORT_STEP = 0.0015  # A. It has settled if its next step would be shorter
+STRAYED = 0.1  # A from where it passed, at which it is tested again
 REPORTED = ("saddles.left", "saddles.first_value")
 
 
 class Activity(IntEnum):
     DESCENDING = 0
     PROBING = 1
-    RETURNING = 2  # from the last probe to the minimum
+    RETURNING = 2  # from the last probe to where it passed
+    SETTLING = 3
 
 
 class Saddles:
-    """In each step, call `review` and then `move`. Between them, the optimizer steps where `descending`."""
+    """In each step, `review` the optimizer's move of those `descending`, make it, and then call `move`."""
 
-    def __init__(self, problem: Problem, springs: Springs, history: History, settings: Settings) -> None:
+    def __init__(
+        self, problem: Problem, springs: Springs, history: History, calls: Tensor, settings: Settings
+    ) -> None:
         self._problem = problem
         self._springs = springs
         self._history = history
+        self._calls = calls
         self._settings = settings
         vectors = problem.vectors
         self._vectors = vectors
@@ -61,6 +69,7 @@ class Saddles:
         self._activity = state.by_slot("saddles.activity", dtype=torch.int64)
         self._left = state.by_slot("saddles.left", dtype=torch.int64)
         self._first_value = state.by_slot("saddles.first_value")  # where it first came to rest
+        self._lowest_value = state.by_slot("saddles.lowest_value")  # since then
         self._fmax = state.by_slot("saddles.fmax")
         self._floating = Floating(
             masses=state.by_atom("saddles.masses"),
@@ -71,13 +80,14 @@ class Saddles:
         self._margin = vectors.declare("saddles.margin")  # w^2 M
         self._units = vectors.declare("saddles.units")  # the lengths in A of unit steps
         self._random = vectors.declare("saddles.random")
+        self._lowest = vectors.declare("saddles.lowest")
         self._rest = vectors.declare("saddles.rest")
         self._rest_gradient = vectors.declare("saddles.rest_gradient")
         self._residual = vectors.declare("saddles.residual")
 
         self._ones = vectors.scalars() + 1
         self._probe = Pair(vectors.zeros(), vectors.zeros(), vectors.scalars())
-        self.descending = vectors.scalars(dtype=torch.bool)
+        self._none = vectors.scalars(dtype=torch.bool)
         self._arrived = vectors.scalars(dtype=torch.bool)
         self._solved = vectors.scalars(dtype=torch.bool)
 
@@ -97,6 +107,7 @@ class Saddles:
             "activity": np.array([Activity.DESCENDING]),
             "left": np.array([0]),
             "first_value": np.array([np.nan]),
+            "lowest_value": np.array([np.inf]),
             "fmax": np.array([self._settings.fmax]),
             **free,
             "margin": margins[:, None].repeat(3, axis=1),
@@ -114,26 +125,41 @@ class Saddles:
         if projector.is_needed:
             project = projector.of_forces if of_forces else projector.of_moves
             vectors.atoms(v).copy_(project(vectors.atoms(v)))
-        return hold_still(vectors, v, self._floating, chosen, of_forces=of_forces)
+        return hold_still(self._problem, v, self._floating, chosen, of_forces=of_forces)
 
-    def review(self, apart: Tensor) -> Tensor:
+    def descending(self) -> Tensor:
+        steps = (self._activity == Activity.DESCENDING) | (self._activity == Activity.SETTLING)
+        return self._problem.batch.active & steps
+
+    def review(self, move: Tensor, apart: Tensor) -> Tensor:
         """Take in a force call, and return which slots are at a minimum. Atoms must be `apart` to rest."""
         problem = self._problem
         vectors = self._vectors
         active = problem.batch.active
-        torch.logical_and(active, self._activity == Activity.DESCENDING, out=self.descending)
-        arrived = torch.logical_and(
-            self.descending, apart & (problem.residual < self._fmax), out=self._arrived
-        )
+        searching = active & (self._activity == Activity.DESCENDING)
+        settling = active & (self._activity == Activity.SETTLING)
+        is_still = (self._springs.length(move) < SHORT_STEP) | (problem.residual < LEAST_FORCE)
+        settled = settling & is_still & apart & (problem.residual < self._settings.fmax)
+        strayed = self._springs.length(problem.point - self._rest) > STRAYED
+        resting = searching & apart & (problem.residual < self._fmax)
+        arrived = torch.logical_or(resting, settled & strayed, out=self._arrived)
         on_rows = vectors.spread(arrived)
         assign(self._rest, on_rows, problem.point)
         assign(self._rest_gradient, on_rows, problem.gradient)
         assign(self._residual, on_rows, self._allowed(self._random.clone(), arrived, of_forces=True))
-        assign(self._first_value, arrived & (self._left == 0), problem.value)
+        self._keep_lowest(arrived, apart)
         self._take_probe(active & (self._activity == Activity.PROBING))
         residual = self._residual / self._units
         torch.lt(vectors.dot(residual, residual), LEAST_RESIDUAL**2, out=self._solved)
-        return (arrived & self._solved) | (self._activity == Activity.RETURNING)
+        return (arrived & self._solved) | (settled & ~strayed) | (self._activity == Activity.RETURNING)
+
+    def _keep_lowest(self, arrived: Tensor, apart: Tensor) -> None:
+        problem = self._problem
+        has_rested = self._lowest_value < torch.inf
+        assign(self._first_value, arrived & ~has_rested, problem.value)
+        is_lower = self.descending() & apart & (arrived | has_rested) & (problem.value < self._lowest_value)
+        assign(self._lowest_value, is_lower, problem.value)
+        assign(self._lowest, self._vectors.spread(is_lower), problem.point)
 
     def _take_probe(self, probing: Tensor) -> None:
         vectors = self._vectors
@@ -147,29 +173,44 @@ class Saddles:
 
     def move(self, moving: Tensor) -> None:
         """Set the next point of the slots that are at rest, over what the optimizer made of it."""
-        vectors = self._vectors
-        spread = vectors.spread
+        spread = self._vectors.spread
         probed = moving & (self._activity == Activity.PROBING)
         concave = probed & (self._probe.curvature <= 0)
-        returning = probed & ~concave & self._solved
+        passed = probed & ~concave & self._solved
         probing = (probed & ~concave & ~self._solved) | (moving & self._arrived)
 
-        self._history.remember(self._probe, self._arrived, probed, convex=True)
-        direction = self._history.direction(
-            self._residual, lambda q: self._springs.solve(q, SOLVE_TOLERANCE), self._ones, probing
+        self._history.remember(self._probe, self._none, probed, convex=True)
+        direction = self._downhill(
+            torch.where(spread(passed), self._rest_gradient, self._residual), probing | passed
         )
         direction = torch.where(spread(concave), self._probe.s, direction)
-        direction = self._allowed(direction, probing, of_forces=False)
-        uphill = vectors.dot(direction, self._rest_gradient) > 0
+        length = self._springs.length(direction)
+        returning = passed & (length < SHORT_STEP) & (self._left == 0)  # so it is what a plain run gives
+        uphill = self._vectors.dot(direction, self._rest_gradient) > 0
         push = torch.where(uphill, -PUSH * self._ones, PUSH)
-        factor = torch.where(concave, push, PROBE) / self._springs.length(direction)
+        factor = torch.where(concave, push, PROBE) / length
+        assign(factor, passed, (PUSH / length).clamp(max=1))
         point = self._problem.point
-        assign(point, spread(probing | concave), self._rest + spread(factor) * direction)
+        assign(point, spread(probed | probing), self._rest + spread(factor) * direction)
         assign(point, spread(returning), self._rest)
 
         self._activity.masked_fill_(probing, Activity.PROBING)
+        self._activity.masked_fill_(passed, Activity.SETTLING)
         self._activity.masked_fill_(returning, Activity.RETURNING)
         self._activity.masked_fill_(concave, Activity.DESCENDING)
-        self._left.add_(concave)
+        self._left.add_(concave & ~self._give_up(moving & ~returning))
         tighter = (TIGHTENING * self._fmax).clamp(min=min(LEAST_FORCE, self._settings.fmax))
         assign(self._fmax, concave, tighter)
+
+    def _downhill(self, gradient: Tensor, chosen: Tensor) -> Tensor:
+        direction = self._history.direction(
+            gradient, lambda q: self._springs.solve(q, SOLVE_TOLERANCE), self._ones, chosen
+        )
+        return self._allowed(direction, chosen, of_forces=False)
+
+    def _give_up(self, chosen: Tensor) -> Tensor:
+        """The last force call goes to the lowest point, and not to a probe or a push. Return whose it is."""
+        is_last = chosen & (self._calls == self._settings.steps) & (self._lowest_value < torch.inf)
+        assign(self._problem.point, self._vectors.spread(is_last), self._lowest)
+        self._activity.masked_fill_(is_last, Activity.DESCENDING)
+        return is_last
