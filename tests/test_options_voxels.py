@@ -110,12 +110,27 @@ DESIGNING = [
     refused("tolerance", 0.1, AUXETIC),
     refused("seed", 1, GREY | {"start": "start.npy"}),
 ]
+OF_IMAGE = {"design": "disc.npy"}
+OF_RAW = {"design": "labels.raw", "shape": (16, 12)}
+OF_LATTICE = {"design": "gyroid", "volume": 0.5, "grid": 8}
 EXPORTING = [
     Case("design", "other.nc"),
     Case("tile", (2, 1)),
     Case("size", 7.0),
     Case("thickness", 3.0),
     Case("one_piece", True, {"design": "other.nc"}),
+    Case("voxels", True, OF_IMAGE),
+    Case("solid", 0, OF_IMAGE),
+    Case("spacing", (1, 2), OF_IMAGE),
+    Case("crop", "0:12,2:12", OF_IMAGE),
+    Case("boundary", "mirror", OF_IMAGE | {"tile": (2, 1)}),
+    Case("axes", "yx", OF_IMAGE),
+    Case("shape", (12, 16), OF_RAW),
+    Case("dtype", "uint16", OF_RAW | {"shape": (8, 12)}),
+    Case("variable", "b", {"design": "labels.h5", "variable": "a"}),
+    *(refused(name, "2") for name in ("solid", "spacing", "crop", "boundary", "shape", "dtype", "axes")),
+    *(refused(name, 2, cell) for name in ("volume", "grid") for cell in ({}, OF_IMAGE)),
+    *(refused(name, "2", OF_LATTICE) for name in ("solid", "crop", "boundary", "variable")),
 ]
 
 
@@ -125,9 +140,14 @@ def exporting(output):
         Case(output, "out.npy"),
         Case("overwrite", True, {output: "old.stl"}),
         Case("size", 7.0, {output: "out.vti"}),
-        *(Case("tile", (3, 1), {output: f"out.{kind}"}) for kind in ("vti", "npy", "png")),
+        Case("size", 7.0, {output: "out.svg"}),
+        Case("volume", 0.8, OF_LATTICE | {output: "out.npy"}),
+        Case("grid", (8, 8, 16), OF_LATTICE | {output: "out.npy"}),
+        Case("spacing", (1, 1, 2), OF_LATTICE | {output: "out.vti"}),
+        *(Case("tile", (3, 1), {output: f"out.{kind}"}) for kind in ("3mf", "svg", "vti", "npy", "png")),
+        *(refused("voxels", True, {output: f"out.{kind}"}) for kind in ("vti", "npy")),
         *(refused("size", 7.0, {output: f"out.{kind}"}) for kind in ("npy", "png")),
-        *(refused("thickness", 3.0, {output: f"out.{kind}"}) for kind in ("vti", "npy", "png")),
+        *(refused("thickness", 3.0, {output: f"out.{kind}"}) for kind in ("svg", "vti", "npy", "png")),
         *(refused("one_piece", True, {output: f"out.{kind}"}) for kind in ("vti", "npy", "png")),
     ]
 

@@ -1,16 +1,13 @@
-"""Exports, read back by trimesh and Pillow."""
-
-from dataclasses import replace
+"""Exports, read back by trimesh, VTK, lib3mf, resvg and Pillow."""
 
 import numpy as np
 import pytest
-import trimesh
 from PIL import Image
 from scipy import ndimage
 from support import ROOT
+from support.meshes import closed_mesh
 
 from cellsmith import Design, InputError, design, export, homogenize
-from cellsmith.topology.making.shapes import without_hinges
 from cellsmith.voxels.files.images import read_image
 
 SAMPLE = ROOT / "tests" / "samples" / "design-1.nc"
@@ -32,12 +29,6 @@ def revoxelized(mesh, shape):
             turns = sides[:, 0] * offsets[..., 1] - sides[:, 1] * offsets[..., 0]
             crossings[(turns * normal > 0).all(1), round(triangle[0, 2])] -= round(normal)
     return crossings.cumsum(1)[:, :-1].reshape(shape)
-
-
-def closed_mesh(path):
-    mesh = trimesh.load(path)
-    assert mesh.is_watertight and mesh.is_winding_consistent and mesh.area_faces.min() > 0
-    return mesh
 
 
 def test_the_stl_is_the_cell_that_was_solved(cell, tmp_path):
@@ -67,24 +58,6 @@ def test_a_2d_cell_is_extruded_in_one_piece(tmp_path):
     )
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_any_voxels_give_a_manifold(cell, seed, tmp_path):
-    solid = np.random.default_rng(seed).random((9, 8, 7)) < 0.03 + 0.01 * seed
-    solid = ~solid if seed % 2 else solid
-    export(replace(cell, solid=solid), tmp_path / "cell.stl", tile=2)
-    mesh = closed_mesh(tmp_path / "cell.stl")
-    assert mesh.volume == pytest.approx(8 * without_hinges(solid).sum() * 0.25**3)
-    fans = trimesh.graph.connected_component_labels(corner_links(mesh), 3 * len(mesh.faces))
-    assert fans.max() + 1 == len(mesh.vertices)  # the triangles around each vertex form one fan
-
-
-def corner_links(mesh):
-    """Pairs of triangles' corners that are at one vertex and have an edge in common."""
-    pairs, shared = mesh.face_adjacency, mesh.face_adjacency_edges
-    places = (mesh.faces[pairs][:, None] == shared[..., None, None]).argmax(-1)
-    return (3 * pairs[:, None] + places).reshape(-1, 2)
-
-
 def test_arrays_and_reports(cell, tmp_path):
     for name in ("c.npy", "c.vti", "c.png"):
         export(cell, tmp_path / name, tile=(2, 1, 1))
@@ -106,9 +79,9 @@ def test_arrays_and_reports(cell, tmp_path):
         ("c.stl", {"tile": (0, 1)}, "from 1 up"),
         ("c.stl", {"tile": (10**5, 10**5)}, "the limit is"),
         ("c.stl", {"size": -1}, "size must be a number from"),
-        ("c.npy", {"thickness": 1}, "options of .stl"),
+        ("c.npy", {"thickness": 1}, "option of .stl"),
         ("kept.stl", {}, "--overwrite"),
-        ("c.stl", {"design": __file__}, "not a design"),
+        ("c.stl", {"design": __file__}, "its kind is unknown"),
     ],
 )
 def test_a_wrong_export_writes_nothing(name, options, cause, tmp_path):

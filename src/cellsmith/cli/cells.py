@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+from typer import Option
 
 from cellsmith.cli.common import printable
 from cellsmith.core.errors import InputError
@@ -20,6 +22,17 @@ if TYPE_CHECKING:
 DAMASK_MATERIALS = "material.yaml"
 FOR_IMAGES = ("shape", "dtype", "variable", "axes", "orientations", "angles")
 FOR_GEOMETRY = ("volume", "grid", "box")
+CROP_HELP = "Take this block of the image, along x, y and z. The stop is left out."
+DTYPE_HELP = f"Of raw bytes: {defaults.RAW_DTYPE} (default), uint16, '>u2', ..."
+
+# `cellsmith export` has these too.
+ShapeOption = Annotated[str | None, Option(metavar="NX NY [NZ]", help="Of raw bytes, with x fastest.")]
+DtypeOption = Annotated[str | None, Option(help=DTYPE_HELP)]
+VariableOption = Annotated[str | None, Option(help="The array to read, in a file with several.")]
+AxesOption = Annotated[str | None, Option(help="The file's axes, slowest first, such as zyx.")]
+SpacingOption = Annotated[str | None, Option(metavar="DX DY [DZ]", help="Voxel edges, in any unit.")]
+CropOption = Annotated[str | None, Option(metavar="0:64,0:64,10:74", help=CROP_HELP)]
+VolumeOption = Annotated[float | None, Option(help="Of a lattice: its solid fraction, such as 0.3.")]
 
 
 class ReadCell(NamedTuple):

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
-from cellsmith.cli.cells import CellOptions, crystal_files
+from cellsmith.cli.cells import (
+    AxesOption,
+    CellOptions,
+    CropOption,
+    DtypeOption,
+    ShapeOption,
+    SpacingOption,
+    VariableOption,
+    VolumeOption,
+    crystal_files,
+)
 from cellsmith.cli.common import (
     DeviceOption,
     JsonOption,
@@ -36,14 +46,12 @@ PHASE_HELP = (
     " LABEL:k=129 or LABEL:void; add alpha=2e-5 for the thermal expansion. Repeat it for each label."
 )
 BOUNDARY_HELP = "periodic, mirror, or auto, which mirrors an image whose opposite faces do not match."
-CROP_HELP = "Take this block of the image, along x, y and z. The stop is left out."
 REFINE_HELP = "With 2, solve on two grids and extrapolate to the smooth shape that the voxels sample."
 BOX_HELP = "Of a mesh: the cell, in its coordinates. Default: its bounding box."
 GRID_HELP = (
     f"Of a lattice or a mesh: voxels along the longest edge (default: {defaults.GRID}), or along each."
 )
 ORIENTATIONS_HELP = "Of a polycrystal: a table of grain, phi1, Phi, phi2 (Bunge), or DAMASK's material.yaml."
-DTYPE_HELP = f"Of raw bytes: {defaults.RAW_DTYPE} (default), uint16, '>u2', ..."
 LOAD_HELP = "For --fields: a case (default: xx or x), or the macroscopic Voigt strain or gradient."
 
 
@@ -76,15 +84,15 @@ class _ResultFiles(NamedTuple):
 def homogenize(
     image: Annotated[Path, Argument(help=CELL_HELP)],
     phase: Annotated[list[str] | None, Option(help=PHASE_HELP)] = None,
-    shape: Annotated[str | None, Option(metavar="NX NY [NZ]", help="Of raw bytes, with x fastest.")] = None,
-    dtype: Annotated[str | None, Option(help=DTYPE_HELP)] = None,
-    variable: Annotated[str | None, Option(help="The array to read, in a file with several.")] = None,
-    axes: Annotated[str | None, Option(help="The file's axes, slowest first, such as zyx.")] = None,
-    spacing: Annotated[str | None, Option(metavar="DX DY [DZ]", help="Voxel edges, in any unit.")] = None,
-    crop: Annotated[str | None, Option(metavar="0:64,0:64,10:74", help=CROP_HELP)] = None,
+    shape: ShapeOption = None,
+    dtype: DtypeOption = None,
+    variable: VariableOption = None,
+    axes: AxesOption = None,
+    spacing: SpacingOption = None,
+    crop: CropOption = None,
     orientations: Annotated[Path | None, Option(help=ORIENTATIONS_HELP)] = None,
     angles: Annotated[str | None, Option(help="The unit of that table: degrees or radians.")] = None,
-    volume: Annotated[float | None, Option(help="Of a lattice: its solid fraction, such as 0.3.")] = None,
+    volume: VolumeOption = None,
     grid: Annotated[str | None, Option(metavar="N [NY NZ]", help=GRID_HELP)] = None,
     box: Annotated[str | None, Option(metavar="X0 X1 Y0 Y1 Z0 Z1", help=BOX_HELP)] = None,
     plane: Annotated[str | None, Option(help=f"In 2D: strain or stress. Default: {defaults.PLANE}.")] = None,

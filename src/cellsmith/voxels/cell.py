@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
@@ -25,9 +24,9 @@ SHOWN_MISSING = 5
 
 
 def as_array(name: str, given: ArrayLike, kind: str = "numbers") -> np.ndarray:
-    """One value for each voxel."""
+    """One value for each voxel. A tensor is known by its method, so that exporting needs no PyTorch."""
     try:
-        array = given.detach().cpu().numpy() if isinstance(given, torch.Tensor) else np.asarray(given)
+        array = given.detach().cpu().numpy() if hasattr(given, "detach") else np.asarray(given)
     except ValueError as error:
         raise InputError(f"{name} are not an array: {error}") from error
     if array.dtype.kind not in "biuf":

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from numbers import Integral
 
+import numpy as np
+
 from cellsmith.core.errors import InputError
 
 Crop = tuple[tuple[int, int], ...]  # the start and the stop along each axis
@@ -38,3 +40,13 @@ def as_crop(given: GivenCrop | None, shape: Sequence[int]) -> tuple[slice, ...]:
             raise InputError(f"crop must rise within 0:{count} along {axis}; got {start}:{stop}")
         crop.append(slice(int(start), int(stop)))
     return tuple(crop)
+
+
+def cuts_pattern(labels: np.ndarray, block: tuple[slice, ...]) -> bool:
+    """Whether a plane next to the block differs from the one that would lie there if the block repeated."""
+    for axis, part in enumerate(block):
+        planes = np.moveaxis(labels[(*block[:axis], slice(None), *block[axis + 1 :])], axis, 0)
+        for outside, inside in [(part.stop, part.start), (part.start - 1, part.stop - 1)]:
+            if 0 <= outside < len(planes) and not np.array_equal(planes[outside], planes[inside]):
+                return True
+    return False

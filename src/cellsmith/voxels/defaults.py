@@ -6,6 +6,7 @@ PRECONDITIONER = "auto"
 PLANE = "strain"
 ELEMENT = "hybrid"
 BOUNDARY = "auto"
+BOUNDARIES = ("auto", "periodic", "mirror")
 REFINE = 1
 RAW_DTYPE = "uint8"
 LATTICES = ("gyroid", "diamond", "schwarz-p", "octet", "bcc", "kelvin")

@@ -33,7 +33,6 @@ from cellsmith.voxels.solving import check_size
 from cellsmith.voxels.specimens import GivenCell, Specimen, as_specimen
 from cellsmith.voxels.trial import place_cell
 
-BOUNDARIES = ("auto", "periodic", "mirror")
 PRECONDITIONERS = ("auto", "multigrid", "fft")
 ELEMENTS = ("hybrid", "q1")
 PLANES = ("strain", "stress")
@@ -108,7 +107,7 @@ def homogenize(
         shape=specimen.shape,
         spacing=as_spacing(specimen.spacing if spacing is None else spacing, dimension),
         plane=as_plane(plane, physics),
-        boundary=as_choice("boundary", boundary, BOUNDARIES),
+        boundary=as_choice("boundary", boundary, defaults.BOUNDARIES),
         crop=specimen.crop,
         element=as_choice("element", element, ELEMENTS),
         refine=refine,

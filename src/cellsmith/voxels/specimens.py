@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from cellsmith.core.errors import InputError
 from cellsmith.voxels.boundary import Boundary
 from cellsmith.voxels.cell import as_array, check_values
-from cellsmith.voxels.crop import Crop, GivenCrop, as_crop
+from cellsmith.voxels.crop import Crop, GivenCrop, as_crop, cuts_pattern
 from cellsmith.voxels.geometry.mixed import MixedImage, from_fractions, split
 from cellsmith.voxels.geometry.smoothing import smoothed
 from cellsmith.voxels.geometry.voxelize import Voxelized
@@ -135,16 +135,6 @@ def _ends(given: GivenCrop | None, block: tuple[slice, ...]) -> Crop | None:
     return None if given is None else tuple((part.start, part.stop) for part in block)
 
 
-def _is_cut(labels: np.ndarray, block: tuple[slice, ...]) -> bool:
-    """Whether a plane next to the block differs from the one that would lie there if the block repeated."""
-    for axis, part in enumerate(block):
-        planes = np.moveaxis(labels[(*block[:axis], slice(None), *block[axis + 1 :])], axis, 0)
-        for outside, inside in [(part.stop, part.start), (part.start - 1, part.stop - 1)]:
-            if 0 <= outside < len(planes) and not np.array_equal(planes[outside], planes[inside]):
-                return True
-    return False
-
-
 def _as_fractions(label: int, given: ArrayLike) -> np.ndarray:
     name = f"the fractions of label {label_name(label)}"
     fractions = as_array(name, given)
@@ -198,4 +188,4 @@ def as_specimen(given: GivenCell, crop: GivenCrop | None, refine: int, sharp: bo
     labels = as_array("the labels", given, "whole numbers")
     block = as_crop(crop, labels.shape)
     mixes = refine > 1 and not sharp
-    return _Segmented(labels[block], sharp, _ends(crop, block), _is_cut(labels, block), mixes)
+    return _Segmented(labels[block], sharp, _ends(crop, block), cuts_pattern(labels, block), mixes)

@@ -1,12 +1,11 @@
-"""A design's 0/1 cell, tiled, in the formats of printers, ParaView and NumPy, or as a picture."""
+"""A design, an image or a lattice, tiled: for printers, cutters, ParaView and NumPy, or as a picture."""
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -14,19 +13,17 @@ from cellsmith.core.claim import claiming
 from cellsmith.core.errors import InputError
 from cellsmith.core.keywords import known_keywords
 from cellsmith.core.memory import check_fits, free_host_bytes
-from cellsmith.core.options import as_in_range
+from cellsmith.core.options import as_flag, as_in_range
 from cellsmith.core.output import replacing
-from cellsmith.topology.files.surface import write_stl
+from cellsmith.topology.files import meshes
+from cellsmith.topology.files.block import Tiling
+from cellsmith.topology.files.subjects import GivenLabels, GivenSubject, Reading, Subject, read_subject
 from cellsmith.topology.inputs import defaults
-from cellsmith.topology.making.shapes import without_hinges
-from cellsmith.topology.result import Design
-from cellsmith.voxels.connectivity import find_parts, part_sizes
+from cellsmith.voxels.crop import GivenCrop
 from cellsmith.voxels.files.vti import write_vti
 
 MOST_VOXELS = 2**31  # of the tiled block
-BYTES = {".stl": 8, ".vti": 11, ".npy": 1, ".png": 6}  # of memory, for each of them
 LENGTHS = (1e-20, 1e20)  # well within an STL's single precision
-DENSITY_NOTE = "This is the cut at 0.5 of a phase-field optimum, whose properties it need not have."
 
 
 class Exported(TypedDict):
@@ -34,88 +31,91 @@ class Exported(TypedDict):
     tile: list[int]
     extent: list[float]
     notes: list[str]  # for the user
-    triangles: NotRequired[int]  # of an STL
+    # Of .stl, .3mf and .svg.
+    smooth: NotRequired[bool]
+    volume: NotRequired[float]  # the solid's share of the block
     pieces: NotRequired[int]
+    triangles: NotRequired[int]  # but not of .svg
 
 
-@dataclass(frozen=True)
-class _Tiled:
-    """The block that is written."""
-
-    design: Design
-    counts: list[int]  # of cells
-    spacing: np.ndarray
-
-    def of(self, cell: np.ndarray) -> np.ndarray:
-        return np.tile(cell, self.counts)
-
-    def facts(self, path: Path) -> Exported:
-        notes = [] if self.design.settings.binary else [DENSITY_NOTE]
-        extent = self.spacing * self.design.solid.shape * self.counts
-        return Exported(
-            path=str(path), tile=self.counts, extent=extent.tolist(), notes=notes + self.design.shortfalls
-        )
+class _Writer(NamedTuple):
+    write: Callable[[Path, Tiling], Exported]
+    options: tuple[str, ...]  # those that can act on it, besides `tile`
+    voxel_bytes: int  # of memory, for each voxel of the block
 
 
 @known_keywords
 def export(
-    design: Design | str | Path,
+    design: GivenSubject,
     path: str | Path,
     *,
     tile: int | Sequence[int] | None = None,
     size: float | None = None,
     thickness: float | None = None,
     one_piece: bool = False,
+    voxels: bool = False,
+    solid: GivenLabels | None = None,
+    spacing: float | Sequence[float] | None = None,
+    crop: GivenCrop | None = None,
+    boundary: str | None = None,
+    shape: Sequence[int] | None = None,
+    dtype: str | None = None,
+    variable: str | None = None,
+    axes: str | None = None,
+    volume: float | None = None,
+    grid: int | Sequence[int] | None = None,
     overwrite: bool = False,
 ) -> Exported:
-    """Write .stl, .vti, .npy or .png, and return what was written, with `notes` for the user.
+    """Write .stl, .3mf, .svg, .vti, .npy or .png, and return what was written, with `notes` for the user.
 
-    Lengths are in the units of the design's spacing, unless `size` gives the length of one cell along x.
-    The STL of a 2D cell is extruded by `thickness`. Its faces may cut bits off the block's outer cells, which
-    `one_piece` leaves out.
+    In place of a design or its file, give an image's file or an array of labels, of which those named by
+    `solid` are exported; or a lattice's name, with its `volume`. Surfaces are smooth, unless `voxels` is set.
+
+    Lengths are in the units of the spacing, unless `size` gives the length of one cell along x. A 2D cell is
+    extruded by `thickness`. The block's faces may cut bits off its outer cells, which `one_piece` leaves out.
     """
     path = Path(path)
-    suffix = path.suffix.lower()
-    _check_options(path, size, thickness, one_piece)
-    inputs = [] if isinstance(design, Design) else [Path(design)]
-    with claiming([path], inputs, overwrite) as claim:
-        if not isinstance(design, Design):
-            design = Design.load(claim.path_of(Path(design)))
+    size = None if size is None else as_in_range("size", size, *LENGTHS)
+    thickness = None if thickness is None else as_in_range("thickness", thickness, *LENGTHS)
+    one_piece = as_flag("one_piece", one_piece)
+    voxels = as_flag("voxels", voxels)
+    kind = _format_of(path, size=size, thickness=thickness, one_piece=one_piece, voxels=voxels)
+    reading = Reading(solid, spacing, crop, boundary, shape, dtype, variable, axes, volume, grid)
+    with claiming([path], reading.files(design), overwrite) as claim:
+        subject = read_subject(design, reading, claim)
         claim.check_unchanged()
-        block = _tiled(design, suffix, tile, size)
-        if suffix == ".stl":
-            return _write_surface(path, block, thickness, one_piece)
-        WRITERS[suffix](path, block)
-        return block.facts(path)
+        if thickness and len(subject.shape) == 3:
+            raise InputError("thickness is for 2D cells, which are extruded, and this one is 3D")
+        counts = _counts(_default_tiles(subject, path) if tile is None else tile, len(subject.shape))
+        _check_size(math.prod(subject.shape) * math.prod(counts), kind.voxel_bytes)
+        edges = np.array(subject.spacing)
+        if size:
+            edges *= size / (edges[0] * subject.shape[0])
+        return kind.write(path, Tiling(subject, counts, edges, thickness, one_piece, voxels))
 
 
-def _check_options(path: Path, size: float | None, thickness: float | None, one_piece: bool) -> None:
+def _format_of(path: Path, **options: float | None) -> _Writer:
+    """It refuses the `options` that are set and cannot act."""
     suffix = path.suffix.lower()
-    if suffix not in BYTES:
-        raise InputError(f"{path} must end in {' or '.join(BYTES)}")
-    for name, length in (("size", size), ("thickness", thickness)):
-        if length is not None:
-            as_in_range(name, length, *LENGTHS)
-    if (one_piece or thickness) and suffix != ".stl":
-        raise InputError("one_piece and thickness are options of .stl")
-    if size and suffix not in (".stl", ".vti"):
-        raise InputError(f"size is an option of .stl and .vti; a {suffix} file holds no lengths")
+    if suffix not in FORMATS:
+        raise InputError(f"{path} must end in {' or '.join(FORMATS)}")
+    for name, value in options.items():
+        if value and name not in FORMATS[suffix].options:
+            takers = ", ".join(other for other, kind in FORMATS.items() if name in kind.options)
+            raise InputError(f"{name} is an option of {takers}, and not of {suffix}")
+    return FORMATS[suffix]
 
 
-def _tiled(design: Design, suffix: str, tile: int | Sequence[int] | None, size: float | None) -> _Tiled:
-    if tile is None:
-        tile = defaults.PICTURE_TILES if suffix == ".png" else defaults.TILES
-    counts = _counts(tile, design.solid.ndim)
-    voxels = design.solid.size * math.prod(counts)
+def _default_tiles(subject: Subject, path: Path) -> int:
+    return defaults.PICTURE_TILES if subject.repeats and path.suffix.lower() == ".png" else defaults.TILES
+
+
+def _check_size(voxels: int, voxel_bytes: int) -> None:
     if voxels > MOST_VOXELS:
         raise InputError(f"the tiled block has {voxels:,} voxels, and the limit is {MOST_VOXELS:,}")
     check_fits(
-        f"a block of {voxels:,} voxels", voxels * BYTES[suffix], free_host_bytes(), "tile it fewer times"
+        f"a block of {voxels:,} voxels", voxels * voxel_bytes, free_host_bytes(), "tile it fewer times"
     )
-    spacing = np.array(design.settings.spacing)
-    if size:
-        spacing *= size / (spacing[0] * len(design.solid))
-    return _Tiled(design, counts, spacing)
 
 
 def _counts(tile: object, dimension: int) -> list[int]:
@@ -130,54 +130,64 @@ def _counts(tile: object, dimension: int) -> list[int]:
     return whole
 
 
-def _write_vti(path: Path, block: _Tiled) -> None:
-    design = block.design
-    arrays = {"solid": block.of(design.solid), "density": block.of(design.density.astype("f4"))}
-    write_vti(path, arrays, block.spacing.tolist(), json.dumps(design.summary()))
+def _facts(path: Path, block: Tiling, notes: Sequence[str]) -> Exported:
+    notes = [*block.subject.notes, *notes]
+    return Exported(path=str(path), tile=block.counts, extent=block.extent.tolist(), notes=notes)
 
 
-def _write_npy(path: Path, block: _Tiled) -> None:
+def _write_vti(path: Path, block: Tiling) -> Exported:
+    design = block.subject.design
+    arrays = {"solid": block.of(block.subject.voxels())}
+    if design is not None:
+        arrays["density"] = block.of(design.density.astype("f4"))
+    write_vti(path, arrays, block.spacing.tolist(), "" if design is None else json.dumps(design.summary()))
+    return _facts(path, block, block.subject.remarks(extruded=False, smooth=False))
+
+
+def _write_npy(path: Path, block: Tiling) -> Exported:
     with replacing(path) as partial, partial.open("wb") as file:
-        np.save(file, block.of(block.design.solid).view(np.uint8))
+        np.save(file, block.of(block.subject.voxels()).view(np.uint8))
+    return _facts(path, block, block.subject.remarks(extruded=False, smooth=False))
 
 
-def _write_png(path: Path, block: _Tiled) -> None:
+def _write_png(path: Path, block: Tiling) -> Exported:
     from cellsmith.topology.files.report import write_report  # Matplotlib is slow to import
 
-    write_report(path, block.design, block.counts)
+    write_report(path, block)
+    return _facts(path, block, block.subject.remarks(extruded=False, smooth=not block.staircase))
 
 
-WRITERS = {".vti": _write_vti, ".npy": _write_npy, ".png": _write_png}
-
-
-def _write_surface(path: Path, block: _Tiled, thickness: float | None, one_piece: bool) -> Exported:
-    solid = block.design.solid
-    if thickness and solid.ndim == 3:
-        raise InputError("thickness is for 2D cells, which are extruded, and this one is 3D")
-    if not solid.any():
-        raise InputError("the cell has no solid, so it has no surface")
-    facts = block.facts(path)
-    notes = facts["notes"]
-    manifold = without_hinges(solid)
-    filled = np.count_nonzero(manifold != solid)
-    if filled:
-        notes.append(f"{filled} voxels a cell were filled in where solid met only at an edge or a corner.")
-    voxels = block.of(manifold)
-    labels, pieces = find_parts(voxels, faces=True)
-    if pieces > 1:
-        sizes = part_sizes(labels, pieces)[1:]
-        loose = f"{pieces - 1} loose bits, with {1 - sizes.max() / sizes.sum():.2%} of the solid,"
-        if one_piece:
-            voxels = labels == 1 + sizes.argmax()
-            notes.append(f"{loose} were left out.")
-        else:
-            notes.append(f"{loose} lie beside the main piece; --one-piece leaves them out.")
-    del labels
-    spacing = block.spacing
-    if solid.ndim == 2:
-        voxels = voxels[..., None]
-        spacing = np.append(spacing, thickness or min(spacing * solid.shape))
-    facts["extent"] = (spacing * voxels.shape).tolist()
-    facts["triangles"] = write_stl(path, voxels, spacing.tolist())
-    facts["pieces"] = 1 if one_piece else pieces
+def _write_shape(path: Path, block: Tiling) -> Exported:
+    """As .stl, .3mf or .svg."""
+    suffix = path.suffix.lower()
+    subject = block.subject
+    if suffix == ".svg" and block.dimension == 3:
+        raise InputError("an .svg holds a 2D cell, and this one is 3D; export it as .stl or .3mf")
+    surface, smooth, pieces, notes = block.meshed()
+    facts = _facts(path, block, subject.remarks(extruded=block.dimension == 2, smooth=smooth) + notes)
+    facts["smooth"] = smooth
+    facts["volume"] = surface.volume() / math.prod(block.solid_extent.tolist())
+    facts["pieces"] = pieces
+    headline = [] if subject.design is None else [f"{line}." for line in subject.design.headline()]
+    caption = meshes.Caption(subject.name, " ".join(headline + facts["notes"]))
+    if suffix == ".svg":
+        meshes.write_svg(path, surface, caption, block.extent)
+        return facts
+    if suffix == ".stl":
+        meshes.write_stl(path, surface)
+    else:
+        meshes.write_3mf(path, surface, caption)
+    facts["extent"] = block.solid_extent.tolist()
+    facts["triangles"] = len(surface.triangles)
     return facts
+
+
+_MESH = _Writer(_write_shape, ("size", "thickness", "one_piece", "voxels"), 8)
+FORMATS = {
+    ".stl": _MESH,
+    ".3mf": _MESH,
+    ".svg": _Writer(_write_shape, ("size", "one_piece", "voxels"), 8),
+    ".vti": _Writer(_write_vti, ("size",), 11),
+    ".npy": _Writer(_write_npy, (), 2),
+    ".png": _Writer(_write_png, ("voxels",), 8),
+}

@@ -1,22 +1,23 @@
 """A picture of a design: the tiled cell, the convergence, and directional stiffness against the target."""
 
 import itertools
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
+from matplotlib.patches import PathPatch, Rectangle
+from matplotlib.path import Path as Outline
 from matplotlib.projections.polar import PolarAxes
 from matplotlib.ticker import MaxNLocator
 
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import replacing
+from cellsmith.topology.files.block import Tiling
 from cellsmith.topology.files.rendering import SOLID, rendered
 from cellsmith.topology.measures import MODULI
 from cellsmith.topology.result import Design
+from cellsmith.topology.surfaces.surface import Surface
 from cellsmith.voxels.files.attributes import PLOT_MARK
 from cellsmith.voxels.physics.physics import AXES
 from cellsmith.voxels.plots import draw_section
@@ -25,16 +26,26 @@ TARGET = "#d9541e"
 PLANE_COLOURS = (SOLID, "#3f9b6b", "#8a5aa8")
 
 
-def draw_cells(axes: Axes, design: Design, tile: Sequence[int]) -> None:
-    block = np.tile(design.solid, tile)
-    if block.ndim == 3:
-        axes.imshow(rendered(block, design.settings.spacing))
-    else:
-        width, height = np.multiply(block.shape, design.settings.spacing)
-        colours = ListedColormap(["white", SOLID])
-        axes.imshow(block.T, colours, vmin=0, vmax=1, origin="lower", extent=(0, width, 0, height))
-        axes.add_patch(Rectangle((0, 0), width / tile[0], height / tile[1], fill=False, color=TARGET))
+def _draw_plate(axes: Axes, surface: Surface, block: Tiling) -> None:
+    loops = [Outline(np.vstack([loop, loop[0]]), closed=True) for loop in surface.outlines()]
+    axes.add_artist(PathPatch(Outline.make_compound_path(*loops), facecolor=SOLID, linewidth=0))
+    width, height = block.extent
+    if max(block.counts) > 1:
+        axes.add_artist(
+            Rectangle((0, 0), *block.extent / block.counts, fill=False, color=TARGET, clip_on=False)
+        )
+    axes.set(xlim=(0, width), ylim=(0, height), aspect="equal")
+
+
+def draw_cells(axes: Axes, block: Tiling) -> None:
     axes.set_axis_off()
+    if not block.subject.voxels().any():
+        return
+    meshed = block.meshed()
+    if block.dimension == 3:
+        axes.imshow(rendered(meshed.surface, block.extent, meshed.smooth))
+    else:
+        _draw_plate(axes, meshed.surface, block)
 
 
 def _draw_convergence(axes: Axes, design: Design) -> None:
@@ -77,12 +88,12 @@ def _draw_directions(axes: PolarAxes, design: Design) -> None:
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.07), ncols=4, frameon=False, columnspacing=1)
 
 
-def write_report(path: Path, design: Design, tile: Sequence[int]) -> None:
-    figure = Figure(figsize=(13, 4.7), layout="constrained")
-    figure.suptitle(". ".join(design.headline()))
+def _report(path: Path, block: Tiling, design: Design) -> Figure:
+    figure = Figure(figsize=(13, 4.9), layout="constrained")
+    figure.suptitle(". ".join(design.headline()), wrap=True)
     cells = figure.add_subplot(1, 3, 1)
-    draw_cells(cells, design, tile)
-    title = f"{' x '.join(map(str, tile))} cells"
+    draw_cells(cells, block)
+    title = f"{' x '.join(map(str, block.counts))} cells"
     cells.set_title(title if design.settings.binary else f"{title}, cut at 0.5")
     try:
         _draw_convergence(figure.add_subplot(1, 3, 2), design)
@@ -91,5 +102,16 @@ def write_report(path: Path, design: Design, tile: Sequence[int]) -> None:
     directions = figure.add_subplot(1, 3, 3, projection="polar")
     assert isinstance(directions, PolarAxes)
     _draw_directions(directions, design)
+    return figure
+
+
+def write_report(path: Path, block: Tiling) -> None:
+    """Of an image or a lattice there is only the block to show."""
+    design = block.subject.design
+    if design is None:
+        figure = Figure(figsize=(7, 7), layout="constrained")
+        draw_cells(figure.add_subplot(), block)
+    else:
+        figure = _report(path, block, design)
     with replacing(path) as partial:
         figure.savefig(partial, dpi=100, metadata=PLOT_MARK)

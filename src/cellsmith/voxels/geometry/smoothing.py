@@ -115,7 +115,7 @@ def _border(labels: np.ndarray, boundary: Boundary) -> _Border:
     return _Border(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _own_shares(border: _Border) -> np.ndarray:
+def _grown_depths(border: _Border) -> np.ndarray:
     """[voxel, child], when each label has grown by the depth that gives it its volume back.
 
     The labels' gains in volume are the gradient of a convex function of their growths.
@@ -139,7 +139,13 @@ def _own_shares(border: _Border) -> np.ndarray:
 
     options = {"gtol": VOLUME_TOLERANCE, "ftol": 0}
     found = minimize(potential, np.zeros(len(values)), jac=True, method="L-BFGS-B", options=options)
-    return ramp(depths(found.x))
+    return depths(found.x)
+
+
+def _children(places: np.ndarray) -> np.ndarray:
+    """The places [child, axis] on the finer grid, voxel by voxel."""
+    dimension = places.shape[1]
+    return (2 * places[:, None] + _corners(dimension)).reshape(-1, dimension)
 
 
 def _shared(labels: np.ndarray, places: np.ndarray, pairs: np.ndarray, own: np.ndarray) -> MixedImage:
@@ -152,7 +158,24 @@ def smoothed(labels: np.ndarray, boundary: Boundary) -> tuple[MixedImage, MixedI
     border = _border(labels, boundary)
     if not len(border.places):
         return None
-    own = _own_shares(border)
+    own = ramp(_grown_depths(border))
     coarse = _shared(labels, border.places, border.labels, own.mean(1))
-    children = (2 * border.places[:, None] + _corners(labels.ndim)).reshape(-1, labels.ndim)
-    return coarse, _shared(split(labels), children, border.labels.repeat(own.shape[1], 0), own.ravel())
+    pairs = border.labels.repeat(own.shape[1], 0)
+    return coarse, _shared(split(labels), _children(border.places), pairs, own.ravel())
+
+
+def solid_depths(solid: np.ndarray, boundary: Boundary, fine: bool) -> np.ndarray | None:
+    """How far each voxel's centre, or each `fine` voxel's, lies inside a mask's smooth boundary, in steps.
+
+    Where the boundary does not move, that is 1 or -1. None if the mask has only flat faces.
+    """
+    border = _border(solid.view(np.uint8), boundary)
+    if not len(border.places):
+        return None
+    inwards = _grown_depths(border) * np.where(border.labels[:, :1], 1, -1)
+    depths = np.where(split(solid) if fine else solid, np.float32(1), np.float32(-1))
+    if fine:
+        depths[*_children(border.places).T] = inwards.ravel()
+    else:
+        depths[*border.places.T] = inwards.mean(1) / 2
+    return depths

@@ -1,0 +1,79 @@
+"""The block of cells that is exported, as voxels and as a closed surface."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cellsmith.core.errors import InputError
+from cellsmith.topology.files.subjects import Subject
+from cellsmith.topology.making.shapes import without_hinges
+from cellsmith.topology.surfaces.staircase import Staircase, repeated
+from cellsmith.topology.surfaces.surface import Meshable, Surface
+from cellsmith.voxels.boundary import MIRROR
+from cellsmith.voxels.connectivity import find_parts, part_sizes
+
+
+class Meshed(NamedTuple):
+    surface: Surface
+    smooth: bool
+    pieces: int
+    notes: list[str]  # for the user
+
+
+@dataclass(frozen=True)
+class Tiling:
+    subject: Subject
+    counts: list[int]  # of cells
+    spacing: np.ndarray
+    thickness: float | None = None  # of a 2D cell's plate
+    one_piece: bool = False  # whether to leave out all pieces but the largest
+    staircase: bool = False  # whether that was asked for
+
+    @property
+    def dimension(self) -> int:
+        return len(self.counts)
+
+    @property
+    def extent(self) -> np.ndarray:
+        return self.spacing * self.subject.shape * self.counts
+
+    @property
+    def solid_extent(self) -> np.ndarray:
+        """With the thickness of a plate, which is the cell's shorter edge unless it is given."""
+        if self.dimension == 3:
+            return self.extent
+        return np.append(self.extent, self.thickness or min(self.spacing * self.subject.shape))
+
+    def of(self, voxels: np.ndarray) -> np.ndarray:
+        return repeated(voxels, self.counts, self.subject.boundary)
+
+    def meshed(self) -> Meshed:
+        smooth = None if self.staircase else self.subject.smooth()
+        cell, notes = (smooth, []) if smooth else self._staircase()
+        counts = [*self.counts, 1][:3]
+        solid = cell.block(counts)
+        labels, pieces = find_parts(solid, faces=True)
+        if pieces > 1:
+            sizes = part_sizes(labels, pieces)[1:]
+            loose = f"{pieces - 1} loose bits, with {1 - sizes.max() / sizes.sum():.2%} of the solid,"
+            if self.one_piece:
+                solid = labels == 1 + sizes.argmax()
+                notes.append(f"{loose} were left out.")
+            else:
+                notes.append(f"{loose} lie beside the main piece; --one-piece leaves them out.")
+        del labels
+        surface = cell.surface(solid, counts).scaled(self.solid_extent / counts)
+        return Meshed(surface, smooth is not None, 1 if self.one_piece else pieces, notes)
+
+    def _staircase(self) -> tuple[Meshable, list[str]]:
+        solid = self.subject.voxels()
+        if not solid.any():
+            raise InputError("the cell has no solid, so it has no surface")
+        if self.subject.boundary == MIRROR:  # a layer of void keeps opposite faces from meeting
+            manifold = without_hinges(MIRROR.padded(solid, 0))[*[slice(-1)] * solid.ndim]
+        else:
+            manifold = without_hinges(solid)
+        filled = np.count_nonzero(manifold != solid)
+        note = f"{filled} voxels a cell were filled in where solid met only at an edge or a corner."
+        return Staircase(np.atleast_3d(manifold), self.subject.boundary), [note] if filled else []

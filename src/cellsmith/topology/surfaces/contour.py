@@ -1,0 +1,167 @@
+"""The smooth surface of one cell, from values at the nodes of a grid, and that of a block of such cells.
+
+Marching cubes sees only the values' signs, with a layer of void around them. It runs with Lorensen's table,
+which joins solid nodes only along the axes, and always gives a manifold; Lewiner's does not. A vertex has a
+*site*, counted in half steps: it lies on an edge of the grid, or on a node of a cap. Vertices are merged by
+their sites, so no tolerance decides whether two cells join.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cellsmith.core.errors import InputError
+from cellsmith.topology.surfaces.strips import fans, strip_ends
+from cellsmith.topology.surfaces.surface import SMALLER, Surface, check_triangles
+from cellsmith.voxels.boundary import MIRROR, Boundary
+
+# A vertex keeps a margin from the ends of its edge, so that it stays apart from others in single precision.
+LEAST_MARGIN = 2e-3
+MARGIN_A_STEP = 2.0**-20  # for each step along the block: four roundings, also where a step is half as long
+MOST_STEPS = 50_000  # along the block, where the margin is a twentieth of a step
+FACES = list(itertools.product(range(3), (0, 1)))  # an axis, and its lower or its upper end
+
+
+def site_keys(sites: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """One number for each site [..., axis] of a grid with so many `steps`."""
+    return np.ravel_multi_index(tuple(np.moveaxis(sites, -1, 0)), 2 * steps + 1)
+
+
+@dataclass(frozen=True)
+class Contour:
+    """One cell, with a cap on each face. Unless it is mirrored, opposite faces have the same nodes."""
+
+    inside: np.ndarray  # [x, y, z] of the nodes
+    ticks: Sequence[np.ndarray]  # along each axis, the nodes' places from 0 to 1
+    boundary: Boundary
+    sites: np.ndarray  # [vertex, axis]
+    shares: np.ndarray  # [vertex]: how far along its edge it lies, from the lower node
+    skin: np.ndarray  # [triangle, 3]: all but the caps
+    caps: list[np.ndarray]  # likewise, on each of the FACES
+
+    @property
+    def steps(self) -> np.ndarray:
+        return np.subtract(self.inside.shape, 1)
+
+    def places(self, shares: np.ndarray) -> np.ndarray:
+        """Of the vertices, if they had these shares."""
+        columns = []
+        for ticks, sites in zip(self.ticks, self.sites.T, strict=True):
+            low = ticks[sites // 2]
+            columns.append(low + shares * (ticks[(sites + 1) // 2] - low))
+        return np.stack(columns, 1)
+
+    def volume(self) -> float:
+        """The solid's share of the cell."""
+        return Surface(self.places(self.shares), np.concatenate([self.skin, *self.caps])).volume()
+
+    def block(self, counts: Sequence[int]) -> np.ndarray:
+        longest = (self.steps * counts).max()
+        if longest > MOST_STEPS:
+            raise InputError(
+                f"the block is {longest:,} steps of its mesh long, and single precision tells {MOST_STEPS:,}"
+                f" apart; {SMALLER}"
+            )
+        check_triangles(len(self.skin) * math.prod(counts))
+        block = self.inside
+        for axis, (steps, count) in enumerate(zip(self.steps, counts, strict=True)):
+            nodes = np.arange(steps * count + 1)
+            own = np.minimum(nodes % (2 * steps), -nodes % (2 * steps)) if self._mirrored else nodes % steps
+            block = block.take(own, axis)
+        return block
+
+    def surface(self, block: np.ndarray, counts: Sequence[int]) -> Surface:
+        steps = self.steps * counts
+        margin = max(LEAST_MARGIN, MARGIN_A_STEP * steps.max())
+        places = self.places(self.shares.clip(margin, 1 - margin))
+        all_sites, all_places, all_triangles = [], [], []
+        total = 0
+        for cells, triangles in self._patches(counts):
+            used, corners = np.unique(triangles, return_inverse=True)
+            reflected = (self._mirrored & (cells % 2 == 1))[:, None]
+            within = np.where(reflected, 2 * self.steps - self.sites[used], self.sites[used])
+            sites = (2 * self.steps * cells[:, None] + within).reshape(-1, 3)
+            all_sites.append(site_keys(sites, steps))
+            all_places.append(
+                (cells[:, None] + np.where(reflected, 1 - places[used], places[used])).reshape(-1, 3)
+            )
+            inside_out = reflected.sum(2, keepdims=True) % 2 == 1
+            corners = np.where(inside_out, corners[:, ::-1], corners)
+            corners = (corners + len(used) * np.arange(len(cells))[:, None, None]).reshape(-1, 3)
+            is_left = block[*(sites // 2).T] | block[*((sites + 1) // 2).T]
+            all_triangles.append(total + corners[is_left[corners[:, 0]]])
+            total += len(sites)
+        return _welded(*map(np.concatenate, (all_sites, all_places, all_triangles)))
+
+    @property
+    def _mirrored(self) -> bool:
+        return self.boundary == MIRROR
+
+    def _patches(self, counts: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The cells [cell, axis] of a block that have the skin, and then each cap, with those triangles."""
+        cells = np.argwhere(np.ones(counts, bool))
+        yield cells, self.skin
+        for (axis, end), cap in zip(FACES, self.caps, strict=True):
+            layers = cells[:, axis]
+            faces_up = (end == 1) != (self._mirrored & (layers % 2 == 1))
+            yield cells[layers == np.where(faces_up, counts[axis] - 1, 0)], cap
+
+
+def _welded(keys: np.ndarray, places: np.ndarray, triangles: np.ndarray) -> Surface:
+    """With one vertex for each key that a triangle uses."""
+    used = np.zeros(len(keys), bool)
+    used[triangles] = True
+    _, first, merged = np.unique(keys[used], return_index=True, return_inverse=True)
+    renumbered = np.zeros(len(keys), np.int32)
+    renumbered[used] = merged
+    return Surface(places[used][first], renumbered[triangles])
+
+
+def _marched(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sites and the triangles. What lies in the void around the cell is pressed flat onto its faces."""
+    from skimage.measure import marching_cubes
+
+    signs = np.pad(inside, 1).astype(np.float32)
+    points, triangles, _, _ = marching_cubes(signs, 0.5, gradient_direction="ascent", method="lorensen")
+    sites = np.rint(2 * points).astype(np.int32) - 2
+    return sites.clip(0, 2 * np.subtract(inside.shape, 1, dtype=np.int32)), triangles
+
+
+def _cap(inside: np.ndarray, axis: int, end: int, corners: np.ndarray) -> np.ndarray:
+    """The sites [triangle, 3, axis] on one face, from the `corners` on all. Whole squares become strips."""
+    site = end * 2 * (inside.shape[axis] - 1)
+    nodes = inside.take(site // 2, axis)
+    full = nodes[:-1, :-1] & nodes[1:, :-1] & nodes[:-1, 1:] & nodes[1:, 1:]
+    flat = np.delete(corners[(corners[..., axis] == site).all(1)], axis, 2)
+    flat = flat[(np.ptp(flat, axis=1) > 0).all(1)]  # the others were pressed onto an edge of the cell
+    partial = flat[~full[*(flat.min(1) // 2).T]]
+    is_vertex = nodes.copy()
+    is_vertex[1:-1, 1:-1] &= ~(full[:-1, :-1] & full[1:, :-1] & full[:-1, 1:] & full[1:, 1:])
+    strips = fans(np.flatnonzero(is_vertex), *strip_ends(full), up=nodes.shape[1])
+    if (axis == 1) != (end == 1):  # along x across points up only for y
+        strips = strips[:, ::-1]
+    whole = 2 * np.stack(np.unravel_index(strips, nodes.shape), 2)
+    return np.insert(np.concatenate([partial, whole]), axis, site, 2)
+
+
+def contour(values: np.ndarray, ticks: Sequence[np.ndarray], boundary: Boundary) -> Contour:
+    """`values` [x, y, z] are negative in the solid, and are taken as linear along each edge."""
+    inside = values < 0
+    if not inside.any():
+        raise InputError("the cell has no solid, so it has no surface")
+    check_triangles(2 * sum(np.count_nonzero(np.diff(inside, axis=axis)) for axis in range(3)))
+    steps = np.subtract(inside.shape, 1)
+    sites, triangles = _marched(inside)
+    in_cap = (sites % 2 == 0).all(1)[triangles].any(1)
+    corners = sites[triangles[in_cap]]
+    caps = [site_keys(_cap(inside, axis, end, corners), steps) for axis, end in FACES]
+    keys, merged = np.unique(site_keys(sites, steps), return_inverse=True)
+    sites = np.stack(np.unravel_index(keys, 2 * steps + 1), 1)
+    low = values[*(sites // 2).T].astype(float)
+    high = values[*((sites + 1) // 2).T]
+    shares = np.divide(low, low - high, out=np.zeros(len(low)), where=low != high)
+    skin = merged[triangles[~in_cap]]
+    return Contour(inside, ticks, boundary, sites, shares, skin, [np.searchsorted(keys, cap) for cap in caps])

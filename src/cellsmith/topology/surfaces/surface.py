@@ -1,0 +1,75 @@
+"""A closed mesh of triangles, and what a cell must offer to be meshed as a block of cells.
+
+A 2D cell is one layer of a 3D one, so its mesh is that of a plate.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from cellsmith.core.errors import InputError
+from cellsmith.core.memory import check_fits, free_host_bytes
+
+MOST_TRIANGLES = 200_000_000  # an STL of 10 GB
+TRIANGLE_BYTES = 120  # of memory, at the peak of making a mesh
+TRIANGLES_AT_ONCE = 1 << 17  # bounds the memory of what is derived from them
+SMALLER = "tile it fewer times, or crop it"
+
+
+class Surface(NamedTuple):
+    vertices: np.ndarray  # [vertex, axis]
+    triangles: np.ndarray  # [triangle, 3], anticlockwise from outside
+
+    def scaled(self, lengths: np.ndarray) -> "Surface":
+        return Surface(self.vertices * lengths, self.triangles)
+
+    def batches(self) -> Iterator[np.ndarray]:
+        """Of the triangles."""
+        for first in range(0, len(self.triangles), TRIANGLES_AT_ONCE):
+            yield self.triangles[first : first + TRIANGLES_AT_ONCE]
+
+    def volume(self) -> float:
+        corners = (self.vertices[batch] for batch in self.batches())
+        return float(sum(np.vdot(batch[:, 0], area_vectors(batch)) for batch in corners)) / 3
+
+    def outlines(self) -> list[np.ndarray]:
+        """Of a plate: the loops [point, 2] around its top, without the points that lie on a straight run."""
+        on_top = (self.vertices[:, 2] > 0)[self.triangles]
+        rim = on_top & np.roll(on_top, 1, 1) & ~on_top.all(1, keepdims=True)
+        following = dict(
+            zip(self.triangles[rim].tolist(), np.roll(self.triangles, 1, 1)[rim].tolist(), strict=True)
+        )
+        loops = []
+        while following:
+            first, vertex = following.popitem()
+            loop = [first]
+            while vertex != first:
+                loop.append(vertex)
+                vertex = following.pop(vertex)
+            points = self.vertices[loop, :2]
+            straight = (points == np.roll(points, 1, 0)) & (points == np.roll(points, -1, 0))
+            loops.append(points[~straight.any(1)])
+        return loops
+
+
+class Meshable(Protocol):
+    """A cell that is known at samples. Samples belong to one piece if they are neighbours along an axis."""
+
+    def block(self, counts: Sequence[int]) -> np.ndarray:
+        """Which samples [x, y, z] are solid in a block of so many cells."""
+
+    def surface(self, block: np.ndarray, counts: Sequence[int]) -> Surface:
+        """Of the pieces that are left in that `block`, with a cell's edges as the units of length."""
+
+
+def area_vectors(corners: np.ndarray) -> np.ndarray:
+    """The outward normals times the areas, of triangles [triangle, 3, axis]."""
+    return np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]) / 2
+
+
+def check_triangles(count: int) -> None:
+    work = f"a surface of about {count:,} triangles"
+    if count > MOST_TRIANGLES:
+        raise InputError(f"this is {work}, and the limit is {MOST_TRIANGLES:,}; {SMALLER}")
+    check_fits(work, count * TRIANGLE_BYTES, free_host_bytes(), SMALLER)
