@@ -22,7 +22,7 @@ class Meshed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class CellBlock:
     subject: Subject
     counts: list[int]  # of cells
     spacing: np.ndarray

@@ -16,7 +16,7 @@ from cellsmith.core.memory import check_fits, free_host_bytes
 from cellsmith.core.options import as_flag, as_in_range
 from cellsmith.core.output import replacing
 from cellsmith.topology.files import meshes
-from cellsmith.topology.files.block import Tiling
+from cellsmith.topology.files.block import CellBlock
 from cellsmith.topology.files.subjects import GivenLabels, GivenSubject, Reading, Subject, read_subject
 from cellsmith.topology.inputs import defaults
 from cellsmith.voxels.crop import GivenCrop
@@ -39,7 +39,7 @@ class Exported(TypedDict):
 
 
 class _Writer(NamedTuple):
-    write: Callable[[Path, Tiling], Exported]
+    write: Callable[[Path, CellBlock], Exported]
     options: tuple[str, ...]  # those that can act on it, besides `tile`
     voxel_bytes: int  # of memory, for each voxel of the block
 
@@ -91,7 +91,7 @@ def export(
         edges = np.array(subject.spacing)
         if size:
             edges *= size / (edges[0] * subject.shape[0])
-        return kind.write(path, Tiling(subject, counts, edges, thickness, one_piece, voxels))
+        return kind.write(path, CellBlock(subject, counts, edges, thickness, one_piece, voxels))
 
 
 def _format_of(path: Path, **options: float | None) -> _Writer:
@@ -130,12 +130,12 @@ def _counts(tile: object, dimension: int) -> list[int]:
     return whole
 
 
-def _facts(path: Path, block: Tiling, notes: Sequence[str]) -> Exported:
+def _facts(path: Path, block: CellBlock, notes: Sequence[str]) -> Exported:
     notes = [*block.subject.notes, *notes]
     return Exported(path=str(path), tile=block.counts, extent=block.extent.tolist(), notes=notes)
 
 
-def _write_vti(path: Path, block: Tiling) -> Exported:
+def _write_vti(path: Path, block: CellBlock) -> Exported:
     design = block.subject.design
     arrays = {"solid": block.of(block.subject.voxels())}
     if design is not None:
@@ -144,20 +144,20 @@ def _write_vti(path: Path, block: Tiling) -> Exported:
     return _facts(path, block, block.subject.remarks(extruded=False, smooth=False))
 
 
-def _write_npy(path: Path, block: Tiling) -> Exported:
+def _write_npy(path: Path, block: CellBlock) -> Exported:
     with replacing(path) as partial, partial.open("wb") as file:
         np.save(file, block.of(block.subject.voxels()).view(np.uint8))
     return _facts(path, block, block.subject.remarks(extruded=False, smooth=False))
 
 
-def _write_png(path: Path, block: Tiling) -> Exported:
+def _write_png(path: Path, block: CellBlock) -> Exported:
     from cellsmith.topology.files.report import write_report  # Matplotlib is slow to import
 
     write_report(path, block)
     return _facts(path, block, block.subject.remarks(extruded=False, smooth=not block.staircase))
 
 
-def _write_shape(path: Path, block: Tiling) -> Exported:
+def _write_shape(path: Path, block: CellBlock) -> Exported:
     """As .stl, .3mf or .svg."""
     suffix = path.suffix.lower()
     subject = block.subject

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import replacing
-from cellsmith.topology.files.block import Tiling
+from cellsmith.topology.files.block import CellBlock
 from cellsmith.topology.files.rendering import SOLID, rendered
 from cellsmith.topology.measures import MODULI
 from cellsmith.topology.result import Design
@@ -26,7 +26,7 @@ TARGET = "#d9541e"
 PLANE_COLOURS = (SOLID, "#3f9b6b", "#8a5aa8")
 
 
-def _draw_plate(axes: Axes, surface: Surface, block: Tiling) -> None:
+def _draw_plate(axes: Axes, surface: Surface, block: CellBlock) -> None:
     loops = [Outline(np.vstack([loop, loop[0]]), closed=True) for loop in surface.outlines()]
     axes.add_artist(PathPatch(Outline.make_compound_path(*loops), facecolor=SOLID, linewidth=0))
     width, height = block.extent
@@ -37,7 +37,7 @@ def _draw_plate(axes: Axes, surface: Surface, block: Tiling) -> None:
     axes.set(xlim=(0, width), ylim=(0, height), aspect="equal")
 
 
-def draw_cells(axes: Axes, block: Tiling) -> None:
+def draw_cells(axes: Axes, block: CellBlock) -> None:
     axes.set_axis_off()
     if not block.subject.voxels().any():
         return
@@ -88,7 +88,7 @@ def _draw_directions(axes: PolarAxes, design: Design) -> None:
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.07), ncols=4, frameon=False, columnspacing=1)
 
 
-def _report(path: Path, block: Tiling, design: Design) -> Figure:
+def _report(path: Path, block: CellBlock, design: Design) -> Figure:
     figure = Figure(figsize=(13, 4.9), layout="constrained")
     figure.suptitle(". ".join(design.headline()), wrap=True)
     cells = figure.add_subplot(1, 3, 1)
@@ -105,7 +105,7 @@ def _report(path: Path, block: Tiling, design: Design) -> Figure:
     return figure
 
 
-def write_report(path: Path, block: Tiling) -> None:
+def write_report(path: Path, block: CellBlock) -> None:
     """Of an image or a lattice there is only the block to show."""
     design = block.subject.design
     if design is None:
