@@ -71,6 +71,7 @@ class DesignProblem:
             interface_width=interface_width,
             void=void,
             penalty=penalty,
+            optimizer="newton",  # it needs the same derivatives
         )
         self.settings = options.checked()
         recipe = PhaseFieldRecipe(self.settings)

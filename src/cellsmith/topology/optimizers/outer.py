@@ -32,14 +32,15 @@ def read(*tensors: Tensor) -> list[float]:
 class DesignOptimizer(ABC):
     """Improves `x` in place.
 
-    All that it remembers is its `proximal_weight`: the greater, the shorter a step. That is None at first.
+    All that a checkpoint keeps of it is the `proximal_weight`, at first None. A greater one shortens a step.
     """
 
-    gradient: Tensor
+    gradient: Tensor  # at x; a solve may overwrite it
 
     def __init__(self, problem: GridProblem, x: Tensor) -> None:
         self.problem = problem
         self.x = x
+        self._spare = [problem.scratch.field() for _ in range(2)]
         self.proximal_weight: float | None = None
         self.predicted = math.inf  # the gain of the last proposal, by the model
         # What is known at x.
@@ -73,8 +74,7 @@ class DesignOptimizer(ABC):
         problem.linearize(self.x)
         with problem.timers("sensitivities"):
             value = problem.model(self.x, None, self.gradient)
-            downhill = torch.sub(self.x, self.gradient, alpha=1 / grid.voxels).clamp_(0, 1)
-            projected = downhill.sub_(self.x).mul_(grid.voxels)
+            projected = self._projected_gradient()
             rms = problem.mean(projected, projected).sqrt()
             largest = grid.ranks.max_(projected.abs_().max())
             _, slope = problem.objective(problem.base)
@@ -82,6 +82,13 @@ class DesignOptimizer(ABC):
         figures = read(value, largest, rms, sensitivity, problem.base)
         self.value, self.gradient_max, self.gradient_rms, self.sensitivity, *response = figures
         self.response = np.array(response)
+
+    def _projected_gradient(self) -> Tensor:
+        """The gradient, as far as a unit step along it stays in the box."""
+        voxels = self.problem.grid.voxels
+        room = self._spare[0].copy_(self.x).mul_(voxels)
+        projected = torch.minimum(self._spare[1].copy_(self.gradient), room, out=self._spare[1])
+        return torch.maximum(projected, room.sub_(voxels), out=projected)
 
     def step(self) -> bool:
         """One iteration. Tell whether x moved."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cellsmith.core.kernels.launch import Array, Count, blocks, kernel
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.topology.problem.slabs import GAUSSIAN_REACH, new_field, window
+from cellsmith.topology.problem.slabs import GAUSSIAN_REACH, window
 from cellsmith.voxels.solver import pointwise
 from cellsmith.voxels.solver.grid import Grid
 
@@ -42,13 +42,13 @@ def _convolve(k: Trace, out: Pointer, field: Pointer, along: FilterPass[Pointer,
         line = run // runs
         first = run % runs * k.lanes
         inside = k.lane < k.minimum(along.length - first, k.lanes).to(torch.int32)
-        result = k.variable(0, torch.float64, wide=True)
+        result = k.variable(0, out.dtype, wide=True)
         for tap in k.range(0, along.taps):
             start = first + along.shifts[tap]
             start = k.where(start < along.period, start, start - along.period)
             unwrapped = k.lane < k.minimum(along.period - start, k.lanes).to(torch.int32)
             at = line * along.period + start + k.lane
-            result += along.weights[tap] * (
+            result += along.weights[tap].to(out.dtype) * (
                 field.load(at, inside & unwrapped) + field.load(at - along.period, inside & ~unwrapped)
             )
         out.store(line * along.length + first + k.lane, result, inside)
@@ -70,12 +70,12 @@ def gaussian(widths: Sequence[float]) -> list[Taps]:
 
 
 class Filter:
-    """Without any axes' taps, it is the identity."""
+    """Without any axes' taps, it is the identity. It overwrites the field `scratch`."""
 
-    def __init__(self, grid: Grid, axes: Sequence[Taps]) -> None:
+    def __init__(self, grid: Grid, axes: Sequence[Taps], scratch: Tensor) -> None:
         self.grid = grid
         self._lanes = pointwise.lanes(grid.device)
-        self._scratch = new_field(grid) if axes else None
+        self._scratch = scratch
         # The planes of other ranks that it needs on either side, and a slab with room for them.
         self._reach = max(map(abs, axes[0])) if axes and grid.ranks.size > 1 else 0
         planes = grid.owned + 2 * self._reach if self._reach else 0
@@ -103,11 +103,12 @@ class Filter:
 
     def __call__(self, field: Tensor, out: Tensor, transposed: bool = False) -> Tensor:
         """`out` must not be `field`."""
-        if self._scratch is None:
+        if not self._forward:
             return out.copy_(field)
         if self._reach:
             spans = [(a - self._reach, b + self._reach) for a, b in itertools.pairwise(self.grid.cuts)]
-            field = window(self.grid, field, spans, self._wide)
+            wide = self._wide.view(-1).view(field.dtype)[: self._wide.numel()].view(self._wide.shape)
+            field = window(self.grid, field, spans, wide)
         passes = self._transposed if transposed else self._forward
         targets = [out, self._scratch, out][-len(passes) :]
         for (programs, along), target in zip(passes, targets, strict=True):

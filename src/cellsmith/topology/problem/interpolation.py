@@ -54,6 +54,8 @@ class Interpolation:
         solid = 1 - self.void
         if order == 0:
             return self._raised(y, p).mul_(solid).add_(self.void)
+        if order == 1 and not self.sharpness:
+            return self._raised(y, p - 1).mul_(solid * p)
         result = self.density(y, order).mul_(self._raised(y, p - 1))
         if order == 2 and p != 1:
             result.addcmul_(self._raised(y, p - 2), self.density(y, 1).square_(), value=p - 1)

@@ -27,6 +27,7 @@ from cellsmith.topology.problem.jacobian import Jacobian, Slopes
 from cellsmith.topology.problem.modes import objective_for
 from cellsmith.topology.problem.objectives import Goal
 from cellsmith.topology.problem.regularization import Interface, InterfaceEnergy
+from cellsmith.topology.problem.scratch import Scratch
 from cellsmith.topology.problem.slabs import mean_product, new_field
 from cellsmith.topology.problem.symmetry import Symmetry
 from cellsmith.voxels.defaults import MOST_ITERATIONS
@@ -58,6 +59,7 @@ class Formulation:
     interface: Interface | None = None
     nodal: bool = False
     hybrid: bool = False  # the element
+    halved: bool = False  # the Jacobian's entries, to 16 bits, in single precision
 
 
 class Cost(NamedTuple):
@@ -106,14 +108,19 @@ class GridProblem:
             Solver(grid, physics, [formulation.solid], hybrid=formulation.hybrid) for _ in range(count)
         ]
         self.objective = objective_for(formulation.goal, grid.device, count)
-        self.filter = Filter(grid, formulation.taps)
+        self.scratch = Scratch(self.solvers[0])
+        self.filter = Filter(grid, formulation.taps, self.scratch.field())
         self.symmetry = Symmetry(formulation.group, grid, physics, formulation.nodal)
         interface = formulation.interface
         self.regularization = InterfaceEnergy(grid, interface, formulation.nodal) if interface else None
         self._work = new_field(grid)
+        self._model_work = self.scratch.field()
         with_volume = bool(formulation.goal.volume) or formulation.goal.light
-        self.jacobian = Jacobian(grid, count, pairs, with_volume)
+        halved = formulation.halved and grid.device.precision == "single"
+        self.jacobian = Jacobian(grid, count, pairs, with_volume, halved)
         self._upper = grid.device.tensor(np.flatnonzero(np.tri(physics.cases).T), torch.int64)
+        diagonal = np.eye(physics.cases)[np.triu_indices(physics.cases)]
+        self._trace = grid.device.tensor([*np.tile(diagonal, count), 0], torch.float64)  # as weights of z
         self.response = grid.device.zeros(count * pairs + 1, dtype=torch.float64)  # of the last evaluation
         self.base = torch.zeros_like(self.response)  # that of the linearized point
         self.converged = True
@@ -151,7 +158,7 @@ class GridProblem:
                 triangles.append(solver.tensor().view(-1)[self._upper])
             self.grid.ranks.sum_(volume)
             self.response[:-1] = torch.cat(triangles)
-            return self.objective.exact(self.response) + self._regularize(x, self._work)
+            return self.objective.exact(self.response) + self._regularize(x, self._model_work)
 
     def _solve(self, solver: Solver, tolerance: float, effort: Effort) -> bool:
         if effort is not Effort.CAREFUL:
@@ -197,10 +204,15 @@ class GridProblem:
         """
         z = self.base
         if step is not None:
-            z = z + self.jacobian.push(self.filter(step, self._work))
+            z = z + self.jacobian.push(self.filter(step, self._model_work))
         value, weights = self.objective(z)
-        self.filter(self.jacobian.pull(weights, self._work), out, transposed=True)
+        self.filter(self.jacobian.pull(weights, self._model_work), out, transposed=True)
         return value + self._regularize(x, out)
+
+    def strain_energy(self, out: Tensor) -> Tensor:
+        """At the linearized point, what solid would store around each variable, over all load cases."""
+        ones = Slopes([out.fill_(1)] * len(self.solvers), None)
+        return self.filter(self.jacobian.pull(self._trace, self._model_work, ones), out, transposed=True)
 
     @cached_property
     def _product_fields(self) -> _ProductFields:

@@ -21,6 +21,7 @@ from cellsmith.voxels.solver.grid import Grid, Indexing, Tiling
 from cellsmith.voxels.solver.stencil import Box, butterflies, element_pair
 
 GAUSS = ((-math.sqrt(0.6), 5 / 18), (0.0, 8 / 18), (math.sqrt(0.6), 5 / 18))  # points, and weights of a mean
+NODE_CURVATURE = 3  # over the well's depth
 
 Density = TypeVar("Density", Value, Tensor)
 Modes = Sequence[Value]  # of one field in one element: the coefficients of a polynomial in t
@@ -66,7 +67,7 @@ def _element(fields: Sequence[Modes], stiffness: Pointer, depth: Value) -> tuple
     """Its energy, and the force on each mode. The gradient term acts on the last field."""
     share = 1 / len(fields[0])
     well, moments = _well_means([[mode * share for mode in modes] for modes in fields])
-    springs = [stiffness[m] * mode for m, mode in enumerate(fields[-1])]
+    springs = [stiffness[m].to(mode.dtype) * mode for m, mode in enumerate(fields[-1])]
     forces = [2 * spring + depth * share * moment for spring, moment in zip(springs, moments, strict=True)]
     energy = depth * well + sum(spring * mode for spring, mode in zip(springs, fields[-1], strict=True))
     return energy, forces
@@ -88,6 +89,7 @@ def _nodal(
     """Add the nodal forces to `out`. As in the operator, a lane computes both elements around its node."""
     box = Box(k, tiling, k.program, indexing)
     fields = [given.rho, given.direction] if second else [given.rho]
+    depth = depth.to(given.rho.dtype)
     running = k.variable(0, torch.float64, wide=True)
     for row in box.rows(below=1):
         for run in box.runs():
@@ -118,9 +120,11 @@ class InterfaceEnergy:
         laplacian = Element(Conduction(grid.dimension)).matrix(np.eye(grid.dimension), self._edges)
         self._stiffness = grid.device.tensor(self._tension * laplacian.diagonal(), torch.float64)
         self._tiling = grid.tiling()
+        # A well this deep, with its gradient term, resists the change of one value about so much.
+        self.curvature = NODE_CURVATURE * self._depth
         self._sums = grid.device.zeros(self._tiling.tiles, dtype=torch.float64)
         # Among ranks, rho and a direction are each copied to a field that has ghost planes.
-        self._padded = [grid.field(dtype=torch.float64) for _ in range(2 if grid.ranks.size > 1 else 0)]
+        self._padded = [grid.field() for _ in range(2 if grid.ranks.size > 1 else 0)]
         self._halos = [grid.halo(field) for field in self._padded]
 
     def _with_ghosts(self, field: Tensor, slot: int) -> Tensor:
@@ -161,11 +165,11 @@ class InterfaceEnergy:
         own = self.grid.own
         well, force = _well(own(rho), None if direction is None else own(direction))
         out.add_(force, alpha=self._depth)
-        energy = self._depth * well.sum()
+        energy = self._depth * well.sum(dtype=torch.float64)
         field = rho if direction is None else direction
         for axis, edge in enumerate(self._edges):
             rise = field.roll(-1, axis).sub_(field)
             tension = self._tension / edge**2
             out.add_(own(rise.roll(1, axis).sub_(rise)), alpha=2 * tension)
-            energy += tension * own(rise).square().sum()
+            energy += tension * own(rise).square().sum(dtype=torch.float64)
         return energy

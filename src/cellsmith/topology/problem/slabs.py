@@ -1,4 +1,4 @@
-"""Design fields: float64, contiguous, with this rank's planes [owned, ny(, nz)] and no ghosts.
+"""Design fields: contiguous, with this rank's planes [owned, ny(, nz)] and no ghosts.
 
 The functions here are the only ones that move such a field between ranks, or between grids.
 """
@@ -24,8 +24,8 @@ class GridField(NamedTuple):
     values: torch.Tensor
 
 
-def new_field(grid: Grid) -> torch.Tensor:
-    return grid.own(grid.field(dtype=torch.float64))
+def new_field(grid: Grid, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    return grid.own(grid.field(dtype=dtype))
 
 
 def mean_product(grid: Grid, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ The result is the density itself. There is one attempt, on grids that double up 
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,13 +16,17 @@ from cellsmith.topology.problem.filters import Taps, corner_mean
 from cellsmith.topology.problem.goals import load_case_goal
 from cellsmith.topology.problem.interpolation import Interpolation
 from cellsmith.topology.problem.objectives import Goal
-from cellsmith.topology.problem.problem import Effort
+from cellsmith.topology.problem.problem import Effort, Formulation
 from cellsmith.topology.problem.regularization import Interface
 from cellsmith.topology.recipes.recipe import Recipe, Stage, thresholded
 from cellsmith.topology.running.run import DesignRun
 
 STATIONARY = 2.5  # the projected gradient times the number of voxels, below which a phase field has converged
 TIGHT = 1e-6  # the solves' tolerance where a gradient decides on convergence; it is good to the root of this
+# A descent pays while so many iterates gain as much as an interface of 1% of the cell's face costs.
+RECENT = 10
+LEAST_GAIN = 0.01 / 3  # over the weight
+HALVED_VOXELS = 200_000  # from here on, the Jacobian's memory and traffic count for more than its last digits
 GRAIN = 2.7  # of the noise to start from, in voxels of the coarsest grid
 ROUNDING = 0.45  # of the number of doublings: just under a half, so that a tie takes the fewer
 
@@ -63,12 +68,31 @@ class PhaseFieldRecipe(Recipe):
     def _target_goal(self, target: np.ndarray) -> Goal:
         return load_case_goal(self.settings, target)
 
+    def formulation(self, goal: Goal, stage: Stage) -> Formulation:
+        halved = self.settings.optimizer == "linearized" and math.prod(stage.shape) >= HALVED_VOXELS
+        return replace(super().formulation(goal, stage), halved=halved)
+
     def _settled(self, run: DesignRun, optimizer: DesignOptimizer) -> bool:
         """On the full grid, only a tight solve can say so."""
+        enough = self._stationary(run)
         final = optimizer.problem.grid.shape == self.settings.grid
-        if final and optimizer.gradient_max < STATIONARY and optimizer.tolerance > TIGHT:
+        if final and optimizer.gradient_max < enough and optimizer.tolerance > TIGHT:
             optimizer.start(TIGHT)
-        return optimizer.gradient_max < STATIONARY
+        return optimizer.gradient_max < enough
+
+    def _stationary(self, run: DesignRun) -> float:
+        """The gradient at which to stop.
+
+        The force that moves an interface goes with the weight, and so does this, while the descent still pays
+        and has evaluations to spare.
+        """
+        state = run.state
+        weight = self.settings.phase_field
+        assert weight is not None
+        values = run.logbook.objectives(state.attempt, state.stage)
+        pays = len(values) <= RECENT or values[-1 - RECENT] - values[-1] > LEAST_GAIN * weight
+        spare = 2 * state.stage_evaluations < self.settings.max_evaluations
+        return STATIONARY * min(weight, 1) if pays and spare else STATIONARY
 
     def _attempt(self, run: DesignRun, goal: Goal, start: np.ndarray | None) -> None:
         stages = self._enter(run, start)

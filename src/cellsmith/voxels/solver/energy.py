@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
+from cellsmith.core.kernels.halves import packed
 from cellsmith.core.kernels.launch import Array, kernel
 from cellsmith.core.kernels.matrices import dot
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
@@ -134,7 +135,7 @@ def _products(
                     running += weight * whole
                     running_higher += weight * higher
                 else:
-                    run.store(out, place * stride + row.starts[0], dot(y[i], y[j]))
+                    run.store(out, place * stride + row.starts[0], packed(k, dot(y[i], y[j]), out))
     if summed:
         for part, totals in enumerate((sums, higher_sums)):
             first = part * stride + share.tile * cases**2
