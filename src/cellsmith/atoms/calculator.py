@@ -93,7 +93,9 @@ class Calculator(calculator.Calculator):
     ) -> None:
         super().calculate(atoms, properties, system_changes)
         self.results = {}
-        runner = self._runner or Runner(self.potential, SinglePoint(atom_energies=self.potential.on_device))
+        # The caller may be dynamics, which rounding alone leads out of a symmetry.
+        method = SinglePoint(atom_energies=self.potential.on_device, uses_symmetry=False)
+        runner = self._runner or Runner(self.potential, method)
         self._runner = None  # one that is interrupted still holds its structure, and is dropped
         ((_, done),) = runner.stream([(0, self.atoms)])
         self._runner = runner

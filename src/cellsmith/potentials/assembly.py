@@ -7,11 +7,13 @@ Each atom fetches what its neighbours owe it, so there are no atomic additions a
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, kernel
-from cellsmith.core.kernels.trace import Pointer, Trace, Value
+from cellsmith.core.kernels.trace import Pointer, Trace, Value, Variable
 from cellsmith.core.kernels.walks import span
 from cellsmith.potentials.batch import Batch, Membership, Observables
 from cellsmith.potentials.neighbours import EdgeLists, Neighbours
@@ -39,6 +41,23 @@ def _owed(
     return list(owed)
 
 
+def own_sums(
+    k: Trace, gradients: Pointer, edges: EdgeLists[Pointer, Value], atom: Value
+) -> tuple[list[Variable], np.ndarray]:
+    """Over an atom's own edges: its force, still to be added over the lanes, and its virial."""
+    force = [k.variable(0, torch.float64, wide=True) for _ in range(3)]
+    virial = [k.variable(0, torch.float64, wide=True) for _ in range(9)]
+    for edge, exists in edges.of(k, atom):
+        vector = edges.vector(atom, edge, exists)
+        for a in range(3):
+            gradient = gradients.load(edges.component(atom, edge, a), exists).to(torch.float64)
+            force[a] += gradient
+            for b in range(3):
+                virial[3 * a + b] += gradient * vector[b]
+    pairs = [virial[3 * a + b] + virial[3 * b + a] for a in range(3) for b in range(3)]
+    return force, matrices.array(0.5 * k.sum(pair) for pair in pairs)
+
+
 @kernel
 def _forces(
     k: Trace,
@@ -49,15 +68,7 @@ def _forces(
 ) -> None:
     atom = k.program
     with k.when(members.active[members.slot[atom]]):
-        force = [k.variable(0, torch.float64, wide=True) for _ in range(3)]
-        virial = [k.variable(0, torch.float64, wide=True) for _ in range(9)]
-        for edge, exists in edges.of(k, atom):
-            vector = edges.vector(atom, edge, exists)
-            for a in range(3):
-                gradient = term.gradients.load(edges.component(atom, edge, a), exists).to(torch.float64)
-                force[a] += gradient
-                for b in range(3):
-                    virial[3 * a + b] += gradient * vector[b]
+        force, virial = own_sums(k, term.gradients, edges, atom)
         for own in edges.each(k, atom):
             for a, owed in enumerate(_owed(k, term.gradients, edges, atom, own)):
                 force[a] += -owed
@@ -65,10 +76,8 @@ def _forces(
         sums = [total.forces[3 * atom + a] + k.sum(force[a]) for a in range(3)]
         k.barrier()
         total.energies[atom] = energy
-        for a in range(3):
-            total.forces[3 * atom + a] = sums[a]
-            for b in range(3):
-                term.virials[9 * atom + 3 * a + b] = 0.5 * k.sum(virial[3 * a + b] + virial[3 * b + a])
+        matrices.store(total.forces, atom, matrices.array(sums))
+        matrices.store(term.virials, atom, virial)
 
 
 @kernel
@@ -91,6 +100,19 @@ def _totals(
             total.virial[9 * slot + i] = new_virial[i]
 
 
+def new_contribution(batch: Batch, neighbours: Neighbours) -> Contribution[Tensor]:
+    virials = batch.device.zeros(batch.atoms, 9, dtype=torch.float64)
+    return Contribution(torch.zeros_like(batch.energies), torch.zeros_like(neighbours.vectors), virials)
+
+
+def bind_forces(
+    batch: Batch, term: Contribution[Tensor], neighbours: Neighbours, chosen: Tensor
+) -> Callable[[], None]:
+    """The call that adds a term's energies and forces to those of the atoms in the chosen slots."""
+    members = batch.members._replace(active=chosen)
+    return _forces.bind(batch.atoms, batch.observables, term, neighbours.edges, members, threaded=None)
+
+
 def bind_totals(batch: Batch, energies: Tensor, virials: Tensor) -> Callable[[], None]:
     """The call that adds a term's energies and virials of atoms to those of their slots."""
     return _totals.bind(batch.slots, batch.observables, energies, virials, batch.members, threaded=None)
@@ -100,12 +122,9 @@ class Assembly:
     """A term fills the energies and gradients of `term`. A call then adds them to the batch's observables."""
 
     def __init__(self, batch: Batch, neighbours: Neighbours) -> None:
-        virials = batch.device.zeros(batch.atoms, 9, dtype=torch.float64)
-        term = Contribution(torch.zeros_like(batch.energies), torch.zeros_like(neighbours.vectors), virials)
-        self.term = term
-        total = batch.observables
-        self._forces = _forces.bind(batch.atoms, total, term, neighbours.edges, batch.members, threaded=None)
-        self._totals = bind_totals(batch, term.energies, virials)
+        self.term = new_contribution(batch, neighbours)
+        self._forces = bind_forces(batch, self.term, neighbours, batch.active)
+        self._totals = bind_totals(batch, self.term.energies, self.term.virials)
 
     def __call__(self) -> None:
         self._forces()

@@ -94,6 +94,7 @@ class Batch:
         self.reasons: dict[int, str] = {}
         self.outside_results: dict[tuple[int, object], OutsideResults] = {}  # by slot and term
         self.reports_stress = True  # false where stress is wanted only to move a cell
+        self.uses_symmetry = False  # a term may take atoms as equal that differ by no more than its rounding
 
     @property
     def members(self) -> Membership[Tensor]:

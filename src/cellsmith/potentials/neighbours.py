@@ -147,12 +147,16 @@ def _bin(
         binned.wrapped.store(axis * binned.atoms + atom, coordinate, exists)
 
 
-def _bisect(k: Trace, keys: Pointer, start: Value, size: Value, key: Value) -> Value:
+def bit_length(k: Trace, number: Value) -> Value:
+    """floor(log2(number)) + 1, of a positive integer with up to 52 bits."""
+    return (k.bitcast(number.to(torch.float64), torch.int64) >> 52) - 1022
+
+
+def bisect(k: Trace, keys: Pointer, start: Value, size: Value, key: Value) -> Value:
     """The first of the structure's sorted rows whose key is not below `key`."""
-    low = k.variable(start, torch.int64)
-    left = k.variable(size, torch.int64)
-    bits = (k.bitcast(size.to(torch.float64), torch.int64) >> 52) - 1022  # floor(log2(size)) + 1
-    for _ in k.range(0, bits):
+    low = k.variable(start, torch.int64, key.wide)
+    left = k.variable(size, torch.int64, key.wide)
+    for _ in k.range(0, bit_length(k, size)):
         below = (left > 0) & (keys[low + (left >> 1)] < key)
         low.set(k.where(below, low + (left >> 1) + 1, low))
         left.set(k.where(below, (left - 1) >> 1, left >> 1))
@@ -181,8 +185,8 @@ def _nearby_rows(
                 for x in k.range(x0, x1 + 1):
                     for y in k.range(y0, y1 + 1):
                         column = ((((start << BIN_BITS) + x) << BIN_BITS) + y) << BIN_BITS
-                        first = _bisect(k, keys, start, searched, column + z0)
-                        stop = _bisect(k, keys, start + size - searched, searched, column + z1 + 1)
+                        first = bisect(k, keys, start, searched, column + z0)
+                        stop = bisect(k, keys, start + size - searched, searched, column + z1 + 1)
                         yield array((a, b, c)), first, stop
 
 

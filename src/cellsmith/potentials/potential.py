@@ -60,6 +60,10 @@ class Potential(ABC):
     def on_cpu(self) -> "Potential":
         """The same potential there."""
 
+    def without_symmetry(self) -> "Potential":
+        """The same potential, which computes every atom also where symmetry makes some equal."""
+        return self
+
     def describe(self) -> Description:
         """What identifies the model in a stored result."""
         return {"model": self.name}

@@ -81,6 +81,9 @@ class Sum(Additive, Potential):
     def on_cpu(self) -> "Sum":
         return Sum(*_on_cpu(self.terms))
 
+    def without_symmetry(self) -> "Sum":
+        return Sum(*(term.without_symmetry() for term in self.terms))
+
     def describe(self) -> Description:
         """Where only one term comes from a checkpoint, its checksum and head are the sum's too."""
         described = [term.describe() | {"precision": term.precision} for term in self.terms]

@@ -141,6 +141,7 @@ class Nudging(Method[BandMember]):
 
     stage = "optimizer"
     reported = ("has_converged",)
+    uses_symmetry = True
     bytes_per_atom = 2_000
     bytes_per_edge = 40  # for the springs
 

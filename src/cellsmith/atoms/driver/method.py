@@ -125,6 +125,7 @@ class Method(ABC, Generic[Preparation]):
     reported: tuple[str, ...] = ()  # the fields that `results` reads, beside RESULT_FIELDS
     most_calls: float = math.inf  # of one structure
     needs_stress = False  # of a fixed cell too, which an outside model is otherwise spared
+    uses_symmetry = False  # atoms that are equal to within the model's rounding may get equal forces
     bytes_per_atom = 0  # at most
     bytes_per_edge = 0
 

@@ -111,6 +111,7 @@ class RunningBatch(Generic[Preparation]):
 
         self._batch = Batch(potential.device, capacity.atoms, slots=max(capacity.atoms // ROWS_A_SLOT, 1))
         self._batch.reports_stress = method.needs_stress
+        self._batch.uses_symmetry = method.uses_symmetry
         self.evaluator = Evaluator(potential, self._batch, capacity.width, step_timers)
         self._state = State(self._batch)
         for name in ATOM_FIELDS + SLOT_FIELDS:

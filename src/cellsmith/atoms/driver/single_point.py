@@ -54,7 +54,8 @@ class SinglePoint(Method[None]):
     most_calls = 1
     needs_stress = True
 
-    def __init__(self, atom_energies: bool = False) -> None:
+    def __init__(self, atom_energies: bool = False, uses_symmetry: bool = True) -> None:
+        self.uses_symmetry = uses_symmetry
         self.reported = ("energies",) if atom_energies else ()
 
     def entry_maker(self, intake: Intake) -> EntryMaker[None]:

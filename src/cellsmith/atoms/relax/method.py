@@ -230,6 +230,9 @@ class Relaxation(Method[Posed]):
     def __init__(self, settings: Settings, needs_stress: bool = False) -> None:
         self.settings = settings
         self.needs_stress = needs_stress
+        self.uses_symmetry = (
+            not settings.minimum
+        )  # a probe's forces are compared with those at rest, to rounding
         self.most_calls = settings.steps + 1
         self.reported = ("ending", *REPORTED) if settings.minimum else ("ending",)
 

@@ -2,6 +2,7 @@
 
 An edge's record is [B_n, dB_n/dr, Y_lm for l > 0]. Its adjoint, to which every layer adds, is
 [dE/dr, dE/dY_lm for l > 0], once for each share of the backward convolution.
+B and its slope are weighted by the number of edges that the edge stands for, and so are all sums over edges.
 Both kernels give a lane to each edge.
 """
 
@@ -43,8 +44,8 @@ class EdgeRecord:
         else:
             self.start = (edge & -k.lanes) * plan.fields + (edge & (k.lanes - 1))
 
-    def write(self, spline: list[Number], slopes: list[Number], harmonics: list[Number]) -> None:
-        for number, field in enumerate(spline + slopes + harmonics[1:]):
+    def write(self, spline_and_slopes: list[Number], harmonics: list[Number]) -> None:
+        for number, field in enumerate(spline_and_slopes + harmonics[1:]):
             self.records[self.start + number * self.lanes] = field
 
     def _fields(self, first: int, count: int) -> list[Number]:
@@ -114,7 +115,8 @@ def _describe_edges(
             knot, spline, slopes = _b_splines(k, grids, pair, r, plan)
             graph.knots[edge] = knot
             record = EdgeRecord(k, graph.records, edge, plan)
-            record.write(spline, slopes, harmonics(plan.degree, direction).values)
+            weight = graph.weights.load(edge, exists)
+            record.write([weight * b for b in spline + slopes], harmonics(plan.degree, direction).values)
         for item in k.range(0, edges.counts[atom] * plan.adjoints, k.lanes):
             graph.adjoints[atom * edges.width * plan.adjoints + item + k.lane] = 0
 
@@ -166,7 +168,8 @@ def _close_edges(
             radial, *angular = _adjoint(k, graph.adjoints, edge, exists, plan)
             if plan.repulsion is not None:
                 pair = _pair(graph, atom, edges.partners.load(edge, exists), plan)
-                constants = [readout.repulsion[3 * pair + i] for i in range(3)]
+                strength, screening, reach = (readout.repulsion[3 * pair + i] for i in range(3))
+                constants = [strength * graph.weights.load(edge, exists), screening, reach]
                 energy, slope = _repulsion(k, r, constants, plan.repulsion)
                 repulsion += k.where(exists, energy, 0.0)
                 radial = radial + slope

@@ -3,6 +3,9 @@
 Operation n reads the buffer ("x", n) and writes ("y", n). The gradient of the energy with respect to those is
 ("dx", n) and ("dy", n). A linear layer makes x from earlier y, and its transpose makes dy from later dx.
 Where x is the y just before it, which then has no other reader, the two are one buffer, as are dy and dx.
+
+With symmetry, only one atom of each orbit is computed, and only its distinct edges. A convolution reads its
+neighbours' x or dy, so those are first spread over the orbits. What is made of its sums is then projected.
 """
 
 from collections.abc import Callable
@@ -14,7 +17,6 @@ from ase.data import chemical_symbols
 
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
-from cellsmith.potentials.assembly import Assembly
 from cellsmith.potentials.batch import Batch
 from cellsmith.potentials.engine.contraction import FusedContraction
 from cellsmith.potentials.engine.convolution import FusedConvolution
@@ -34,12 +36,14 @@ from cellsmith.potentials.engine.network import (
 )
 from cellsmith.potentials.engine.norm import FusedLayerNorm
 from cellsmith.potentials.engine.radial import Tables
-from cellsmith.potentials.engine.stage import Call, FusedStage, Graph, Workspace
+from cellsmith.potentials.engine.selection import EveryAtom, Representatives, Turn
+from cellsmith.potentials.engine.stage import Buffer, Call, FusedStage, Graph, Workspace
 from cellsmith.potentials.neighbours import Neighbours
 from cellsmith.potentials.potential import Description, Term
 from cellsmith.potentials.sums import Additive
+from cellsmith.potentials.symmetry.edges import DISTINCT_EDGE_ITEMS
+from cellsmith.potentials.symmetry.search import SEARCH_BYTES
 
-Buffer = tuple[str, int]
 ENERGY: Buffer = ("energy", 0)
 OTHER_EDGE_ITEMS = 4  # beside an edge's record and adjoints: its knot and its gradient
 
@@ -48,6 +52,8 @@ class Launch(NamedTuple):
     bind: Callable[..., Call]  # of a workspace and the buffers
     size: int  # of a row of the buffer it writes
     buffers: tuple[Buffer, ...]  # that one, then those it reads
+    before: tuple[Turn, ...] = ()  # where symmetry is used
+    after: tuple[Turn, ...] = ()
 
 
 def _fuse(layer: Operation, takes: Layout, gives: Layout, device: Device) -> FusedStage:
@@ -91,12 +97,21 @@ def _schedule(network: Network, device: Device) -> tuple[list[Launch], list[Fuse
     for n, layer in enumerate(layers):
         if n not in joined:
             launches.append(affine(x[n], takes[n], layer.input))
-        launches.append(Launch(stages[n].forward, gives[n].size, (("y", n), x[n])))
+        before = []
+        if any(isinstance(source, Convolution) for source in layer.input.terms):
+            before.append(Turn(x[n], takes[n], spreads=False))
+        if isinstance(layer, Convolution):
+            before.append(Turn(x[n], takes[n], spreads=True))
+        launches.append(Launch(stages[n].forward, gives[n].size, (("y", n), x[n]), tuple(before)))
     launches.append(affine(ENERGY, Layout({SCALAR: (1,)}, device.lanes), Affine(network.energy.terms)))
     for n in reversed(range(len(layers))):
         if n + 1 not in joined:
             launches.append(transpose(n))
-        launches.append(Launch(stages[n].backward, takes[n].size, (("dx", n), x[n], dy[n])))
+        launch = Launch(stages[n].backward, takes[n].size, (("dx", n), x[n], dy[n]))
+        if isinstance(layers[n], Convolution):
+            after = (Turn(("dx", n), takes[n], spreads=False),) if layers[n].input.terms else ()
+            launch = launch._replace(before=(Turn(dy[n], gives[n], spreads=True),), after=after)
+        launches.append(launch)
     return launches, stages
 
 
@@ -143,6 +158,8 @@ class Model(Additive, Term):
         self._identity = identity
         self._rebuild = rebuild
         self._twin: Model | None = None
+        self._uses_symmetry = True
+        self._has_parity = network.has_parity
         self._launches, stages = _schedule(network, device)
         self._stretches = _share_memory(self._launches)
         self._items = max(stretch.stop for stretch in self._stretches.values())
@@ -152,8 +169,9 @@ class Model(Additive, Term):
         self._elements[network.numbers] = range(len(network.numbers))
         self._device_elements = device.tensor(self._elements.clip(0), torch.int32)
         plan = self._edges.plan
-        self.bytes_per_atom = self._items * device.dtype.itemsize
-        self.bytes_per_edge = (plan.fields + plan.adjoints + OTHER_EDGE_ITEMS) * device.dtype.itemsize
+        edge_items = plan.fields + plan.adjoints + OTHER_EDGE_ITEMS + DISTINCT_EDGE_ITEMS
+        self.bytes_per_atom = self._items * device.dtype.itemsize + SEARCH_BYTES
+        self.bytes_per_edge = edge_items * device.dtype.itemsize
 
     def __repr__(self) -> str:
         return f"<cellsmith model {self.name}, {self.device.precision} precision, on {self.device.where}>"
@@ -171,8 +189,14 @@ class Model(Additive, Term):
     def __deepcopy__(self, memo: dict[int, object]) -> "Model":
         return self
 
+    def without_symmetry(self) -> "Model":
+        """It shares the weights and tables. It is for a job that has been placed: a twin is a usual model."""
+        plain = Model.__new__(Model)
+        vars(plain).update(vars(self), _uses_symmetry=False)
+        return plain
+
     def describe(self) -> Description:
-        return dict(self._identity)
+        return {**self._identity} if self._uses_symmetry else {**self._identity, "symmetry": False}
 
     def admit(self, numbers: np.ndarray) -> None:
         present = np.flatnonzero(np.bincount(numbers))
@@ -187,26 +211,38 @@ class Model(Additive, Term):
         return Graph(
             nodes=zeros(1 + atoms, dtype=torch.int64),
             elements=zeros(atoms, dtype=torch.int32),
+            weights=zeros(atoms, width).fill_(1),
             knots=zeros(atoms, width, dtype=torch.int32),
             records=zeros(atoms, width, self._edges.plan.fields),
             adjoints=zeros(atoms, width, self._edges.plan.adjoints),
         )
 
+    def _selection(
+        self, batch: Batch, neighbours: Neighbours, weights: torch.Tensor
+    ) -> EveryAtom | Representatives:
+        if not (batch.uses_symmetry and self._uses_symmetry):
+            return EveryAtom(batch, neighbours)
+        turns = [turn for launch in self._launches for turn in launch.before + launch.after]
+        irreps = sorted({irrep for turn in turns for irrep in turn.layout.space})
+        return Representatives(batch, neighbours, weights, tuple(irreps), mirrors=self._has_parity)
+
     def bind(self, batch: Batch, neighbours: Neighbours) -> Call:
         """Binding prepares every kernel before the first is launched, so a GPU's compile side by side."""
         graph = self._graph(batch.atoms, neighbours.width)
-        workspace = Workspace(graph, neighbours.edges, self._edges.plan, self._tables)
-        assembly = Assembly(batch, neighbours)
+        selection = self._selection(batch, neighbours, graph.weights)
+        workspace = Workspace(graph, selection.edges, self._edges.plan, self._tables)
         store = self.device.zeros(self._items, batch.atoms)  # a kernel reads a stretch as [atoms, items]
         buffers = {buffer: store[at.start : at.stop] for buffer, at in self._stretches.items()}
         calls = [self._edges.describe(workspace)]
         for launch in self._launches:
+            calls += selection.bind(launch.before, buffers)
             calls.append(launch.bind(workspace, *(buffers[buffer] for buffer in launch.buffers)))
-        calls.append(self._edges.close(workspace, buffers[ENERGY], assembly.term))
-        calls.append(assembly)
+            calls += selection.bind(launch.after, buffers)
+        calls.append(self._edges.close(workspace, buffers[ENERGY], selection.assembly.term))
+        calls.append(selection.assembly)
 
         def call() -> None:
-            active = batch.active[batch.slot]
+            active = selection.select()
             order = torch.argsort(active.to(torch.uint8), descending=True, stable=True)
             torch.cat([active.sum(0, keepdim=True), order], out=graph.nodes)
             torch.index_select(self._device_elements, 0, batch.numbers, out=graph.elements)

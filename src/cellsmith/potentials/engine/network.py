@@ -194,3 +194,10 @@ class Network:
     scales: Tensor | None = None  # [elements, elements], where radial functions depend on the pair
     kink: float | None = None  # a distance where the radial functions' second derivative jumps
     repulsion: Repulsion | None = None
+
+    @property
+    def has_parity(self) -> bool:
+        """Whether a mirror image has the same energy. It does not where odd and even products are mixed."""
+        layers = [layer for layer in self.operations if isinstance(layer, Convolution)]
+        paths = [path for layer in layers for path in layer.paths]
+        return all(path.target[1] == path.source[1] * (-1) ** path.degree for path in paths)

@@ -14,13 +14,15 @@ from cellsmith.potentials.engine.radial import Radial, Tables
 from cellsmith.potentials.neighbours import EdgeLists
 
 Call = Callable[[], None]
+Buffer = tuple[str, int]  # its kind, and the number of its operation
 
 
 class Graph(NamedTuple, Generic[Array]):
     """What the engine keeps on a batch's atoms and edges, beside the neighbour list."""
 
-    nodes: Array  # [1 + atoms]: the number of active atoms, then their rows, then the other rows
+    nodes: Array  # [1 + atoms]: the number of atoms to compute, then their rows, then the other rows
     elements: Array  # [atoms]
+    weights: Array  # [atoms, width]: how many equal edges each stands for
     knots: Array  # [atoms, width]: each edge's first row in the radial tables
     records: Array  # [atoms, width / lanes, field, lanes]: spline weights and harmonics
     adjoints: Array  # [atoms, width, share, harmonics]: dE/dr, then dE/dY for l > 0
