@@ -71,9 +71,10 @@ def test_a_minimum_is_only_brought_nearer_to_its_place(model):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_space_group_is_that_of_the_minimum(model, seed):
     """The direction of these crystals' polarization is a soft mode."""
-    structures = [perovskite("BaTiO3", 4.0), perovskite("KNbO3", 4.02)]
+    structures = [perovskite("BaTiO3", 4.0), perovskite("KNbO3", 4.02), perovskite("BaTiO3", 4.0)]
+    structures[-1].rattle(0.03, seed=seed)
     results = cellsmith.relax(structures, model, minimum=True, seed=seed)
-    assert [found.info["space_group_after"] for found in results] == ["Amm2"] * 2
+    assert [found.info["space_group_after"] for found in results] == ["Amm2"] * 3
 
 
 @pytest.mark.parametrize("seed", range(3))

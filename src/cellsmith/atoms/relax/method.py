@@ -175,12 +175,11 @@ class Minimizer(Stepper[Posed]):
     def _search(self, saddles: Saddles) -> None:
         """Only a structure that has passed the test of its curvature counts as at rest."""
         assert self._optimizer
-        descending = saddles.descending()
-        move = self._next_move(self._optimizer, descending)
-        at_minimum = saddles.review(move, self._context.evaluator.closest >= CLOSEST)
+        at_minimum = saddles.review(self._context.evaluator.closest >= CLOSEST)
         self._judge(torch.full_like(self.problem.residual, torch.inf).masked_fill_(at_minimum, 0))
         moving = self._context.batch.active
-        self.problem.move(move, descending & moving)
+        descending = moving & saddles.descending
+        self.problem.move(self._next_move(self._optimizer, descending), descending)
         saddles.move(moving)
 
     def _judge(self, residual: Tensor) -> None:

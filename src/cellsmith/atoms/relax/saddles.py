@@ -7,8 +7,9 @@ standard normal number. So either the residual falls below LEAST_RESIDUAL, and t
 positive, or a probe has s . A s <= 0, and the structure leaves along that s.
 
 The probes share the optimizer's history: its older pairs precondition them, and their own keep them
-conjugate. A small force can leave a soft mode far from its place, and the space group wrong. So a structure
-that has passed takes Newton's step by that history, and settles until its next step would be short.
+conjugate. The solution x is mostly the softest modes, and a force under fmax can leave those far from their
+place, with the wrong space group. So a structure that has passed takes Newton's step by that history, and
+settles until its force is small for the curvature along x.
 """
 
 import math
@@ -40,8 +41,9 @@ SOLVE_TOLERANCE = 0.02
 PUSH = 0.4  # A
 TIGHTENING = 0.1  # of the force at which a structure is at rest, with each saddle: soft modes pull weakly
 LEAST_FORCE = 2e-4  # eV/A, to which it tightens
-SHORT_STEP = 0.0015  # A. It has settled if its next step would be shorter
-STRAYED = 0.1  # A from where it passed, at which it is tested again
+SETTLED = 0.005  # A: the force over the softest curvature, at which a structure has settled
+SETTLED_FORCE = 1e-3  # eV/A, at which it has in any case
+ANHARMONICITY = 4.0  # eV/A^3. It is tested again if that, times its move since, exceeds the softest curvature
 REPORTED = ("saddles.left", "saddles.first_value")
 
 
@@ -53,7 +55,7 @@ class Activity(IntEnum):
 
 
 class Saddles:
-    """In each step, `review` the optimizer's move of those `descending`, make it, and then call `move`."""
+    """In each step, call `review` and then `move`. Between them, the optimizer steps where `descending`."""
 
     def __init__(
         self, problem: Problem, springs: Springs, history: History, calls: Tensor, settings: Settings
@@ -71,6 +73,9 @@ class Saddles:
         self._first_value = state.by_slot("saddles.first_value")  # where it first came to rest
         self._lowest_value = state.by_slot("saddles.lowest_value")  # since then
         self._fmax = state.by_slot("saddles.fmax")
+        self._work = state.by_slot("saddles.work")  # x . A x
+        self._softest = state.by_slot("saddles.softest")  # the curvature along x, in eV/A^2
+        self._rest_force = state.by_slot("saddles.rest_force")
         self._floating = Floating(
             masses=state.by_atom("saddles.masses"),
             offsets=state.by_atom("saddles.offsets", 3),
@@ -84,9 +89,11 @@ class Saddles:
         self._rest = vectors.declare("saddles.rest")
         self._rest_gradient = vectors.declare("saddles.rest_gradient")
         self._residual = vectors.declare("saddles.residual")
+        self._solution = vectors.declare("saddles.solution")  # x
 
         self._ones = vectors.scalars() + 1
         self._probe = Pair(vectors.zeros(), vectors.zeros(), vectors.scalars())
+        self.descending = vectors.scalars(dtype=torch.bool)
         self._none = vectors.scalars(dtype=torch.bool)
         self._arrived = vectors.scalars(dtype=torch.bool)
         self._solved = vectors.scalars(dtype=torch.bool)
@@ -127,37 +134,43 @@ class Saddles:
             vectors.atoms(v).copy_(project(vectors.atoms(v)))
         return hold_still(self._problem, v, self._floating, chosen, of_forces=of_forces)
 
-    def descending(self) -> Tensor:
-        steps = (self._activity == Activity.DESCENDING) | (self._activity == Activity.SETTLING)
-        return self._problem.batch.active & steps
-
-    def review(self, move: Tensor, apart: Tensor) -> Tensor:
+    def review(self, apart: Tensor) -> Tensor:
         """Take in a force call, and return which slots are at a minimum. Atoms must be `apart` to rest."""
         problem = self._problem
         vectors = self._vectors
         active = problem.batch.active
         searching = active & (self._activity == Activity.DESCENDING)
         settling = active & (self._activity == Activity.SETTLING)
-        is_still = (self._springs.length(move) < SHORT_STEP) | (problem.residual < LEAST_FORCE)
-        settled = settling & is_still & apart & (problem.residual < self._settings.fmax)
-        strayed = self._springs.length(problem.point - self._rest) > STRAYED
+        torch.logical_or(searching, settling, out=self.descending)
+        settled = settling & apart & self._is_settled(problem.residual)
+        strayed = ANHARMONICITY * self._springs.length(problem.point - self._rest) > self._softest
         resting = searching & apart & (problem.residual < self._fmax)
         arrived = torch.logical_or(resting, settled & strayed, out=self._arrived)
-        on_rows = vectors.spread(arrived)
-        assign(self._rest, on_rows, problem.point)
-        assign(self._rest_gradient, on_rows, problem.gradient)
-        assign(self._residual, on_rows, self._allowed(self._random.clone(), arrived, of_forces=True))
+        self._begin_test(arrived)
         self._keep_lowest(arrived, apart)
         self._take_probe(active & (self._activity == Activity.PROBING))
         residual = self._residual / self._units
         torch.lt(vectors.dot(residual, residual), LEAST_RESIDUAL**2, out=self._solved)
         return (arrived & self._solved) | (settled & ~strayed) | (self._activity == Activity.RETURNING)
 
+    def _begin_test(self, arrived: Tensor) -> None:
+        problem = self._problem
+        on_rows = self._vectors.spread(arrived)
+        assign(self._rest, on_rows, problem.point)
+        assign(self._rest_gradient, on_rows, problem.gradient)
+        assign(self._rest_force, arrived, problem.residual)
+        assign(self._residual, on_rows, self._allowed(self._random.clone(), arrived, of_forces=True))
+        self._solution.masked_fill_(on_rows, 0)
+        self._work.masked_fill_(arrived, 0)
+
+    def _is_settled(self, force: Tensor) -> Tensor:
+        return force < (SETTLED * self._softest).clamp(min=SETTLED_FORCE).clamp(max=self._settings.fmax)
+
     def _keep_lowest(self, arrived: Tensor, apart: Tensor) -> None:
         problem = self._problem
         has_rested = self._lowest_value < torch.inf
         assign(self._first_value, arrived & ~has_rested, problem.value)
-        is_lower = self.descending() & apart & (arrived | has_rested) & (problem.value < self._lowest_value)
+        is_lower = self.descending & apart & (arrived | has_rested) & (problem.value < self._lowest_value)
         assign(self._lowest_value, is_lower, problem.value)
         assign(self._lowest, self._vectors.spread(is_lower), problem.point)
 
@@ -169,7 +182,12 @@ class Saddles:
         self._allowed(y, probing, of_forces=True)
         curvature.copy_(vectors.dot(s, y))
         share = -vectors.dot(self._residual, s) / curvature
-        vectors.add(self._residual, vectors.spread(share) * y, probing & (curvature > 0))
+        convex = probing & (curvature > 0)
+        vectors.add(self._residual, vectors.spread(share) * y, convex)
+        vectors.add(self._solution, vectors.spread(share) * s, convex)
+        assign(self._work, convex, self._work + share**2 * curvature)
+        solution = self._solution * self._units
+        assign(self._softest, convex, self._work / vectors.dot(solution, solution))
 
     def move(self, moving: Tensor) -> None:
         """Set the next point of the slots that are at rest, over what the optimizer made of it."""
@@ -177,15 +195,14 @@ class Saddles:
         probed = moving & (self._activity == Activity.PROBING)
         concave = probed & (self._probe.curvature <= 0)
         passed = probed & ~concave & self._solved
+        returning = passed & self._is_settled(self._rest_force)
         probing = (probed & ~concave & ~self._solved) | (moving & self._arrived)
 
         self._history.remember(self._probe, self._none, probed, convex=True)
-        direction = self._downhill(
-            torch.where(spread(passed), self._rest_gradient, self._residual), probing | passed
-        )
+        gradient = torch.where(spread(passed), self._rest_gradient, self._residual)
+        direction = self._downhill(gradient, probing | passed)
         direction = torch.where(spread(concave), self._probe.s, direction)
         length = self._springs.length(direction)
-        returning = passed & (length < SHORT_STEP) & (self._left == 0)  # so it is what a plain run gives
         uphill = self._vectors.dot(direction, self._rest_gradient) > 0
         push = torch.where(uphill, -PUSH * self._ones, PUSH)
         factor = torch.where(concave, push, PROBE) / length
@@ -198,7 +215,8 @@ class Saddles:
         self._activity.masked_fill_(passed, Activity.SETTLING)
         self._activity.masked_fill_(returning, Activity.RETURNING)
         self._activity.masked_fill_(concave, Activity.DESCENDING)
-        self._left.add_(concave & ~self._give_up(moving & ~returning))
+        given_up = self._give_up(moving & ~returning)
+        self._left.add_(concave & ~given_up)
         tighter = (TIGHTENING * self._fmax).clamp(min=min(LEAST_FORCE, self._settings.fmax))
         assign(self._fmax, concave, tighter)
 
