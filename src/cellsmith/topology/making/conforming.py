@@ -152,7 +152,7 @@ def room(part: LevelSet, limits: Limits, group: SymmetryGroup) -> tuple[np.ndarr
     They are balls of the least width along the middle of every gap and member, and infinite far from these.
     """
     voxel = max(part.spacing)
-    surface = Surface(part)
+    surface = Surface(part, fine_splits(part))
     guards = {}
     for side in Side:
         radius = _radius(part, limits, side)
