@@ -167,7 +167,7 @@ def test_a_mesh_that_is_cut_short_is_refused(kind, share, tmp_path):
     [
         ("gyroid", {}, "needs a volume"),
         ("Schwarz P", {"volume": 30}, "volume must be a positive number below 1"),
-        ("gyroid", {"volume": 0.3, "grid": (8, 8)}, "one number or three"),
+        ("gyroid", {"volume": 0.3, "grid": (8, 8)}, "one number or 3"),
         ("gyroid", {"volume": 0.3, "grid": 8.5}, "grid must be a whole number"),
         ("gyroid", {"volume": 0.3, "grid": 100_000}, "GiB"),
         ("gyroid", {"volume": 0.3, "box": (0, 1) * 3}, "box is for meshes"),

@@ -19,6 +19,10 @@ def test_the_spline_is_periodic_and_passes_through_the_values(shape, spacing):
     places = [random.uniform(-length, 2 * length, 4) for length in part.lengths]
     points = np.stack(np.meshgrid(*places, indexing="ij"), -1).reshape(-1, len(shape))
     assert part.on_grid(places).ravel() == pytest.approx(part.at(points + part.lengths), abs=1e-5)
+    values, gradients = part.tangents(points)
+    assert values == pytest.approx(part.at(points), abs=1e-5)
+    differences = [part.at(points + step) - part.at(points - step) for step in 0.002 * np.eye(len(shape))]
+    assert gradients == pytest.approx(np.transpose(differences) / 0.004, abs=2e-3)
 
 
 @pytest.mark.parametrize("dimension", [2, 3])
@@ -37,6 +41,8 @@ def test_fractions_are_those_of_counted_points():
     inside = part.samples((6 * 30, 4 * 30, 5 * 30)) < 0
     counted = inside.reshape(6, 30, 4, 30, 5, 30).mean((1, 3, 5))
     assert part.fractions((6, 4, 5)) == pytest.approx(counted, abs=3e-3)
+    block = (slice(2, 5), slice(0, 2), slice(1, 5))
+    assert part.fractions((6, 4, 5), block) == pytest.approx(part.fractions((6, 4, 5))[block])
 
 
 def test_round_holes_conduct_as_rayleigh_found():
@@ -45,7 +51,7 @@ def test_round_holes_conduct_as_rayleigh_found():
     part = LevelSet(24 * np.sqrt(share / np.pi) - np.hypot(x - 12, y - 12), (1.0, 1.0))
     found = cellsmith.homogenize(part.voxelized(), {1: {"k": 1}}, refine=2)
     exact = 1 - 2 * share / (1 + share - 0.305827 * share**4)
-    assert found.tensor == pytest.approx(exact * np.eye(2), abs=2e-3)
+    assert found.tensor == pytest.approx(exact * np.eye(2), abs=5e-4)
 
 
 @pytest.mark.parametrize("diagonal", [0, 1])

@@ -25,6 +25,9 @@ REBUILT_FACTOR = 8  # after extrapolating, as a boundary that is rebuilt from la
 REBUILT_BONDED_FACTOR = 4  # likewise between solids, whose mixtures swell the share
 DOUBT = 0.3  # the share of its own correction by which an extrapolation may be off
 FALLS = (2, 4)  # of the error from grid to grid: at first order, and at second
+SMOOTH_FALL = (
+    3.75  # of a surface without creases: fitted on designed parts, against grids up to 8 times finer
+)
 # A staircase's higher modes fall too slowly at first, so its rate is fixed: that of three grids, on average.
 SHARP_FALL = 2.3
 SHARP_CONDUCTION_FALL = 2.6
@@ -94,9 +97,11 @@ def _fall(coarse: Answer, fine: Answer, physics: Physics, sharp: bool) -> float:
     return float(np.clip(coarse.higher.sum() / (fine.higher.sum() or 1), *FALLS))
 
 
-def on_two_grids(coarse: Answer, fine: Answer, physics: Physics, sharp: bool, rebuilt: bool) -> Assessed:
+def on_two_grids(
+    coarse: Answer, fine: Answer, physics: Physics, sharp: bool, rebuilt: bool, smooth: bool
+) -> Assessed:
     """Extrapolated. The fields are the finer grid's, as means over the coarser's voxels."""
-    fall = _fall(coarse, fine, physics, sharp)
+    fall = SMOOTH_FALL if smooth else _fall(coarse, fine, physics, sharp)
     tensor = extrapolated(coarse.tensor, fine.tensor, fall)
     expansion = fine.expansion
     if expansion is not None and coarse.expansion is not None:

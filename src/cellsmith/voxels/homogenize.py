@@ -174,7 +174,7 @@ def _solve(specimen: Specimen, question: Question, progress: Progress | None) ->
         grids = specimen.refined(question.boundary)
     coarse = question.answer(grids.coarse, None, progress)
     fine = question.answer(grids.fine, asked.load, progress)
-    return on_two_grids(coarse, fine, physics, asked.sharp, grids.rebuilt)
+    return on_two_grids(coarse, fine, physics, asked.sharp, grids.rebuilt, grids.smooth)
 
 
 def _homogenize(specimen: Specimen, question: Question, progress: Progress | None) -> Homogenized:

@@ -28,6 +28,7 @@ class TwoGrids(NamedTuple):
     coarse: VoxelImage
     fine: VoxelImage
     rebuilt: bool = False  # whether their boundary was inferred from labels
+    smooth: bool = False  # whether it is known to have no creases
 
 
 class Specimen(ABC):
@@ -107,7 +108,7 @@ class _Graded(Specimen):
 
 
 class _Sampled(Specimen):
-    """A lattice or a mesh. Its solid is label 1."""
+    """A lattice, a mesh or a level set. Its solid is label 1."""
 
     fills_with_void = True
 
@@ -128,7 +129,7 @@ class _Sampled(Specimen):
 
     def refined(self, boundary: Boundary) -> TwoGrids:
         finer = self.solid.sample([2 * count for count in self.shape])
-        return TwoGrids(self.image(), _graded({1: finer}).image())
+        return TwoGrids(self.image(), _graded({1: finer}).image(), smooth=self.solid.smooth)
 
 
 def _ends(given: GivenCrop | None, block: tuple[slice, ...]) -> Crop | None:

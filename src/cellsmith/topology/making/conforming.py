@@ -55,37 +55,42 @@ def _with_joints(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelS
     """Join what nearly touches. If that leaves the cell apart, also join it where it comes nearest."""
     voxel = max(part.spacing)
     radius = _radius(part, limits, Side.SOLID)
-    contacts = medial_balls(Surface(part), Side.VOID, voxel, group).necks_under(CONTACT * voxel)
+    contacts = medial_balls(Surface.of(part), Side.VOID, voxel, group).necks_under(CONTACT * voxel)
     values = _union(part.values, _guard(part, contacts.centres, radius, group), voxel)
     for growth in GROWTHS:
         if _runs_on_everywhere(values < 0):
             break
-        grown = Surface(LevelSet(part.values - growth * voxel, part.spacing))
+        grown = Surface.of(LevelSet(part.values - growth * voxel, part.spacing))
         centres = medial_balls(grown, Side.SOLID, radius + (growth + 1) * voxel, group).centres
         values = _union(values, _guard(part, centres[part.at(centres) > -radius], radius, group), voxel)
     return LevelSet(values, part.spacing)
 
 
+def _without(part: LevelSet, voxels: np.ndarray, group: SymmetryGroup) -> LevelSet:
+    """With these whole pieces on the surface's other side."""
+    turned = np.where(part.solid, 0.5, -0.5) * max(part.spacing)
+    return as_distance(
+        LevelSet(np.where(voxels, turned, part.values).astype(np.float32), part.spacing), group
+    )
+
+
 def _tidied(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelSet:
     """Without islands or specks of void, and with drains if it is to be open. If there are none, itself."""
     voxel = max(part.spacing)
-    radius = _radius(part, limits, Side.VOID)
-    tidy = part
-    solids = find_pieces(part.solid, faces=True)
+    solids = find_pieces(part.solid)
     if solids.count > 1:
-        islands = part.solid & ~solids.voxels([main_piece(solids)])
-        tidy = as_distance(LevelSet(np.where(islands, voxel / 2, part.values), part.spacing), group)
+        part = _without(part, part.solid & ~solids.voxels([main_piece(solids)]), group)
+    radius = _radius(part, limits, Side.VOID)
     if limits.open:
         radius = max(radius + MARGIN * voxel, DRAIN * float(part.lengths.min()) / 2)
-    voids = find_pieces(~tidy.solid, faces=True)
-    volumes = voids.sizes() * math.prod(part.spacing)
-    specks = [piece for piece in sealed_pieces(voids) if volumes[piece] < (2 * radius) ** len(part.shape)]
+    least_voxels = math.prod(2 * radius / edge for edge in part.spacing)
+    voids = find_pieces(~part.solid)
+    sizes = voids.sizes()
+    specks = [piece for piece in sealed_pieces(voids) if sizes[piece] < least_voxels]
     if specks:
-        filled = np.where(voids.voxels(specks), -voxel / 2, tidy.values)
-        tidy = as_distance(LevelSet(filled, part.spacing), group)
-    if limits.open and len(sealed_pieces(voids)) > len(specks):
-        tidy = LevelSet(-_union(-tidy.values, channels(tidy, radius, group), voxel), part.spacing)
-    return tidy
+        part = _without(part, voids.voxels(specks), group)
+    drilled = channels(part, radius, least_voxels, group) if limits.open else None
+    return part if drilled is None else LevelSet(-_union(-part.values, drilled, voxel), part.spacing)
 
 
 def _apart(part: LevelSet, centres: dict[Side, np.ndarray], distance: float) -> dict[Side, np.ndarray]:
@@ -112,7 +117,7 @@ def _widened(
 ) -> LevelSet:
     """With balls in the necks that are too narrow, if one of these `sides` has any. If not, itself."""
     voxel = max(part.spacing)
-    surface = Surface(part, splits)
+    surface = Surface.of(part, splits)
     radii = {side: _radius(part, limits, side) for side in sides}
     necks = {}
     for side, radius in radii.items():
@@ -152,7 +157,7 @@ def room(part: LevelSet, limits: Limits, group: SymmetryGroup) -> tuple[np.ndarr
     They are balls of the least width along the middle of every gap and member, and infinite far from these.
     """
     voxel = max(part.spacing)
-    surface = Surface(part, fine_splits(part))
+    surface = Surface.of(part, fine_splits(part))
     guards = {}
     for side in Side:
         radius = _radius(part, limits, side)

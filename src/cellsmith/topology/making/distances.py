@@ -35,7 +35,7 @@ def _spread(part: LevelSet, voxels: np.ndarray, values: np.ndarray, group: Symme
 
 def as_distance(part: LevelSet, group: SymmetryGroup) -> LevelSet:
     """The same part, with values that are smooth and near the signed distance from its surface."""
-    surface = Surface(part)
+    surface = Surface.of(part)
     band = BAND * max(part.spacing)
     voxels, centres = _voxels_near(part, surface.points, band, wedge_voxels(part, group))
     near, points, apart = surface.nearest(centres, band)

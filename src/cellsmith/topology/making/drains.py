@@ -49,15 +49,18 @@ def _lines(part: LevelSet, axis: int, radius: float, group: SymmetryGroup) -> _L
     return _Lines(axis, costs)
 
 
-def channels(part: LevelSet, radius: float, group: SymmetryGroup) -> np.ndarray:
-    """The signed distance from channels that open every cavity of a part whose values are distances."""
-    found = np.full(part.shape, np.inf, np.float32)
+def channels(part: LevelSet, radius: float, least_voxels: float, group: SymmetryGroup) -> np.ndarray | None:
+    """The signed distance from channels through all cavities of at least this size, if there are any.
+
+    The part's values must be distances.
+    """
     voids = find_pieces(~part.solid, faces=True)
-    sealed = set(sealed_pieces(voids))
-    if not sealed:
-        return found
-    labels = look_up(voids.piece_of, voids.parts)
     sizes = voids.sizes()
+    sealed = {piece for piece in sealed_pieces(voids) if sizes[piece] >= least_voxels}
+    if not sealed:
+        return None
+    found = np.full(part.shape, np.inf, np.float32)
+    labels = look_up(voids.piece_of, voids.parts)
     families = [_lines(part, axis, radius, group) for axis in range(len(part.shape))]
     while sealed:
         cavity = labels == max(sorted(sealed), key=sizes.__getitem__)

@@ -47,7 +47,7 @@ def measure(part: LevelSet, group: SymmetryGroup | None = None) -> Form:
     dimension = len(part.shape)
     group = group or SymmetryGroup("none", dimension)
     splits = fine_splits(part)
-    surface = Surface(part, splits)
+    surface = Surface.of(part, splits)
     # The samples are at corners, as pores and throats often have their centres on the cell's mirrors.
     axes = zip(part.lengths, even_grid(part, splits), strict=True)
     void = part.on_grid([np.linspace(0, length, count, endpoint=False) for length, count in axes]) >= 0

@@ -22,6 +22,7 @@ CORNER_TAPER = 0.65  # a blunter corner, of over 80 degrees, leads to no neck
 MOST_SHRINKINGS = 8  # nearly all balls take under four
 TOUCH = 0.01  # of the surface's step: a point that is no deeper in a ball only touches it
 SNUG = 0.8  # a contact still counts when the ball has shrunk to this share, as in a neck that is not round
+STEPS_A_REACH = 12  # are enough for wide necks; with all points, a round pore would take quadratic time
 TINY = 1e-12  # keeps a quotient finite
 
 
@@ -118,7 +119,8 @@ def narrowest(surface: Surface, side: Side, group: SymmetryGroup) -> float | Non
     reach = surface.step
     while reach < np.linalg.norm(surface.lengths):
         reach *= 2
-        necks = medial_balls(surface, side, reach + surface.step, group).necks_under(reach)
+        points = surface.thinned(reach / STEPS_A_REACH)
+        necks = medial_balls(points, side, reach + points.step, group).necks_under(reach)
         if len(necks.radii):
             return 2 * float(necks.radii.min())
     return None

@@ -1,6 +1,7 @@
 """A part's surface as points with normals: where it crosses the lines between a grid's samples."""
 
 import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -45,27 +46,38 @@ def _crossings(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(found), np.repeat(np.arange(samples.ndim), [len(places) for places in found])
 
 
+@dataclass(frozen=True, eq=False)
 class Surface:
-    """`points` [point, axis], their `normals` out of the solid, and the `area` that they stand for.
+    points: np.ndarray  # [point, axis]
+    normals: np.ndarray  # out of the solid
+    area: float
+    lengths: np.ndarray  # of the cell
+    step: float  # no place on the surface is much further than half of this from a point
 
-    `step` is the grid's longest edge. No place on the surface is much further than half of it from a point.
-    """
-
-    def __init__(self, part: LevelSet, splits: int = 1) -> None:
+    @classmethod
+    def of(cls, part: LevelSet, splits: int = 1) -> "Surface":
         shape = even_grid(part, splits)
         edges = part.lengths / shape
-        self.lengths = part.lengths
-        self.step = float(edges.max())
+        step = float(edges.max())
         places, axes = _crossings(part.values if shape == part.shape else part.samples(shape))
-        self.points = places * edges
+        points = places * edges
         for _ in range(NEWTON_STEPS):
-            values, gradients = part.tangents(self.points)
+            values, gradients = part.tangents(points)
             slopes = np.maximum(np.linalg.norm(gradients, axis=1), LEAST_SLOPE)
-            self.normals = gradients / slopes[:, None]
-            heights = np.clip(values / slopes, -self.step / 2, self.step / 2)
-            self.points -= heights[:, None] * self.normals
+            normals = gradients / slopes[:, None]
+            points -= np.clip(values / slopes, -step / 2, step / 2)[:, None] * normals
         # The lines along an axis see the share n^2 of each patch, and its shadow is n times its area.
-        self.area = float((abs(self.normals[np.arange(len(axes)), axes]) * edges.prod() / edges[axes]).sum())
+        areas = abs(normals[np.arange(len(axes)), axes]) * edges.prod() / edges[axes]
+        return cls(points, normals, float(areas.sum()), part.lengths, step)
+
+    def thinned(self, step: float) -> "Surface":
+        """With one point in each box of this edge, if that is more than its own step."""
+        if step <= self.step:
+            return self
+        counts = np.ceil(self.lengths / step).astype(int)
+        boxes = np.ravel_multi_index(tuple((self.points // step).astype(int).T), counts, mode="wrap")
+        _, kept = np.unique(boxes, return_index=True)
+        return replace(self, points=self.points[kept], normals=self.normals[kept], step=step)
 
     @cached_property
     def _tree(self) -> KDTree:

@@ -17,7 +17,7 @@ import numpy as np
 from scipy import ndimage, sparse
 
 from cellsmith.voxels.geometry.levels import LEAST_SLOPE
-from cellsmith.voxels.geometry.voxelize import Voxelized
+from cellsmith.voxels.geometry.voxelize import Voxelized, as_shape
 from cellsmith.voxels.labels import plane_runs
 
 BOXES = {2: 8, 3: 4}  # at least, along a voxel's edge: a member two voxels thick is then right to 0.1%
@@ -207,9 +207,11 @@ class LevelSet:
             fractions[run] = _shares(_applied([planes, *others], self._coefficients), steepest, splits)
         return fractions
 
-    def voxelized(self, name: str = "the part") -> Voxelized:
-        """What `homogenize` takes. With `refine=2` it gives the smooth part's tensor."""
-        return Voxelized(name, self.shape, self.spacing, periodic=True, sample=self.fractions)
+    def voxelized(self, grid: int | Sequence[int] | None = None) -> Voxelized:
+        """What `homogenize` takes, on its own grid or another. `refine=2` then gives the part's tensor."""
+        shape = self.shape if grid is None else as_shape(grid, self.lengths)
+        spacing = tuple((self.lengths / shape).tolist())
+        return Voxelized("the smooth part", shape, spacing, periodic=True, sample=self.fractions, smooth=True)
 
     def _steepest(self, widths: np.ndarray) -> float:
         """A bound on the spline's rise over a box with these widths, in voxels."""

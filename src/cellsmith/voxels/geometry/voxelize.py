@@ -33,6 +33,7 @@ class Voxelized:
     spacing: tuple[float, ...]
     periodic: bool  # whether that is known
     sample: Callable[[Sequence[int]], np.ndarray] = field(repr=False)
+    smooth: bool = False  # whether its surface is known to have no creases
 
     @cached_property
     def fractions(self) -> np.ndarray:
@@ -57,7 +58,7 @@ def is_geometry(given: str | Path) -> bool:
     return lattice_named(given) is not None or Path(given).suffix.lower() == ".stl"
 
 
-def _as_shape(grid: int | Sequence[int] | None, lengths: np.ndarray) -> tuple[int, ...]:
+def as_shape(grid: int | Sequence[int] | None, lengths: np.ndarray) -> tuple[int, ...]:
     """One number is that along the longest edge, and makes the voxels as nearly cubes as fits the box."""
     given = defaults.GRID if grid is None else grid
     listed = given if isinstance(given, list | tuple | np.ndarray) else [given]
@@ -65,7 +66,9 @@ def _as_shape(grid: int | Sequence[int] | None, lengths: np.ndarray) -> tuple[in
     if len(counts) == 1:
         return tuple(max(round(counts[0] * share), 1) for share in (lengths / lengths.max()).tolist())
     if len(counts) != len(lengths):
-        raise InputError(f"grid must be one number or three, as lattices and meshes are 3D; got {grid}")
+        raise InputError(
+            f"grid must be one number or {len(lengths)}, as the shape is {len(lengths)}D; got {grid}"
+        )
     return tuple(counts)
 
 
@@ -120,7 +123,7 @@ def voxelize(
             raise InputError(f"the {lattice} lattice needs a volume: its solid fraction, between 0 and 1")
         lengths = np.ones(3)
         sample = partial(lattice_fractions, lattice, as_positive("volume", volume, below=1))
-    shape = _as_shape(grid, lengths)
+    shape = as_shape(grid, lengths)
     needed = SAMPLE_BYTES * math.prod(mesh_samples(shape) if lattice is None else samples_for(shape))
     check_fits(f"a grid of {' x '.join(map(str, shape))}", needed, free_host_bytes(), "give a coarser grid")
     spacing = tuple((lengths / shape).tolist())
