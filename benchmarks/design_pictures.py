@@ -1,45 +1,78 @@
-"""Draws docs/images from fresh designs: python benchmarks/design_pictures.py FOLDER"""
+"""Draws the manual's pictures by running its own commands.
 
+python benchmarks/design_pictures.py FOLDER [DESIGNS]
+
+The gallery has a panel for each `cellsmith design` in the README, and the report is that of the first one in
+docs/design.md. The folder DESIGNS keeps their results, and those that it holds are not made again.
+"""
+
+import re
+import shlex
 import sys
+import textwrap
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
+from measuring import command, scratch
 from PIL import Image
 
 import cellsmith
+from cellsmith.topology.files.block import CellBlock
 from cellsmith.topology.files.report import draw_cells
+from cellsmith.topology.files.subjects import of_design
 
-PANELS = [
-    ((256, 256), {"target": "E=0.08,nu=-0.3", "symmetry": "mirror"}, "E = 0.08, nu = -0.3"),
-    (
-        (128, 128),
-        {"maximize": "bulk", "volume": 0.4, "symmetry": "isotropic"},
-        "Stiffest isotropic, 40% solid",
-    ),
-    ((96, 96, 96), {"target": "K=0.06,G=0.03", "symmetry": "cubic"}, "K = 0.06, G = 0.03, cubic"),
-    ((96, 96, 96), {"maximize": "bulk", "volume": 0.3, "symmetry": "cubic"}, "Stiffest, 30% solid"),
-]
+ROOT = Path(__file__).parents[1]
+PANEL_INCHES = 3.2
+TITLE_LETTERS = 40
+TILES = {2: 3, 3: 2}
+COLOURS = 200  # of a picture's palette, which keeps it small
 
 
-def main(folder):
-    figure, pictures = (
-        Figure(figsize=(12, 3.8), layout="constrained"),
-        [folder / "designs.png", folder / "report.png"],
-    )
-    for axes, (grid, options, title) in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
-        cell = cellsmith.design(grid, **options)
-        draw_cells(axes, cell, [2] * len(grid))
-        outcome = (
-            f"{cell.miss:.2%} from the target"
-            if "target" in options
-            else f"{cell.bound_shares['K']:.1%} of the bound"
-        )
-        axes.set_title(f"{title}\n{outcome}", fontsize=11)
-    figure.savefig(pictures[0], dpi=100, bbox_inches="tight")
-    cellsmith.export(cellsmith.design((64, 64), target="E=0.08,nu=-0.3"), pictures[1], overwrite=True)
-    for path in pictures:
-        Image.open(path).convert("RGB").quantize(128).save(path, optimize=True)
+def options_in(page):
+    return re.findall(r"^cellsmith design (.*) -o \S+\.nc", (ROOT / page).read_text(), re.MULTILINE)
+
+
+def designed(options, folder):
+    path = folder / (re.sub(r"[^\w.=-]+", "_", options).strip("-") + ".nc")
+    command("design", *shlex.split(options), "-o", path, "--resume")
+    cell = cellsmith.Design.load(path)
+    if not cell.converged:
+        sys.exit(f"cellsmith design {options} misses its goal: {' '.join(cell.shortfalls)}")
+    return cell
+
+
+def outcome(cell):
+    if cell.target is not None:
+        return f"{cell.volume:.0%} solid, {cell.miss:.1%} from the target"
+    name = {"bulk": "K", "shear": "G", "conductivity": "k"}[cell.settings.maximize]
+    return f"{name} is {cell.bound_shares[name]:.0%} of the bound"
+
+
+def draw_gallery(path, folder):
+    panels = options_in("README.md")
+    figure = Figure(figsize=(PANEL_INCHES * len(panels), PANEL_INCHES + 0.9), layout="constrained")
+    for axes, options in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        cell = designed(options, folder)
+        spacing = np.array(cell.settings.spacing)
+        draw_cells(axes, CellBlock(of_design("cell", cell), [TILES[len(spacing)]] * len(spacing), spacing))
+        axes.set_anchor("S")
+        axes.text(0.5, -0.03, outcome(cell), transform=axes.transAxes, ha="center", va="top", fontsize=11)
+        unbroken = re.sub(r" (?!--)", "\N{NO-BREAK SPACE}", options)
+        lines = textwrap.fill(unbroken, TITLE_LETTERS, break_on_hyphens=False)
+        axes.set_title(lines, family="monospace", fontsize=9)
+    figure.savefig(path, dpi=120, bbox_inches="tight")
+
+
+def main(images, folder=None):
+    folder = Path(folder or scratch("designs"))
+    folder.mkdir(parents=True, exist_ok=True)
+    gallery, report = Path(images, "designs.png"), Path(images, "report.png")
+    draw_gallery(gallery, folder)
+    cellsmith.export(designed(options_in("docs/design.md")[0], folder), report, overwrite=True)
+    for path in (gallery, report):
+        Image.open(path).convert("RGB").quantize(COLOURS).save(path, optimize=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*sys.argv[1:])

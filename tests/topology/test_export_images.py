@@ -161,6 +161,7 @@ def test_a_picture_shows_the_shape(tmp_path):
         (BALL, "c.svg", {}, "holds a 2D cell"),
         ("gyroid", "c.stl", {}, "needs a volume"),
         ("gyroid", "c.stl", {"volume": 0.1, "grid": 16}, "would leave holes"),
+        ("gyroid", "c.stl", {"volume": 0.001}, "too thin to export"),
         ("gyroid", "c.stl", {"volume": 0.3, "solid": 1}, "solid is for an image"),
         ("missing.tif", "c.stl", {}, "missing.tif does not exist"),
     ],

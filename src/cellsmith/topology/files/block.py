@@ -9,13 +9,13 @@ from cellsmith.core.errors import InputError
 from cellsmith.topology.files.subjects import Subject
 from cellsmith.topology.making.shapes import without_hinges
 from cellsmith.topology.surfaces.staircase import Staircase, repeated
-from cellsmith.topology.surfaces.surface import Meshable, Surface
+from cellsmith.topology.surfaces.surface import ClosedMesh, Meshable
 from cellsmith.voxels.boundary import MIRROR
 from cellsmith.voxels.connectivity import find_parts, part_sizes
 
 
 class Meshed(NamedTuple):
-    surface: Surface
+    surface: ClosedMesh
     smooth: bool
     pieces: int
     notes: list[str]  # for the user

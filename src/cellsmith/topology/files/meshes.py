@@ -11,7 +11,7 @@ import numpy as np
 
 from cellsmith import __version__
 from cellsmith.core.output import replacing
-from cellsmith.topology.surfaces.surface import TRIANGLES_AT_ONCE, Surface, area_vectors
+from cellsmith.topology.surfaces.surface import TRIANGLES_AT_ONCE, ClosedMesh, area_vectors
 
 STL_HEADER = b"cellsmith".ljust(80)
 STL_RECORD = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("unused", "<u2")])
@@ -54,7 +54,7 @@ def _lines(pattern: str, rows: np.ndarray) -> Iterator[str]:
         yield (pattern * len(batch)) % tuple(batch.ravel().tolist())
 
 
-def write_stl(path: Path, surface: Surface) -> None:
+def write_stl(path: Path, surface: ClosedMesh) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         file.write(STL_HEADER + len(surface.triangles).to_bytes(4, "little"))
         for batch in surface.batches():
@@ -66,7 +66,7 @@ def write_stl(path: Path, surface: Surface) -> None:
             file.write(records.data)
 
 
-def _model(surface: Surface, caption: Caption) -> Iterator[str]:
+def _model(surface: ClosedMesh, caption: Caption) -> Iterator[str]:
     title = _as_xml(caption.title)
     yield (
         f'{XML}<model unit="millimeter" xmlns="http://schemas.microsoft.com/3dmanufacturing/core/2015/02">\n'
@@ -81,7 +81,7 @@ def _model(surface: Surface, caption: Caption) -> Iterator[str]:
     yield '</triangles>\n</mesh>\n</object>\n</resources>\n<build><item objectid="1"/></build>\n</model>\n'
 
 
-def write_3mf(path: Path, surface: Surface, caption: Caption) -> None:
+def write_3mf(path: Path, surface: ClosedMesh, caption: Caption) -> None:
     is_large = TEXT_BYTES * len(surface.triangles) > zipfile.ZIP64_LIMIT  # not every slicer reads ZIP64
     with (
         replacing(path) as partial,
@@ -95,7 +95,7 @@ def write_3mf(path: Path, surface: Surface, caption: Caption) -> None:
                 part.write(text.encode())
 
 
-def write_svg(path: Path, surface: Surface, caption: Caption, extent: np.ndarray) -> None:
+def write_svg(path: Path, surface: ClosedMesh, caption: Caption, extent: np.ndarray) -> None:
     """As seen from above, with y upwards. The page is the block's `extent`."""
     width, height = (NUMBER % length for length in extent[:2])
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:

@@ -12,7 +12,7 @@ from matplotlib.colors import to_rgb
 from scipy import ndimage
 
 from cellsmith.topology.surfaces.strips import ranges
-from cellsmith.topology.surfaces.surface import Surface, area_vectors
+from cellsmith.topology.surfaces.surface import ClosedMesh, area_vectors
 
 SOLID = "#2b5d8a"
 SKIN = "#4f8fc6"
@@ -63,7 +63,7 @@ def _fragments(corners: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np
 class _Raster:
     """What each pixel sees of a surface: the triangle, or -1, and how near it is."""
 
-    def __init__(self, surface: Surface, extent: np.ndarray) -> None:
+    def __init__(self, surface: ClosedMesh, extent: np.ndarray) -> None:
         box = np.array(list(itertools.product(*zip([0, 0, 0], extent, strict=True)))) @ _view()
         scale = (PIXELS - 1) / np.ptp(box[:, :2], axis=0).max()
         self.points = (surface.vertices @ _view() - box.min(0)) * scale
@@ -93,7 +93,7 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), np.finfo(float).tiny)
 
 
-def _vertex_normals(surface: Surface) -> np.ndarray:
+def _vertex_normals(surface: ClosedMesh) -> np.ndarray:
     """Without the caps, so that their rims stay sharp."""
     normals = np.zeros_like(surface.vertices)
     ends = surface.vertices.max(0)
@@ -112,7 +112,7 @@ def _skin_colours(normals: np.ndarray, shade: np.ndarray) -> np.ndarray:
     return shade[:, None] * (lit[:, None] * to_rgb(SKIN) + gloss[:, None])
 
 
-def rendered(surface: Surface, extent: np.ndarray, smooth: bool) -> np.ndarray:
+def rendered(surface: ClosedMesh, extent: np.ndarray, smooth: bool) -> np.ndarray:
     """An RGB picture of a surface that lies in the box from the origin to `extent`."""
     raster = _Raster(surface, extent)
     rows, columns = np.nonzero(raster.triangle >= 0)

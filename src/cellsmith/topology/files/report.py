@@ -17,7 +17,7 @@ from cellsmith.topology.files.block import CellBlock
 from cellsmith.topology.files.rendering import SOLID, rendered
 from cellsmith.topology.measures import MODULI
 from cellsmith.topology.result import Design
-from cellsmith.topology.surfaces.surface import Surface
+from cellsmith.topology.surfaces.surface import ClosedMesh
 from cellsmith.voxels.files.attributes import PLOT_MARK
 from cellsmith.voxels.physics.physics import AXES
 from cellsmith.voxels.plots import draw_section
@@ -26,7 +26,7 @@ TARGET = "#d9541e"
 PLANE_COLOURS = (SOLID, "#3f9b6b", "#8a5aa8")
 
 
-def _draw_plate(axes: Axes, surface: Surface, block: CellBlock) -> None:
+def _draw_plate(axes: Axes, surface: ClosedMesh, block: CellBlock) -> None:
     loops = [Outline(np.vstack([loop, loop[0]]), closed=True) for loop in surface.outlines()]
     axes.add_artist(PathPatch(Outline.make_compound_path(*loops), facecolor=SOLID, linewidth=0))
     width, height = block.extent

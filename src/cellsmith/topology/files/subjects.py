@@ -1,6 +1,5 @@
 """What is exported: a design, the solid of an image, or a named lattice."""
 
-import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
@@ -17,8 +16,7 @@ from cellsmith.core.stored import DESIGN
 from cellsmith.topology.files.plates import plate_note
 from cellsmith.topology.result import Design
 from cellsmith.topology.surfaces.contour import Contour
-from cellsmith.topology.surfaces.fitting import fitted
-from cellsmith.topology.surfaces.smooth import Lattice, image_contour, part_contour
+from cellsmith.topology.surfaces.smooth import image_contour, lattice_contour, part_contour
 from cellsmith.voxels import defaults
 from cellsmith.voxels.boundary import MIRROR, PERIODIC, Boundary
 from cellsmith.voxels.cell import SHOWN_LABELS, as_array, as_spacing, check_values
@@ -33,9 +31,6 @@ GivenLabels = int | str | Iterable[int | str]
 
 DENSITY_NOTE = "This is the cut at 0.5 of a phase-field optimum, whose properties it need not have."
 STAIRCASE_NOTE = "These are the part's voxels. The design's figures are those of its smooth surface."
-# Steps across a lattice's thinnest sheet or strut: the fewest that leave it whole, and those it gets unasked.
-LEAST_STEPS_ACROSS = 2
-STEPS_ACROSS = 4
 FOR_ARRAYS = ("solid", "spacing", "crop", "boundary")
 FOR_FILES = (*FOR_ARRAYS, "shape", "dtype", "variable", "axes")
 FOR_LATTICES = ("volume", "grid", "spacing")
@@ -118,7 +113,8 @@ class Reading:
 
 def read_subject(given: GivenSubject, options: Reading, claim: Claim) -> Subject:
     if isinstance(given, Design):
-        return _of_design("cell", given, options)
+        options.check_only((), "a design")
+        return of_design("cell", given)
     if not isinstance(given, str | Path):
         options.check_only(FOR_ARRAYS, "an array")
         return _of_labels("cell", as_array("the labels", given, "whole numbers"), options.spacing, options)
@@ -128,7 +124,8 @@ def read_subject(given: GivenSubject, options: Reading, claim: Claim) -> Subject
     named = Path(given)
     path = named if named.is_dir() else claim.path_of(named)
     if options.variable is None and _is_design(path):
-        return _of_design(named.stem, Design.load(path), options)
+        options.check_only((), "a design")
+        return of_design(named.stem, Design.load(path))
     return _of_file(named.stem, path, options)
 
 
@@ -143,8 +140,7 @@ def _is_design(path: Path) -> bool:
         return path.suffix.lower() == ".nc"
 
 
-def _of_design(name: str, design: Design, options: Reading) -> Subject:
-    options.check_only((), "a design")
+def of_design(name: str, design: Design) -> Subject:
     part = getattr(design, "part", None)
     notes = [] if design.settings.binary else [DENSITY_NOTE]
     return Subject(
@@ -159,22 +155,6 @@ def _of_design(name: str, design: Design, options: Reading) -> Subject:
     )
 
 
-def _lattice_contour(name: str, volume: float, grid: Sequence[int], is_given: bool) -> Contour:
-    lattice = Lattice.with_volume(name, volume, grid)
-    if not lattice.thickness:
-        raise InputError(f"the {name} lattice is too thin to export at a volume of {volume:g}")
-    if not is_given:
-        return fitted(
-            lattice, [max(math.ceil(STEPS_ACROSS / lattice.thickness), count) for count in grid]
-        ).contour
-    least = math.ceil(LEAST_STEPS_ACROSS / lattice.thickness)
-    if min(grid) < least:
-        raise InputError(
-            f"a grid of {min(grid)} would leave holes in a lattice this thin; give {least} or more"
-        )
-    return fitted(lattice, grid).contour
-
-
 def _of_lattice(name: str, options: Reading) -> Subject:
     options.check_only(FOR_LATTICES, f"the {name} lattice")
     cell = voxelize(name, grid=options.grid, volume=options.volume)
@@ -182,7 +162,7 @@ def _of_lattice(name: str, options: Reading) -> Subject:
     return Subject(
         name=name,
         voxels=lambda: cell.labels.view(bool),
-        smooth=partial(_lattice_contour, name, options.volume, cell.shape, options.grid is not None),
+        smooth=partial(lattice_contour, name, options.volume, cell.shape, may_refine=options.grid is None),
         shape=cell.shape,
         spacing=as_spacing(cell.spacing if options.spacing is None else options.spacing, 3),
         boundary=PERIODIC,

@@ -15,7 +15,7 @@ import numpy as np
 
 from cellsmith.core.errors import InputError
 from cellsmith.topology.surfaces.strips import fans, strip_ends
-from cellsmith.topology.surfaces.surface import SMALLER, Surface, check_triangles
+from cellsmith.topology.surfaces.surface import SMALLER, ClosedMesh, check_triangles
 from cellsmith.voxels.boundary import MIRROR, Boundary
 
 # A vertex keeps a margin from the ends of its edge, so that it stays apart from others in single precision.
@@ -56,7 +56,7 @@ class Contour:
 
     def volume(self) -> float:
         """The solid's share of the cell."""
-        return Surface(self.places(self.shares), np.concatenate([self.skin, *self.caps])).volume()
+        return ClosedMesh(self.places(self.shares), np.concatenate([self.skin, *self.caps])).volume()
 
     def block(self, counts: Sequence[int]) -> np.ndarray:
         longest = (self.steps * counts).max()
@@ -73,7 +73,7 @@ class Contour:
             block = block.take(own, axis)
         return block
 
-    def surface(self, block: np.ndarray, counts: Sequence[int]) -> Surface:
+    def surface(self, block: np.ndarray, counts: Sequence[int]) -> ClosedMesh:
         steps = self.steps * counts
         margin = max(LEAST_MARGIN, MARGIN_A_STEP * steps.max())
         places = self.places(self.shares.clip(margin, 1 - margin))
@@ -110,14 +110,24 @@ class Contour:
             yield cells[layers == np.where(faces_up, counts[axis] - 1, 0)], cap
 
 
-def _welded(keys: np.ndarray, places: np.ndarray, triangles: np.ndarray) -> Surface:
+def _welded(keys: np.ndarray, places: np.ndarray, triangles: np.ndarray) -> ClosedMesh:
     """With one vertex for each key that a triangle uses."""
     used = np.zeros(len(keys), bool)
     used[triangles] = True
     _, first, merged = np.unique(keys[used], return_index=True, return_inverse=True)
     renumbered = np.zeros(len(keys), np.int32)
     renumbered[used] = merged
-    return Surface(places[used][first], renumbered[triangles])
+    return ClosedMesh(places[used][first], renumbered[triangles])
+
+
+def _full_squares(nodes: np.ndarray) -> np.ndarray:
+    """Of a plane of nodes: the squares whose four corners are all true."""
+    return nodes[:-1, :-1] & nodes[1:, :-1] & nodes[:-1, 1:] & nodes[1:, 1:]
+
+
+def _buried(nodes: np.ndarray) -> np.ndarray:
+    """Those of a plane that have four full squares around them."""
+    return _full_squares(np.pad(_full_squares(nodes), 1))
 
 
 def _marched(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +135,11 @@ def _marched(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     from skimage.measure import marching_cubes
 
     signs = np.pad(inside, 1).astype(np.float32)
-    points, triangles, _, _ = marching_cubes(signs, 0.5, gradient_direction="ascent", method="lorensen")
+    needed = np.pad(~_buried(inside.all(2)), 1, constant_values=True)  # spares most of a plate's caps
+    mask = needed[..., None].repeat(signs.shape[2], 2)
+    points, triangles, _, _ = marching_cubes(
+        signs, 0.5, gradient_direction="ascent", method="lorensen", mask=mask
+    )
     sites = np.rint(2 * points).astype(np.int32) - 2
     return sites.clip(0, 2 * np.subtract(inside.shape, 1, dtype=np.int32)), triangles
 
@@ -134,13 +148,11 @@ def _cap(inside: np.ndarray, axis: int, end: int, corners: np.ndarray) -> np.nda
     """The sites [triangle, 3, axis] on one face, from the `corners` on all. Whole squares become strips."""
     site = end * 2 * (inside.shape[axis] - 1)
     nodes = inside.take(site // 2, axis)
-    full = nodes[:-1, :-1] & nodes[1:, :-1] & nodes[:-1, 1:] & nodes[1:, 1:]
+    full = _full_squares(nodes)
     flat = np.delete(corners[(corners[..., axis] == site).all(1)], axis, 2)
     flat = flat[(np.ptp(flat, axis=1) > 0).all(1)]  # the others were pressed onto an edge of the cell
     partial = flat[~full[*(flat.min(1) // 2).T]]
-    is_vertex = nodes.copy()
-    is_vertex[1:-1, 1:-1] &= ~(full[:-1, :-1] & full[1:, :-1] & full[:-1, 1:] & full[1:, 1:])
-    strips = fans(np.flatnonzero(is_vertex), *strip_ends(full), up=nodes.shape[1])
+    strips = fans(np.flatnonzero(nodes & ~_buried(nodes)), *strip_ends(full), up=nodes.shape[1])
     if (axis == 1) != (end == 1):  # along x across points up only for y
         strips = strips[:, ::-1]
     whole = 2 * np.stack(np.unravel_index(strips, nodes.shape), 2)

@@ -21,9 +21,10 @@ KNOTS = np.linspace(0, 1, 4)  # along an edge, where the field is taken to be th
 HALVINGS = 14  # of an edge, in the search for a level
 PASSES = 2  # the second makes up for the vertices that reached the end of their edge
 CENTROID_WEIGHT = 3 / 4  # with the rest on the corners, a triangle's mean is exact for a quadratic
-NODE_BYTES = 24  # at the peak
+NODE_BYTES = {2: 60, 3: 24}  # at the peak, by dimension
 # By dimension: how far a vertex may have to move off the surface, in voxels, and the most steps a voxel.
-SAG = {2: 0.008, 3: 0.03}
+# In 3D, the worst mode of a designed cell was then off by 0.1%; with four times that sag, by 0.6%.
+SAG = {2: 0.012, 3: 0.035}
 MOST_REFINEMENT = {2: 4, 3: 3}
 SAG_QUANTILE = 0.98  # of the vertices; the rest may lie on creases, which no step resolves
 
@@ -115,10 +116,15 @@ class _Fitter:
         return Fit(replace(self._found, shares=self._shares(outwards)), self._sag(on_surface, outwards))
 
 
+def check_grid_fits(steps: Sequence[int]) -> None:
+    work = f"a contour on a grid of {' x '.join(map(str, steps))}"
+    needed = NODE_BYTES[len(steps)] * math.prod(steps)
+    check_fits(work, needed, free_host_bytes(), "export its voxels, or a smaller cell")
+
+
 def fitted(field: Implicit, steps: Sequence[int]) -> Fit:
     """On a grid with so many steps along each axis."""
-    work = f"contouring on a grid of {' x '.join(map(str, steps))}"
-    check_fits(work, NODE_BYTES * math.prod(steps), free_host_bytes(), "export its voxels")
+    check_grid_fits(steps)
     samples = field.on_grid([np.arange(count) / count for count in steps])
     values = np.pad(np.atleast_3d(samples), (0, 1), "wrap")
     found = contour(values, [np.linspace(0, 1, count) for count in values.shape], PERIODIC)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cellsmith.core.memory import check_fits, free_host_bytes
+from cellsmith.core.errors import InputError
 from cellsmith.topology.surfaces.contour import Contour, contour
-from cellsmith.topology.surfaces.fitting import NODE_BYTES, fitted_finely
+from cellsmith.topology.surfaces.fitting import check_grid_fits, fitted, fitted_finely
 from cellsmith.voxels.boundary import Boundary
-from cellsmith.voxels.geometry.lattices import FIELDS, lattice_field, samples_for
+from cellsmith.voxels.geometry.lattices import FIELDS, LEAST_SAMPLES, lattice_field, samples_for
 from cellsmith.voxels.geometry.levels import level_for_volume, slopes
 from cellsmith.voxels.geometry.smoothing import solid_depths
 
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 MOST_FINE_FACES = 250_000
 VOLUME_TOLERANCE = 1e-3  # of an image's solid
 MOST_GROWTH = 0.5  # in steps. If more is needed, the volume was lost elsewhere: at the edges of flat faces
+# Steps across a lattice's thinnest sheet or strut: the fewest that leave it whole, and those it gets unasked.
+LEAST_STEPS_ACROSS = 2
+STEPS_ACROSS = 4
+LEAST_THICKNESS = 1 / 100  # of its cell; a sheet then has over three million triangles
 
 
 def part_contour(part: "LevelSet") -> Contour:
@@ -31,21 +35,11 @@ def part_contour(part: "LevelSet") -> Contour:
 
 
 @dataclass(frozen=True)
-class Lattice:
+class _Lattice:
     """The solid is where the named field lies below the level."""
 
     name: str
     level: float
-    thickness: float  # of its thinnest sheets or struts, in cells
-
-    @classmethod
-    def with_volume(cls, name: str, volume: float, grid: Sequence[int]) -> "Lattice":
-        """The same solid that `voxelize` gives on this grid."""
-        samples = samples_for(grid)
-        field = lattice_field(name, samples)
-        level = level_for_volume(field, volume)
-        steepest = float(slopes(field)[field < 2 * level].max(initial=0)) * max(samples)
-        return cls(name, level, 2 * level / steepest if steepest else 0)
 
     def at(self, points: np.ndarray) -> np.ndarray:
         return FIELDS[self.name](*points.T) - self.level
@@ -53,6 +47,32 @@ class Lattice:
     def on_grid(self, places: Sequence[np.ndarray]) -> np.ndarray:
         x, y, z = np.ix_(*places)
         return np.concatenate([FIELDS[self.name](plane[None], y, z) - self.level for plane in x])
+
+
+def _thickness(name: str, volume: float) -> float:
+    """About that of a lattice's thinnest sheets or struts, in cells."""
+    field = lattice_field(name, [LEAST_SAMPLES] * 3)
+    return float(2 * np.quantile(field, volume) / slopes(field).max() / LEAST_SAMPLES)
+
+
+def lattice_contour(name: str, volume: float, grid: Sequence[int], may_refine: bool) -> Contour:
+    """With the steps of this `grid`, or with more if it is thin and `may_refine`."""
+    thickness = _thickness(name, volume)
+    if thickness < LEAST_THICKNESS:
+        raise InputError(
+            f"at a volume of {volume:g}, the {name} lattice is under 1/{1 / LEAST_THICKNESS:.0f} of its cell"
+            " thick, which is too thin to export"
+        )
+    least = math.ceil(LEAST_STEPS_ACROSS / thickness)
+    if may_refine:
+        grid = [max(math.ceil(STEPS_ACROSS / thickness), count) for count in grid]
+    elif min(grid) < least:
+        raise InputError(
+            f"a grid of {min(grid)} would leave holes in a lattice this thin; give {least} or more"
+        )
+    check_grid_fits(grid)
+    level = level_for_volume(lattice_field(name, samples_for(grid)), volume)
+    return fitted(_Lattice(name, level), grid).contour
 
 
 def _with_faces(values: np.ndarray, axis: int, boundary: Boundary) -> np.ndarray:
@@ -81,8 +101,7 @@ def image_contour(solid: np.ndarray, boundary: Boundary) -> Contour | None:
     """
     faces = sum(np.count_nonzero(np.diff(solid, axis=axis)) for axis in range(solid.ndim))
     fine = faces <= MOST_FINE_FACES
-    nodes = math.prod(2 * count if fine else count for count in np.atleast_3d(solid).shape)
-    check_fits(f"smoothing {solid.size:,} voxels", NODE_BYTES * nodes, free_host_bytes(), "crop the image")
+    check_grid_fits([2 * count if fine else count for count in solid.shape])
     depths = solid_depths(solid, boundary, fine)
     if depths is None:
         return None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cellsmith.topology.surfaces.strips import fans, strip_ends
-from cellsmith.topology.surfaces.surface import Surface, check_triangles
+from cellsmith.topology.surfaces.surface import ClosedMesh, check_triangles
 from cellsmith.voxels.boundary import Boundary
 
 
@@ -82,11 +82,11 @@ class Staircase:
     def block(self, counts: Sequence[int]) -> np.ndarray:
         return repeated(self.solid, counts, self.boundary)
 
-    def surface(self, block: np.ndarray, counts: Sequence[int]) -> Surface:
+    def surface(self, block: np.ndarray, counts: Sequence[int]) -> ClosedMesh:
         groups = list(_strips(block))
         is_vertex = _corners(block, groups)
         nodes = np.flatnonzero(is_vertex)
         check_triangles(2 * len(nodes))
         triangles = [np.searchsorted(nodes, _triangles(strips, is_vertex)) for strips in groups]
         vertices = np.stack(np.unravel_index(nodes, is_vertex.shape), 1) / self.solid.shape
-        return Surface(vertices, np.concatenate(triangles))
+        return ClosedMesh(vertices, np.concatenate(triangles))

@@ -17,12 +17,12 @@ TRIANGLES_AT_ONCE = 1 << 17  # bounds the memory of what is derived from them
 SMALLER = "tile it fewer times, or crop it"
 
 
-class Surface(NamedTuple):
+class ClosedMesh(NamedTuple):
     vertices: np.ndarray  # [vertex, axis]
     triangles: np.ndarray  # [triangle, 3], anticlockwise from outside
 
-    def scaled(self, lengths: np.ndarray) -> "Surface":
-        return Surface(self.vertices * lengths, self.triangles)
+    def scaled(self, lengths: np.ndarray) -> "ClosedMesh":
+        return ClosedMesh(self.vertices * lengths, self.triangles)
 
     def batches(self) -> Iterator[np.ndarray]:
         """Of the triangles."""
@@ -59,7 +59,7 @@ class Meshable(Protocol):
     def block(self, counts: Sequence[int]) -> np.ndarray:
         """Which samples [x, y, z] are solid in a block of so many cells."""
 
-    def surface(self, block: np.ndarray, counts: Sequence[int]) -> Surface:
+    def surface(self, block: np.ndarray, counts: Sequence[int]) -> ClosedMesh:
         """Of the pieces that are left in that `block`, with a cell's edges as the units of length."""
 
 
