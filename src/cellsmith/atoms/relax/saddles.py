@@ -184,6 +184,8 @@ class Saddles:
         share = -vectors.dot(self._residual, s) / curvature
         convex = probing & (curvature > 0)
         vectors.add(self._residual, vectors.spread(share) * y, convex)
+        # The rigid motions differ a little from probe to probe, and no probe could take back what leaks in.
+        hold_still(self._problem, self._residual, self._floating, convex, of_forces=True)
         vectors.add(self._solution, vectors.spread(share) * s, convex)
         assign(self._work, convex, self._work + share**2 * curvature)
         solution = self._solution * self._units
