@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import command, needs_gpu
+from support.designs import true_tensor, worst_mode
 from support.entry_points import JOBS, LABELS
 from support.processes import LOOPBACK, free_port
 from support.structures import crystals
@@ -35,8 +36,7 @@ def test_the_gpu_gives_what_the_cpu_does(name):
 @pytest.mark.parametrize("options", [{}, {"symmetry": "mirror"}])
 def test_a_design_from_the_gpu_is_on_target_on_the_cpu(options):
     cell = cellsmith.design((64, 64), target="K=0.1,G=0.05", device="cuda", **options)
-    tensor = cellsmith.homogenize(cell.solid, ["0:void", "1:E=1,nu=0.3"], device="cpu").tensor
-    assert cell.converged and np.linalg.norm(tensor - cell.target) < 0.01 * np.linalg.norm(cell.target)
+    assert cell.converged and worst_mode(true_tensor(cell), cell.target) < 0.01
 
 
 def test_a_failed_capture_leaves_the_card_usable():

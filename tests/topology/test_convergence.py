@@ -1,16 +1,16 @@
 """Solves that do not converge. A 0/1 pattern at the percolation threshold, or a nearly incompressible solid,
 is beyond single precision, so the solver is never replaced."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from support.designs import finishing_problem, stage_problem
+from support.designs import stage_problem
 
 from cellsmith import DesignProblem, design
 from cellsmith.topology.design import MissedTarget
-from cellsmith.topology.making import finishing
-from cellsmith.topology.making.finishing import Finisher
-from cellsmith.topology.making.shapes import Ball
+from cellsmith.topology.making import verification
 from cellsmith.topology.optimizers import newton
 from cellsmith.topology.optimizers.linearized import Linearized
 from cellsmith.topology.optimizers.newton import Newton
@@ -82,15 +82,10 @@ def test_newton_warns_of_a_product_that_is_not_solved(monkeypatch):
         optimizer.propose()
 
 
-def test_flips_that_are_not_solved_are_rejected(monkeypatch):
-    monkeypatch.setattr(finishing, "TOLERANCE", 1e-18)  # beyond single precision
-    holed = np.hypot(*(np.indices(GRID) - 23.5)) > 12
-    with pytest.warns(NotConverged, match="flips"):
-        finisher = Finisher(finishing_problem(GRID, target="K=0.1,G=0.05"), Ball(2, [1, 1]), holed, 0)
-    before = finisher.solid
-    finisher.value = 1e300  # any value would seem a gain
-    assert not finisher.step() and finisher.solid is before
-    assert finisher.problem.evaluations > 1
+def test_a_part_that_is_not_solved_has_missed(monkeypatch):
+    monkeypatch.setattr(verification, "homogenize", partial(homogenize, max_iterations=1))
+    with pytest.warns(MissedTarget, match="did not converge"):
+        design((16, 16), target="k=0.3", tolerance=0.9, max_evaluations=2, attempts=1)
 
 
 def test_a_phase_field_that_is_not_solved_has_missed():

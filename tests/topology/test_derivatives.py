@@ -119,6 +119,7 @@ def test_single_precision_agrees_with_double(dimension, density, physics):
     "goal",
     [
         {"target": "E=0.1,nu=-0.2", "volume": 0.5},
+        {"target": [[0.3, 0.1], [0.1, 0.2]]},
         {"maximize": "shear", "volume": 0.4, "symmetry": "isotropic"},
         {"minimize": "poisson"},
         {"objective": lambda c: c[0, 1] / c[2, 2] - c[0, 0].log(), "volume": 0.4},
@@ -126,6 +127,7 @@ def test_single_precision_agrees_with_double(dimension, density, physics):
 )
 def test_derivatives_through_the_filter_and_both_projections(goal):
     problem = stage_problem((12, 10), stage=1, precision="double", **goal)
+    problem.objective.set_price(0.0 if "maximize" in goal else 0.1)
     grid = problem.grid
     x, v = (problem.symmetry.average(torch.from_numpy(field)) for field in fields(grid.shape)[:2])
 
@@ -137,7 +139,8 @@ def test_derivatives_through_the_filter_and_both_projections(goal):
 
     (above, steeper), (below, flatter), (_, gradient) = (at(x + h * v) for h in (1e-4, -1e-4, 0))
     assert float(problem.mean(gradient, v)) == pytest.approx(float(above - below) / 2e-4, rel=1e-5)
-    assert_near(problem.product(x, v, new_field(grid), 1e-16), (steeper - flatter) / 2e-4, 1e-4)
+    if "target" not in goal:  # a target's Hessian is Gauss and Newton's
+        assert_near(problem.product(x, v, new_field(grid), 1e-16), (steeper - flatter) / 2e-4, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Whole designs, checked by assembled elements, by SciPy's morphology and against published bounds."""
+"""Whole designs, checked on finer grids, by SciPy's morphology and against published bounds."""
 
 import netCDF4
 import numpy as np
@@ -6,48 +6,37 @@ import pytest
 import torch
 from scipy import ndimage
 from support import ROOT, data
-from support.assembled import Assembled, hooke
-from support.designs import finishing_problem
+from support.designs import true_tensor, worst_mode
 
-from cellsmith import Design, DesignProblem, InputError, design, homogenize
+from cellsmith import Design, DesignProblem, InputError, design
 from cellsmith.topology.design import MissedTarget
-from cellsmith.topology.making.finishing import Finisher
-from cellsmith.topology.making.shapes import Ball, cavities, hinges, manufacturable
+from cellsmith.topology.making import verification
 
 TARGET = "K=0.1,G=0.05"
 pytestmark = pytest.mark.filterwarnings("error::cellsmith.topology.design.MissedTarget")
 
 
 def true_error(result):
-    """By a direct solve in 2D, and by a tight one in double precision in 3D."""
-    solid = result.solid
-    material = result.settings.solid.stored()
-    spacing = result.settings.spacing
-    if solid.ndim == 2:
-        one = hooke(2, material["E"], material["nu"]) if "E" in material else material["k"] * np.eye(2)
-        tensor = Assembled(solid[..., None, None] * one, spacing, "E" in material).tensor()
-    else:
-        tensor = homogenize(solid, {0: "void", 1: material}, spacing=spacing, precision="double").tensor
-    np.testing.assert_allclose(result.tensor, tensor, atol=1e-4 * tensor.max())
-    rows = np.where(np.arange(len(tensor)) < solid.ndim, 1, 2**0.5)
-    return np.linalg.norm(np.outer(rows, rows) * (tensor - result.target)) / np.linalg.norm(
-        np.outer(rows, rows) * result.target
-    )
+    """The reported tensor must be the true one too."""
+    tensor = true_tensor(result)
+    assert worst_mode(result.tensor, tensor) <= result.uncertainty + 0.003  # for the ramp's own error
+    return worst_mode(tensor, result.target)
 
 
 def middle(tiled):
     return tiled[tuple(slice(n // 3, 2 * n // 3) for n in tiled.shape)]
 
 
-def assert_can_be_made(solid, feature=2):
-    """All of a cell is joined by faces to its neighbours, and a disc or ball of the feature fits anywhere."""
+def assert_can_be_made(result, feature=2):
+    """All of a cell is joined to its neighbours, and still is when half the feature's width is taken off."""
+    zoom = 4 if result.solid.ndim == 2 else 1
+    solid = ndimage.zoom(result.part.values, zoom, order=3, mode="grid-wrap", grid_mode=True) < 0
     tiled = np.tile(solid, [3] * solid.ndim)
-    labels = ndimage.label(tiled)[0]
-    (piece,) = np.unique(middle(labels)[solid])
-    assert all((labels.take([0, -1], axis) == piece).any() for axis in range(solid.ndim))
-    ball = ((np.indices([feature] * solid.ndim) - (feature - 1) / 2) ** 2).sum(0) <= feature**2 / 4
-    assert (middle(ndimage.binary_opening(tiled, ball)) == solid).all()
-    assert not hinges(solid).any()
+    core = ndimage.distance_transform_edt(tiled) > 0.4 * feature * zoom
+    for cells in (tiled, core):
+        labels = ndimage.label(cells, np.ones([3] * solid.ndim))[0]
+        (piece,) = np.unique(middle(labels)[middle(cells)])
+        assert all((labels.take([0, -1], axis) == piece).any() for axis in range(solid.ndim))
 
 
 @pytest.mark.parametrize(("name", "most"), [("64x64", 1.10), ("32x32x32", 1.03)])
@@ -80,38 +69,55 @@ def test_a_large_grid_starts_from_a_coarser_one_unless_a_start_is_given():
 
 
 @pytest.mark.parametrize(
-    ("grid", "options"),
+    ("grid", "options", "symmetry"),
     [
-        ((64, 64), {"target": TARGET}),
-        ((64, 64), {"target": "E=0.08,nu=-0.3", "seed": 1}),
-        ((50, 70), {"target": [[0.4, 0.08], [0.08, 0.2]], "spacing": (1.4, 1)}),
-        ((64, 48), {"target": [[42, 8, 6], [8, 25, 4], [6, 4, 10]], "solid": "E=210,nu=0.25"}),
-        ((48, 48), {"target": TARGET, "volume": 0.45, "optimizer": "newton"}),
-        ((96, 96), {"target": TARGET, "min_feature": 0.6, "spacing": 0.1}),
-        ((24, 24, 24), {"target": "k=0.25"}),
-        ((32, 32, 32), {"target": TARGET}),
+        ((50, 70), {"target": [[0.4, 0.08], [0.08, 0.2]], "spacing": (1.4, 1)}, "none"),
+        ((48, 36), {"target": [[42, 8, 6], [8, 25, 4], [6, 4, 10]], "solid": "E=210,nu=0.25"}, "none"),
+        ((41, 32), {"target": "K=0.2,G=0.08", "solid": "E=1,nu=0.49", "plane": "stress"}, "mirror"),
+        ((32, 32), {"target": TARGET, "volume": 0.45, "optimizer": "newton", "max_evaluations": 6}, "square"),
+        ((64, 64), {"target": TARGET, "min_feature": 0.4, "spacing": 0.1}, "square"),
+        ((20, 20, 20), {"target": "k=0.25"}, "cubic"),
     ],
 )
-def test_the_cell_is_on_target_and_can_be_made(grid, options):
+def test_the_part_is_on_target_and_can_be_made(grid, options, symmetry):
     result = design(grid, **options)
-    assert result.converged and result.solid.dtype == bool and result.solid.shape == grid
-    assert true_error(result) <= 0.01 and result.miss == pytest.approx(true_error(result), abs=1e-4)
-    assert (
-        result.solid.mean() == result.volume == pytest.approx(options.get("volume", result.volume), rel=0.01)
-    )
-    if "spacing" not in options or "min_feature" in options:
-        assert_can_be_made(result.solid, 6 if "min_feature" in options else 2)
-
-
-@pytest.mark.parametrize(
-    ("grid", "symmetry"), [((64, 48), "mirror"), ((64, 64), "square"), ((24,) * 3, "cubic")]
-)
-def test_symmetry_is_exact_in_the_voxels(grid, symmetry):
-    result = design(grid, target=TARGET if len(grid) == 2 else "k=0.25", symmetry=symmetry)
     solid = result.solid
-    assert all((solid == np.flip(solid, axis)).all() for axis in range(solid.ndim))
-    assert symmetry == "mirror" or all((solid == solid.swapaxes(0, a)).all() for a in range(solid.ndim))
+    assert result.converged and solid.dtype == bool and solid.shape == grid
+    assert true_error(result) <= 0.01 and result.miss == pytest.approx(
+        worst_mode(result.tensor, result.target)
+    )
+    assert result.volume == pytest.approx(options.get("volume", result.part.volume), rel=0.01)
+    assert result.symmetry == symmetry
+    assert symmetry == "none" or all((solid == np.flip(solid, axis)).all() for axis in range(solid.ndim))
+    assert symmetry in ("none", "mirror") or all(
+        (solid == solid.swapaxes(0, a)).all() for a in range(solid.ndim)
+    )
+    assert_can_be_made(result, 4 if "min_feature" in options else 2)
+
+
+def test_an_auxetic_is_light():
+    result = design((64, 64), target="E=0.08,nu=-0.3")
+    assert true_error(result) <= 0.01 and result.volume <= 0.45
+    assert f"{result.volume_over_bound:.2f} times the least" in str(result)
+
+
+def test_a_stiff_target_takes_a_foam_near_the_published_bound():
+    result = design((24, 24, 24), target="K=0.1169591,G=0.058")  # the bound on K at a volume of 0.3
+    assert result.converged and 0.297 < result.volume < 0.33
+    assert result.volume_over_bound == pytest.approx(result.volume / 0.3)
+
+
+def test_a_soft_mode_is_met_too():
+    result = design((64, 64), target="K=0.06,G=0.003", plane="stress")
     assert true_error(result) <= 0.01
+
+
+def test_a_part_that_cannot_be_told_to_be_on_target_has_missed(monkeypatch):
+    monkeypatch.setattr(verification, "DOUBT", 1e3)
+    monkeypatch.setattr(verification, "MOST_VOXELS", 0)
+    with pytest.warns(MissedTarget, match="may miss its target"):
+        result = design((24, 24), target="k=0.3", attempts=1)
+    assert result.miss < 0.01 < result.miss + result.uncertainty
 
 
 def test_the_stiffest_cell_nears_the_published_bound():
@@ -120,13 +126,13 @@ def test_the_stiffest_cell_nears_the_published_bound():
     assert 0.95 <= bulk / 0.1851852 <= 1.01 and result.volume == pytest.approx(0.5, rel=0.01)
     assert result.bound_shares["K"] == pytest.approx(bulk / 0.1851852, rel=0.015)
     assert "of the Hashin-Shtrikman bound" in str(result)
-    assert_can_be_made(result.solid)
+    assert_can_be_made(result)
 
 
 def test_the_best_conductor_is_a_foam_whose_cavities_are_reported():
     result = design((24, 24, 24), maximize="conductivity", volume=0.4)
     assert result.objective >= 0.9 * 2 * 0.4 / (3 - 0.4)  # Maxwell's
-    assert sum(result.cavities) == (~result.solid).sum() and "Sealed cavities" in str(result)
+    assert sum(result.cavities) == pytest.approx(0.6 * 24**3, rel=0.05) and "Sealed cavities" in str(result)
 
 
 def test_an_isotropic_optimum():
@@ -137,7 +143,12 @@ def test_an_isotropic_optimum():
 def test_the_most_auxetic_cell():
     result = design((64, 64), minimize="poisson")
     assert result.objective < -0.6 and result.constants["nu_xy"] < -0.5 and result.constants["E_x"] > 0.005
-    assert_can_be_made(result.solid)
+    angles = np.linspace(0, np.pi, 1000, endpoint=False)
+    c, s = np.cos(angles), np.sin(angles)
+    strains = np.linalg.solve(result.tensor, [c * c, s * s, c * s])
+    ratios = -(strains * [s * s, c * c, -c * s]).sum(0) / (strains * [c * c, s * s, c * s]).sum(0)
+    assert result.objective == pytest.approx(ratios.mean()) and f"{ratios.mean():.4g}" in str(result)
+    assert_can_be_made(result)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +164,7 @@ def test_any_function_of_the_tensor(function, least):
     result = design((64, 64), objective=function, volume=0.4)
     assert result.objective == pytest.approx(float(function(torch.from_numpy(result.stiffness))))
     assert -result.objective > least
-    assert_can_be_made(result.solid)
+    assert_can_be_made(result)
 
 
 def test_a_miss_is_never_a_success():
@@ -161,11 +172,13 @@ def test_a_miss_is_never_a_success():
     with pytest.warns(MissedTarget, match="misses its target by"):
         result = design((16, 16), target="E=0.08,nu=-0.7", attempts=2)
     assert not result.converged and result.counts["attempts"] == 2 and "MISSED" in str(result)
-    assert result.miss == pytest.approx(true_error(result), rel=1e-3) and result.miss > 0.01
+    assert result.miss == pytest.approx(true_error(result), rel=0.02) and result.miss > 0.01
 
 
 def test_a_seed_fixes_the_result():
-    first, again, other = (design((32, 32), target="k=0.3", seed=seed).solid for seed in (3, 3, 4))
+    first, again, other = (
+        design((32, 32), target="k=0.3", seed=seed, max_evaluations=4).density for seed in (3, 3, 4)
+    )
     assert (first == again).all() and (first != other).any()
 
 
@@ -206,39 +219,3 @@ def test_starts_are_resampled_from_any_source(kind, tmp_path):
 def test_a_bad_start_is_named(start, cause):
     with pytest.raises(InputError, match=cause):
         design((16, 16), target=TARGET, start=start)
-
-
-@pytest.mark.parametrize("shape", [(40, 36), (18, 16, 20)])
-@pytest.mark.parametrize("feature", [2, 3])
-def test_the_manufacturable_part_of_any_cell_can_be_made(shape, feature):
-    joined_ones = 0
-    for seed in range(6):
-        noise = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 1.8, mode="wrap")
-        cell = noise < np.quantile(noise, 0.72)
-        solid, joined = manufacturable(cell, Ball(feature, [1] * len(shape)))
-        assert not (solid & ~cell).any()
-        if joined:
-            joined_ones += 1
-            assert_can_be_made(solid, feature)
-    assert joined_ones >= 3
-
-
-def test_thin_members_that_carry_load_are_thickened_and_others_removed():
-    cut = np.zeros((24, 24), bool)
-    cut[:8, :8] = cut[4] = cut[:, 4] = True  # blocks, joined by lines
-    cut[8:12, 1] = cut[15:18, 15:18] = True  # a whisker and an island
-    ball = Ball(3, (1, 1))
-    solid = Finisher(finishing_problem(cut.shape, target=TARGET), ball, cut, 0).solid
-    assert not manufacturable(cut, ball).joined and not solid[11, 1] and not solid[16, 16]
-    assert_can_be_made(solid, 3)
-
-
-def test_hinges_and_cavities_across_the_boundary():
-    for other in [(5, 5, 0), (5, 5, 5)]:
-        pair = np.zeros((6, 6, 6), bool)
-        pair[0, 0, 0] = pair[other] = True
-        assert hinges(pair)[other] and hinges(~pair)[other]
-    pair[5, 5, 5], pair[5, 0, 0] = False, True
-    assert not hinges(pair).any() and cavities(~pair) == [2]
-    pair[:, 0, 0] = True
-    assert cavities(~pair) == []

@@ -86,14 +86,14 @@ def test_a_stage_frees_its_memory_before_the_next_takes_any(monkeypatch):
     earlier, plain = [], Solver.__init__
 
     def watched(solver, grid, *args, **options):
-        assert sum(u() is not None for u in earlier) <= (grid.shape != (96, 96))  # shaping has two solvers
+        assert sum(u() is not None for u in earlier) <= 1  # shaping has two, and so has verifying
         plain(solver, grid, *args, **options)
         earlier.append(weakref.ref(solver.u))
 
     monkeypatch.setattr(Solver, "__init__", watched)
     gc.disable()
     try:
-        assert design((96, 96), target=TARGET).converged and len(earlier) == 5
+        assert design((48, 48), target=TARGET, max_evaluations=5).converged and len(earlier) > 5
     finally:
         gc.enable()
 

@@ -23,15 +23,10 @@ from cellsmith.voxels.solver.grid import Grid
         ("cubic", 3, 48),
     ],
 )
-def test_orbits_are_where_a_symmetric_field_is_equal(kind, dimension, order, edge, nodal):
-    group = SymmetryGroup(kind, dimension)
+def test_a_symmetric_field_repeats_each_value_as_often_as_the_group_has_elements(
+    kind, dimension, order, edge, nodal
+):
     shape = (edge,) * dimension
-    on_nodes = [nodal] * dimension
     noise = torch.from_numpy(np.random.default_rng(0).random(shape))
-    field = symmetrize(group, Grid.of(shape, choose_device("cpu")), noise, nodal).numpy()
-    places = group.representatives(np.argwhere(np.ones(shape)), shape, on_nodes)
-    orbits = np.ravel_multi_index(tuple(group.orbits(places, shape, on_nodes).T), shape)
-    sizes = [len(set(orbit)) for orbit in orbits]
-    assert max(sizes) == order
-    assert sum(sizes) == len(np.unique(orbits)) == field.size
-    assert np.ptp(field.ravel()[orbits], axis=1).max() < 1e-15
+    field = symmetrize(SymmetryGroup(kind, dimension), Grid.of(shape, choose_device("cpu")), noise, nodal)
+    assert np.unique(field.numpy().round(10), return_counts=True)[1].max() == order

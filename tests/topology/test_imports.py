@@ -5,7 +5,7 @@ import os
 import pytest
 from support import ROOT, command
 
-SLOW = {"scipy", "sympy", "matplotlib", "h5py", "ase"}
+SLOW = {"scipy.optimize", "sympy", "matplotlib", "h5py", "ase"}
 
 
 def imported(*args):
@@ -23,7 +23,7 @@ def test_export_needs_no_pytorch(suffix, tmp_path):
     assert output.exists()
 
 
-def test_a_design_loads_nothing_slow_besides_pytorch(tmp_path):
+def test_a_design_loads_nothing_slow_besides_pytorch_and_splines(tmp_path):
     """It ends in a homogenization, so this covers both."""
     goal = ["--maximize", "bulk", "--volume", 0.5, "--max-evaluations", 2, "--attempts", 1]
     output = tmp_path / "cell.nc"

@@ -20,7 +20,7 @@ from cellsmith.topology.running import run as design_run
 from cellsmith.voxels.solver import grid
 
 TARGET = "K=0.1,G=0.05"
-# Uneven slabs, a coarser start, mirrors and exchanges across slabs, filters wider than a slab, and flips.
+# Uneven slabs, a coarser start, mirrors and exchanges across slabs, filters wider than a slab, and surfaces.
 CALLS = [
     {"grid": (13, 6, 7), "target": TARGET, "phase_field": 1},
     {"grid": (17, 12), "target": "k=0.3", "phase_field": 1, "density": "element", "optimizer": "newton"},
@@ -111,13 +111,15 @@ def test_twenty_kills(job):
     "options", [{"phase_field": 1, "optimizer": "newton"}, {"symmetry": "square", "max_evaluations": 6}]
 )
 def test_a_run_can_stop_after_every_step(options, tmp_path):
-    """This reaches every stage, and the flips."""
+    """This reaches every stage, and the corrections."""
     call = {"grid": (48, 48) if "symmetry" in options else (16, 16), "target": TARGET} | options
     for stops in range(1000):  # noqa: B007
         with suppress(Interrupted):
             result = design(**call, checkpoint=tmp_path / "saved", resume=True, stop=lambda: True)
             break
-    assert result.converged and stops >= len(result.history["stage"]) > 5
+    assert (
+        result.converged and stops >= np.count_nonzero(result.history["stage"] >= 3) > 5
+    )  # scouts do not stop
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -189,7 +191,7 @@ def test_a_dead_rank_ends_the_job_and_three_ranks_resume_it(job):
     assert status == 1 and "another rank died" in text and not job.output.exists()
     earlier = job.history()
     ends = [rank.end() for rank in forked_ranks(3, job.log, *job.args, "--resume")]
-    assert [(status, "0/1 cell" in text) for status, text in ends] == [(0, True), (0, False), (0, False)]
+    assert [(status, "Part on" in text) for status, text in ends] == [(0, True), (0, False), (0, False)]
     job.assert_finished(earlier)
 
 

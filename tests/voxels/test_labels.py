@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from cellsmith.topology.making.shapes import Ball, hinges
+from cellsmith.topology.making.shapes import hinges
 from cellsmith.voxels import labels as passes
 from cellsmith.voxels.connectivity import find_parts, find_pieces
 
@@ -63,9 +63,6 @@ def plain_hinges(solid):
     return found
 
 
-def test_hinges_and_fullness_are_as_defined():
+def test_hinges_are_as_defined():
     for solid in random_cells(1, 25, longest=11):
         assert (hinges(solid) == plain_hinges(solid)).all()
-        ball = Ball(6, [1, 1.3, 0.9][: solid.ndim])
-        box = ndimage.uniform_filter(solid.astype(float), ball.counts, mode="wrap") * ball.counts.prod()
-        assert (ball.fullness(solid) == box.round()).all()

@@ -22,16 +22,21 @@ from cellsmith.voxels.defaults import LATTICES, PLANE
 
 TARGET_HELP = "K=0.1,G=0.05 or E=0.08,nu=-0.3 or k=0.3, or a file with the Voigt tensor."
 MAXIMIZE_HELP = "bulk, shear or conductivity, at a given --volume."
+VOLUME_HELP = "The solid fraction, between 0 and 1. Default: the least that meets the target."
 SOLID_HELP = (
     "E=,nu= or K=,G= or k=, or elastic.json[:ID] from `cellsmith elastic`."
     f" Default: E={defaults.YOUNG:g},nu={defaults.POISSON:g} or k={defaults.CONDUCTIVITY:g}."
 )
-SYMMETRY_HELP = f"none, mirror, square, cubic or isotropic. Default: {defaults.SYMMETRY}."
+SYMMETRY_HELP = (
+    f"auto, none, mirror, square, cubic or isotropic. Default: {defaults.SYMMETRY}, the most that suits."
+)
 FEATURE_HELP = "The thinnest member, in the spacing's units."
+GAP_HELP = "The narrowest gap and throat, in the spacing's units."
+OPEN_HELP = "Leave no sealed cavity, so that powder or resin can drain."
 SPACING_HELP = "Voxel edges, in any unit. Default: 1."
 PLANE_HELP = f"In 2D: strain or stress. Default: {PLANE}."
-TOLERANCE_HELP = f"The relative error allowed. Default: {defaults.TOLERANCE}."
-ATTEMPTS_HELP = f"Starts to try before giving up. Default: {defaults.ATTEMPTS}."
+TOLERANCE_HELP = f"The relative error allowed in any mode. Default: {defaults.TOLERANCE}."
+ATTEMPTS_HELP = f"How often to try before giving up. Default: {defaults.ATTEMPTS}."
 START_HELP = f"A density (.npy, or .nc of cellsmith or muTopOpt), or a lattice: {', '.join(LATTICES)}."
 SEED_HELP = f"Of the noise to start from. Default: {defaults.SEED}."
 PHASE_FIELD_HELP = "Find the optimal density of a phase field with this interface weight."
@@ -49,10 +54,12 @@ def design(
     target: Annotated[str | None, Option(help=TARGET_HELP)] = None,
     maximize: Annotated[str | None, Option(help=MAXIMIZE_HELP)] = None,
     minimize: Annotated[str | None, Option(help="poisson.")] = None,
-    volume: Annotated[float | None, Option(help="The solid fraction, between 0 and 1.")] = None,
+    volume: Annotated[float | None, Option(help=VOLUME_HELP)] = None,
     solid: Annotated[str | None, Option(help=SOLID_HELP)] = None,
     symmetry: Annotated[str | None, Option(help=SYMMETRY_HELP)] = None,
     min_feature: Annotated[float | None, Option(help=FEATURE_HELP)] = None,
+    min_gap: Annotated[float | None, Option(help=GAP_HELP)] = None,
+    open: Annotated[bool, Option("--open", help=OPEN_HELP)] = False,
     spacing: Annotated[str | None, Option(metavar="DX DY [DZ]", help=SPACING_HELP)] = None,
     plane: Annotated[str | None, Option(help=PLANE_HELP)] = None,
     tolerance: Annotated[float | None, Option(help=TOLERANCE_HELP)] = None,
@@ -92,6 +99,8 @@ def design(
         plane=plane,
         symmetry=symmetry,
         min_feature=min_feature,
+        min_gap=min_gap,
+        open=open,
         tolerance=tolerance,
         attempts=attempts,
         seed=seed,

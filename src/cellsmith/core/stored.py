@@ -60,8 +60,8 @@ ELASTIC = Stamp("cellsmith-elastic", 2)
 JOURNAL = Stamp(None, 2)
 DYNAMICS_RESTART = Stamp("cellsmith md restart", 1)
 HOMOGENIZED = Stamp("cellsmith homogenize", 2)
-DESIGN = Stamp("cellsmith design", 1)
-DESIGN_CHECKPOINT = Stamp("cellsmith design checkpoint", 1)
+DESIGN = Stamp("cellsmith design", 2)
+DESIGN_CHECKPOINT = Stamp("cellsmith design checkpoint", 2)
 
 
 def difference(

@@ -52,6 +52,8 @@ def design(
     plane: str | None = None,
     symmetry: str | None = None,
     min_feature: float | None = None,
+    min_gap: float | None = None,
+    open: bool = False,
     tolerance: float | None = None,
     attempts: int | None = None,
     seed: int | None = None,
@@ -72,7 +74,7 @@ def design(
     stop: StopTest | None = None,
     progress: Progress | None = None,
 ) -> Design:
-    """Design a periodic cell of `grid` voxels, by default one that is 0/1, in one piece and on target.
+    """Design a periodic cell of `grid` voxels, by default a smooth, light part that is on target.
 
     Give one of `target` ({"K": ..., "G": ...}, {"E": ..., "nu": ...}, {"k": ...}, a Voigt matrix or a file),
     `maximize`, `minimize`, and `objective`, a differentiable PyTorch function of the tensor, to be minimized.
@@ -93,6 +95,8 @@ def design(
         plane=plane,
         symmetry=symmetry,
         min_feature=min_feature,
+        min_gap=min_gap,
+        open=open,
         tolerance=tolerance,
         attempts=attempts,
         seed=seed,

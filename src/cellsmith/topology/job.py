@@ -75,7 +75,7 @@ class DesignJob:
         wanted = described(settings, start, self.device)
         try:
             result = Design.load(self.output)
-            wanted.check_resumes(self.output, result.settings.stored())
+            wanted.check_resumes(self.output, result.settings.stored(), first_format=result.part is None)
         except InputError:
             if self.overwrite:
                 return None

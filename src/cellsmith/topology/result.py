@@ -1,7 +1,7 @@
 """A finished design, as an object, as NetCDF-4, as JSON and as text."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -11,9 +11,18 @@ from cellsmith import __version__
 from cellsmith.core.errors import InputError
 from cellsmith.core.output import saving
 from cellsmith.core.stored import DAMAGE, DESIGN, cause_of
-from cellsmith.topology.measures import MODULI, relative_error, upper_bounds
+from cellsmith.topology.making.form import Form
+from cellsmith.topology.measures import MODULI, mean_poisson, mode_error, upper_bounds
 from cellsmith.topology.settings import DesignSettings
-from cellsmith.voxels.files.attributes import PLANE, SOLID_MATERIAL, SOLID_VARIABLE, SPACING
+from cellsmith.voxels.files.attributes import (
+    LEVEL_SET_VARIABLE,
+    PLANE,
+    SOLID_MATERIAL,
+    SOLID_VARIABLE,
+    SPACING,
+    VERIFIED_GRID,
+)
+from cellsmith.voxels.geometry.level_set import LevelSet
 from cellsmith.voxels.physics.physics import AXES, Physics
 from cellsmith.voxels.result import Effective, tensor_lines
 
@@ -34,7 +43,11 @@ class _StoredArray(NamedTuple):
 
 @dataclass(frozen=True)
 class Design(Effective):
-    """`tensor`, `volume` and `objective` are of the 0/1 cell `solid`; with `phase_field`, of `density`."""
+    """`tensor`, `volume` and `objective` are those of the smooth `part`, whose voxels are `solid`.
+
+    With `phase_field` they are those of `density`. A file of the first format has no `part`, and they are
+    those of `solid` on its own grid.
+    """
 
     density: np.ndarray = field(repr=False)
     solid: np.ndarray = field(repr=False)
@@ -48,6 +61,11 @@ class Design(Effective):
     history: dict[str, np.ndarray] = field(repr=False)  # one entry for each accepted iterate
     frames: np.ndarray | None = field(default=None, repr=False)
     seconds: dict[str, float] = field(default_factory=dict)
+    part: LevelSet | None = field(default=None, repr=False)
+    uncertainty: float | None = None  # of the part's tensor: relative, and in the worst mode
+    form: Form | None = None
+    symmetry: str | None = None  # that the part has
+    verified_grid: list[int] | None = None  # the coarser of the two that gave its tensor
 
     @property
     def physics(self) -> Physics:
@@ -67,8 +85,14 @@ class Design(Effective):
 
     @property
     def miss(self) -> float | None:
-        """The relative error |C - C*| / |C*|, in the Mandel norm."""
-        return None if self.target is None else relative_error(self.physics, self.tensor, self.target)
+        """The worst relative error of any mode: the largest |eigenvalue of C*^-1 C, less 1|."""
+        return None if self.target is None else mode_error(self.tensor, self.target)
+
+    @property
+    def volume_over_bound(self) -> float | None:
+        """The solid fraction, over the least that the bounds allow for the target."""
+        least = self.settings.least_volume
+        return None if least is None else self.volume / least
 
     @property
     def bound_shares(self) -> dict[str, float]:
@@ -84,6 +108,10 @@ class Design(Effective):
             "shortfalls": self.shortfalls,
             "cavities": self.cavities,
             "counts": self.counts,
+            "uncertainty": self.uncertainty,
+            "form": None if self.form is None else asdict(self.form),
+            "symmetry": self.symmetry,
+            VERIFIED_GRID: self.verified_grid,
         }
 
     def summary(self) -> dict[str, object]:
@@ -95,6 +123,7 @@ class Design(Effective):
             "convention": self.convention,
             "constants": self.constants,
             "miss": self.miss,
+            "volume_over_bound": self.volume_over_bound,
             "bound_shares": self.bound_shares,
             **self._facts(),
             "settings": self.settings.stored(),
@@ -109,6 +138,7 @@ class Design(Effective):
             "convention": self.convention,
             SPACING: list(self.settings.spacing),
             PLANE: self.plane,
+            **({VERIFIED_GRID: self.verified_grid} if self.verified_grid else {}),
             SOLID_MATERIAL: ",".join(f"{name}={value!r}" for name, value in constants.items()),
             "settings": json.dumps(self.settings.stored()),
             "result": json.dumps(self._facts()),
@@ -121,6 +151,8 @@ class Design(Effective):
             SOLID_VARIABLE: _StoredArray(axes, self.solid.view(np.uint8), compressed=True),
             "tensor": _StoredArray(("row", "column"), self.tensor),
         }
+        if self.part is not None:
+            arrays[LEVEL_SET_VARIABLE] = _StoredArray(axes, self.part.values)
         for name, column in self.history.items():
             arrays[HISTORY + name] = _StoredArray(("iterate",), column)
         if self.frames is not None:
@@ -157,14 +189,19 @@ class Design(Effective):
                 file.set_auto_mask(False)
                 arrays = {name: variable[...] for name, variable in file.variables.items()}
             columns = [name for name in arrays if name.startswith(HISTORY)]
+            settings = DesignSettings.from_stored(json.loads(attributes["settings"]))
+            facts = json.loads(attributes["result"])
+            if facts.get("form") is not None:
+                facts["form"] = Form(**facts["form"])
+                facts["part"] = LevelSet(arrays[LEVEL_SET_VARIABLE], settings.spacing)
             design = cls(
                 density=arrays["density"],
                 solid=arrays[SOLID_VARIABLE] != 0,
                 tensor=arrays["tensor"],
-                settings=DesignSettings.from_stored(json.loads(attributes["settings"])),
+                settings=settings,
                 history={name.removeprefix(HISTORY): arrays[name] for name in columns},
                 frames=arrays.get("frames"),
-                **json.loads(attributes["result"]),
+                **facts,
             )
             design._check_whole()
         except DAMAGE as error:
@@ -179,6 +216,10 @@ class Design(Effective):
             SOLID_VARIABLE: (self.solid, grid),
             "tensor": (self.tensor, (self.physics.cases,) * 2),
         }
+        if self.part is not None:
+            arrays[LEVEL_SET_VARIABLE] = (self.part.values, grid)
+            if not np.isfinite(self.part.values).all():
+                raise InputError(f"its {LEVEL_SET_VARIABLE} has values that are not finite")
         for name, (values, shape) in arrays.items():
             if values.shape != shape:
                 raise InputError(f"its {name} has the shape {values.shape}, and its settings need {shape}")
@@ -190,14 +231,16 @@ class Design(Effective):
     def headline(self) -> list[str]:
         """What the cell is, and how well it meets its goal."""
         settings = self.settings
-        kind = "0/1 cell" if settings.binary else "Phase-field optimum"
+        kind = "Part on a grid"
+        if self.part is None:
+            kind = "0/1 cell" if settings.binary else "Phase-field optimum"
         size = " x ".join(f"{count:g}" for count in settings.grid)
         spacing = " x ".join(f"{edge:g}" for edge in settings.spacing)
         lines = [f"{kind} of {size} voxels of {spacing}, {self.volume:.2%} solid"]
         if self.target is not None:
             wanted = self.physics.mean_moduli(self.target)
             moduli = ", ".join(f"{name} = {value:.4g}" for name, value in wanted.items())
-            lines.append(f"It is {self.miss:.2%} from the target, which has the mean {moduli}")
+            lines.append(f"It is {self.miss:.2%} from the target in its worst mode; the target has {moduli}")
         elif settings.maximize:
             name = MODULI[settings.maximize]
             lines.append(
@@ -206,13 +249,25 @@ class Design(Effective):
         if settings.objective or not settings.binary:
             lines.append(f"The objective is {self.objective:.6g}")
         elif settings.minimize:
-            lines.append(f"The mean Poisson ratio is {self.objective:.4g}")
+            ratio = mean_poisson(self.physics, self.tensor)
+            lines.append(f"The mean Poisson ratio over all directions is {ratio:.4g}")
         return lines
 
     def _remarks(self) -> list[str]:
         """What someone who makes the cell should know."""
         if not self.settings.binary:
             return ["These figures are for the density; `solid`, its cut at 0.5, may differ widely."]
+        if self.form is not None:
+            return [*self._part_remarks(), *self.form.lines()]
+        return ["These figures are for its own grid; a finer solve finds it softer.", *self._cavity_remarks()]
+
+    def _part_remarks(self) -> list[str]:
+        remarks = [f"These figures are the smooth part's, to about {self.uncertainty:.2%} in any mode."]
+        if self.volume_over_bound is not None:
+            remarks.append(f"Its volume is {self.volume_over_bound:.2f} times the least that bounds allow.")
+        return [*remarks, f"Symmetry: {self.symmetry}."]
+
+    def _cavity_remarks(self) -> list[str]:
         if self.cavities:
             count = len(self.cavities)
             share = sum(self.cavities) / self.solid.size
@@ -223,7 +278,7 @@ class Design(Effective):
         title, *outcome = self.headline()
         work = f"{self.counts['evaluations']} evaluations and {self.counts['iterations']} CG iterations"
         if self.counts["attempts"] > 1:
-            work += f", from {self.counts['attempts']} starts"
+            work += f", in {self.counts['attempts']} attempts"
         lines = [
             title,
             *tensor_lines(self.tensor, self.physics, self.plane, "solid's"),

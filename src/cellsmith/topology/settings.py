@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from cellsmith.core.stored import check_resumable
 from cellsmith.topology.inputs import defaults
+from cellsmith.topology.making.form import Limits
+from cellsmith.topology.measures import least_volume, mode_error
 from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.voxels.physics.phases import Material, parse_material
 from cellsmith.voxels.physics.physics import Physics, physics_of
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 
 LEAST_FEATURE = 2  # voxels; one element across a member cannot show its bending
 FREE_VOLUME = 0.5  # where a design without a volume starts
+KINDS = ("cubic", "square", "mirror", "none")  # of symmetry, from the most
+NEARLY_SYMMETRIC = 0.25  # of the tolerance: how far a target may be from a symmetry that `auto` takes
 UNQUOTED = ("target", "start")  # settings whose values would tell the reader of a message nothing
 
 
@@ -35,6 +40,8 @@ class DesignSettings:
     volume: float | None
     symmetry: str
     min_feature: float | None
+    min_gap: float | None = None
+    open: bool = False
     plane: str
     phase_field: float | None
     density: str | None
@@ -71,7 +78,7 @@ class DesignSettings:
 
     @property
     def binary(self) -> bool:
-        """Whether the result's figures are those of a 0/1 cell, and not of a density."""
+        """Whether the result's figures are those of a part of solid and void, and not of a density."""
         return self.phase_field is None
 
     @property
@@ -88,14 +95,41 @@ class DesignSettings:
     def starting_volume(self) -> float:
         return self.volume or FREE_VOLUME
 
-    @property
-    def least_feature(self) -> float:
-        return max(self.min_feature or 0, LEAST_FEATURE * min(self.spacing))
+    @cached_property
+    def least_volume(self) -> float | None:
+        """That which the bounds allow for the target."""
+        return None if self.target is None else least_volume(self.physics, self.solid_tensor, self.target)
+
+    def limits_on(self, shape: tuple[int, ...]) -> Limits:
+        """Those of a part that is optimized on this grid."""
+        voxel = float(min(self.lengths / shape))
+        return Limits(max(self.min_feature or 0, LEAST_FEATURE * voxel), self.min_gap, self.open)
 
     @property
-    def group(self) -> SymmetryGroup:
-        """That of the voxels. Isotropy is sought among cubic cells, where the grid allows them."""
+    def limits(self) -> Limits:
+        return self.limits_on(self.grid)
+
+    @property
+    def symmetries(self) -> list[str]:
+        """Those that the grid and the goal allow, from the most. Of a user's objective, nothing is known."""
+        if self.objective is not None:
+            return ["none"]
         dimension = len(self.grid)
+        groups = [SymmetryGroup(kind, dimension) for kind in KINDS if kind != "cubic" or dimension == 3]
+        return [group.kind for group in groups if group.fits(self.grid, self.spacing) and self._suits(group)]
+
+    def _suits(self, group: SymmetryGroup) -> bool:
+        if self.target is None or not group.mirrors:
+            return True
+        nearest = group.nearest_tensor(self.physics, self.target)
+        return mode_error(nearest, self.target) <= NEARLY_SYMMETRIC * self.tolerance
+
+    @cached_property
+    def group(self) -> SymmetryGroup:
+        """That of the first attempt. Isotropy is sought among cubic cells, where the grid allows them."""
+        dimension = len(self.grid)
+        if self.symmetry == "auto":
+            return SymmetryGroup(self.symmetries[0], dimension)
         if self.symmetry != "isotropic":
             return SymmetryGroup(self.symmetry, dimension)
         cubic = SymmetryGroup("cubic", dimension)
@@ -108,8 +142,15 @@ class DesignSettings:
             return True
         return self.symmetry == "isotropic" or (self.target is not None and self.symmetry != "none")
 
-    def check_resumes(self, path: Path, stored: Mapping[str, object]) -> None:
-        """Refuse to go on from a file whose `stored` settings differ in one that has an effect."""
+    def check_resumes(self, path: Path, stored: Mapping[str, object], first_format: bool) -> None:
+        """Refuse to go on from a file whose `stored` settings differ in one that has an effect.
+
+        A file of the first format has no `open`, and was made when the default symmetry was none.
+        """
+        if first_format:
+            stored = {"open": False, **stored}
+            if stored.get("symmetry") == "none" and self.symmetry == "auto":
+                stored["symmetry"] = "auto"
         has_effect = {
             "plane": self.physics.planar,
             "attempts": self.binary,

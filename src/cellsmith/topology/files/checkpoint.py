@@ -1,7 +1,8 @@
 """The file that lets a design go on from where it stood, on any number of ranks.
 
 It is an .npz. Its array `about` is JSON, with the stamp, the settings and the state's numbers. Its others
-are `density`, `solid`, `best_density`, `best_solid` and `frame_N`, as far as there are any.
+are `density`, `part`, `leader`, `best_density`, `best_solid`, `best_part` and `frame_N`, as far as
+there are any.
 """
 
 import json
@@ -22,12 +23,13 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.output import check_output, locking, replacing
 from cellsmith.core.ranks import Ranks
 from cellsmith.core.stored import DAMAGE, DESIGN_CHECKPOINT, cause_of
-from cellsmith.topology.making.verdict import Verdict
-from cellsmith.topology.running.state import Candidate, Iterate, RunState, Snapshot
+from cellsmith.topology.making.verdict import WORST_SCORE, Verdict
+from cellsmith.topology.running.state import Calibration, Candidate, Iterate, Leader, RunState, Snapshot
 from cellsmith.topology.settings import DesignSettings
 
 WORK_PER_SAVE = 30  # the time between two saves, over the time that the last one took
 FRAME = "frame_"
+LAST_COMMON_STAGE = 4  # up to here, the first format's stages are those of today
 
 
 class Interrupted(Exception):
@@ -52,13 +54,18 @@ def _stored_numbers(snapshot: Snapshot) -> dict[str, object]:
     state = snapshot.state
     return {
         "attempt": state.attempt,
+        "symmetry": state.symmetry,
+        "scouts": state.scouts,
         "stage": state.stage,
-        "spent": state.stage_evaluations,
-        "caution": state.proximal_weight,
+        "stage_evaluations": state.stage_evaluations,
+        "proximal_weight": state.proximal_weight,
         "excess": state.excess,
         "evaluations": state.evaluations,
         "iterations": state.iterations,
         "history": [iterate.stored() for iterate in snapshot.history],
+        "leader": None if state.leader is None else state.leader.value,
+        "calibration": None if state.calibration is None else asdict(state.calibration),
+        "errors": state.errors,
         "best": None if state.best is None else asdict(state.best.verdict),
     }
 
@@ -68,27 +75,62 @@ def _stored_arrays(snapshot: Snapshot) -> dict[str, np.ndarray]:
     arrays = {f"{FRAME}{place}": frame for place, frame in snapshot.frames.items()}
     if snapshot.density is not None:
         arrays["density"] = snapshot.density
-    if state.solid is not None:
-        arrays["solid"] = state.solid
+    if state.part is not None:
+        arrays["part"] = state.part
+    if state.leader is not None:
+        arrays["leader"] = state.leader.field
     if state.best is not None:
         arrays["best_solid"] = state.best.solid
         arrays["best_density"] = state.best.density
+        if state.best.part is not None:
+            arrays["best_part"] = state.best.part
     return arrays
+
+
+def _upgraded(numbers: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """From the first format. A cell that had been cut goes on from its density.
+
+    A finished cell stays the staircase that it was, but if it has missed, any smooth part is preferred.
+    """
+    upgraded = {
+        **numbers,
+        "symmetry": settings["symmetry"] if numbers["spent"] else None,
+        "scouts": 0,
+        "stage_evaluations": numbers["spent"],
+        "proximal_weight": numbers["caution"],
+        "leader": None,
+        "calibration": None,
+        "errors": [],
+    }
+    if settings["phase_field"] is None:
+        upgraded["stage"] = min(numbers["stage"], LAST_COMMON_STAGE)
+        upgraded["proximal_weight"] = None
+        if numbers["best"] is not None:
+            upgraded["best"] = numbers["best"] | {"score": WORST_SCORE}
+    return upgraded
 
 
 def _restored(numbers: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Snapshot:
     state = RunState(
         attempt=numbers["attempt"],
         stage=numbers["stage"],
-        stage_evaluations=numbers["spent"],
-        proximal_weight=numbers["caution"],
+        symmetry=numbers["symmetry"],
+        scouts=numbers["scouts"],
+        stage_evaluations=numbers["stage_evaluations"],
+        proximal_weight=numbers["proximal_weight"],
         excess=numbers["excess"],
         evaluations=numbers["evaluations"],
         iterations=numbers["iterations"],
-        solid=arrays.get("solid"),
+        part=arrays.get("part"),
+        errors=numbers["errors"],
     )
+    if numbers["leader"] is not None:
+        state.leader = Leader(numbers["leader"], arrays["leader"])
+    if numbers["calibration"] is not None:
+        state.calibration = Calibration(**numbers["calibration"])
     if numbers["best"] is not None:
-        state.best = Candidate(Verdict(**numbers["best"]), arrays["best_solid"], arrays["best_density"])
+        verdict = Verdict(**numbers["best"])
+        state.best = Candidate(verdict, arrays["best_solid"], arrays["best_density"], arrays.get("best_part"))
     history = [Iterate.from_stored(row) for row in numbers["history"]]
     frames = {int(name.removeprefix(FRAME)): arrays[name] for name in arrays if name.startswith(FRAME)}
     return Snapshot(state, history, frames, arrays.get("density"))
@@ -123,9 +165,10 @@ class Checkpoint:
             with self.path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
                 arrays = dict(file)
             about = json.loads(arrays["about"].tobytes())
-            DESIGN_CHECKPOINT.check(about)
+            first_format = DESIGN_CHECKPOINT.check(about) == 1
             settings = dict(about["settings"])
-            snapshot = _restored(about["state"], arrays)
+            numbers = _upgraded(about["state"], settings) if first_format else about["state"]
+            snapshot = _restored(numbers, arrays)
         except (zipfile.BadZipFile, EOFError) as error:
             if self._writes:
                 warnings.warn(f"{self.path} is damaged ({error}), so the design starts anew", stacklevel=3)
@@ -133,7 +176,7 @@ class Checkpoint:
         except DAMAGE as error:
             cause = cause_of(error)
             raise InputError(f"{self.path} is not a checkpoint that this release reads: {cause}") from error
-        self._settings.check_resumes(self.path, settings)
+        self._settings.check_resumes(self.path, settings, first_format)
         return snapshot
 
     def save(self, snapshot: Snapshot) -> None:

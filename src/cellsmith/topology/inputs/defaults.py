@@ -3,7 +3,7 @@
 YOUNG = 1.0
 POISSON = 0.3
 CONDUCTIVITY = 1.0
-SYMMETRY = "none"
+SYMMETRY = "auto"
 DENSITY = "nodal"
 VOID = 1e-6  # with none, the solves would be singular
 PENALTY = 2

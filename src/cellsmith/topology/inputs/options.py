@@ -10,12 +10,19 @@ from pathlib import Path
 import numpy as np
 
 from cellsmith.core.errors import InputError
-from cellsmith.core.options import as_choice, as_in_range, as_positive, as_whole_number, check_function
+from cellsmith.core.options import (
+    as_choice,
+    as_flag,
+    as_in_range,
+    as_positive,
+    as_whole_number,
+    check_function,
+)
 from cellsmith.core.output import is_stream
 from cellsmith.topology.inputs import defaults
 from cellsmith.topology.inputs.starts import GivenStart
 from cellsmith.topology.inputs.targets import GivenSolid, GivenTarget, check_target, parse_solid, parse_target
-from cellsmith.topology.measures import MODULI, nearest_isotropic, relative_error
+from cellsmith.topology.measures import MODULI, mode_error, nearest_isotropic
 from cellsmith.topology.problem.objectives import TensorFunction
 from cellsmith.topology.settings import DesignSettings
 from cellsmith.voxels.cell import as_spacing
@@ -27,10 +34,11 @@ from cellsmith.voxels.solving import MOST_VOXELS
 
 GOALS = ("target", "maximize", "minimize", "objective")
 FILE_OPTIONS = ("start", "target", "solid")
-SYMMETRIES = ("none", "mirror", "square", "cubic", "isotropic")
+SYMMETRIES = ("auto", "none", "mirror", "square", "cubic", "isotropic")
 OPTIMIZERS = ("linearized", "newton")
 DENSITIES = ("nodal", "element")
 PHASE_FIELD_OPTIONS = ("density", "interface_width", "void", "penalty")
+PART_OPTIONS = ("min_feature", "min_gap", "open")
 VOIDS = (1e-9, 0.5)
 PENALTIES = (1, 10)
 NARROWEST_INTERFACE = 0.25  # voxels; a narrower one sticks to the grid, and is likely in the wrong unit
@@ -54,6 +62,8 @@ class DesignOptions:
     plane: str | None = None
     symmetry: str | None = None
     min_feature: float | None = None
+    min_gap: float | None = None
+    open: bool = False
     tolerance: float | None = None
     attempts: int | None = None
     seed: int | None = None
@@ -92,8 +102,10 @@ class DesignOptions:
             minimize=self._choice("minimize", ("poisson",)),
             objective=self.objective,
             volume=self._positive("volume", below=1),
-            symmetry=self._choice("symmetry", SYMMETRIES) or defaults.SYMMETRY,
+            symmetry=self._symmetry(),
             min_feature=self._positive("min_feature"),
+            min_gap=self._positive("min_gap"),
+            open=as_flag("open", self.open),
             plane=as_plane(self.plane, physics_of([solid], len(shape))),
             phase_field=self._positive("phase_field"),
             density=self._choice("density", DENSITIES),
@@ -112,11 +124,11 @@ class DesignOptions:
         else:
             self._check_phase_field(settings)
         self._check_tolerance(settings)
-        _check_symmetry(settings)
         if target is not None:
             # The bounds at a volume are for solid and void. A stiff void or a low penalty can exceed them.
             volume = None if settings.void or settings.penalty else settings.volume
             check_target(settings.physics, target, settings.solid_tensor, volume)
+        _check_symmetry(settings)
         return settings
 
     def _choice(self, name: str, choices: Sequence[str]) -> str | None:
@@ -134,6 +146,11 @@ class DesignOptions:
     def _whole_number(self, name: str, default: int, least: int) -> int:
         given = getattr(self, name)
         return default if given is None else as_whole_number(name, given, least)
+
+    def _symmetry(self) -> str:
+        """The phase-field problem has none of its own."""
+        symmetry = self._choice("symmetry", SYMMETRIES) or defaults.SYMMETRY
+        return "none" if symmetry == "auto" and self.phase_field is not None else symmetry
 
     def _check_goal(self) -> None:
         check_function("objective", self.objective)
@@ -170,27 +187,19 @@ class DesignOptions:
         for name in PHASE_FIELD_OPTIONS:
             if getattr(self, name) is not None:
                 raise InputError(f"{name} is an option of the phase-field problem; give phase_field too")
-        if settings.min_feature is None:
-            return
-        most = settings.lengths.max() / 4
-        if settings.min_feature > most:
+        if settings.open and len(settings.grid) == 2:
             raise InputError(
-                f"min_feature can be a quarter of the cell at most: {most:g} in the spacing's units"
+                "open is for 3D cells; a 2D cell is extruded, so its holes are open at both ends"
             )
-        voxel = min(settings.spacing)
-        if settings.min_feature < NEARLY_ONE * voxel:
-            raise InputError(
-                f"min_feature {settings.min_feature:g} is less than a voxel ({voxel:g}); it is in the"
-                " units of the spacing"
-            )
+        _check_width("min_feature", settings.min_feature, settings)
+        _check_width("min_gap", settings.min_gap, settings)
 
     def _check_phase_field(self, settings: DesignSettings) -> None:
-        if self.min_feature is not None:
-            raise InputError(
-                "min_feature is for 0/1 cells; the phase-field optimum is a density, and has none"
-            )
+        for name in PART_OPTIONS:
+            if getattr(settings, name):
+                raise InputError(f"{name} is for parts; the phase-field optimum is a density, and has none")
         if self.attempts is not None and settings.attempts > 1:
-            raise InputError("attempts is for 0/1 cells; the phase-field problem has one start")
+            raise InputError("attempts is for parts; the phase-field problem has one start")
         if self.seed is not None and self.start is not None:
             raise InputError("seed has no effect on a phase field that is given its start")
         narrowest = NARROWEST_INTERFACE * min(settings.spacing)
@@ -206,7 +215,7 @@ class DesignOptions:
         if self.tolerance is None or settings.reads_tolerance:
             return
         raise InputError(
-            "tolerance is the relative error allowed in a 0/1 cell's target, in a volume or in a symmetry,"
+            "tolerance is the relative error allowed in a part's target, in a volume or in a symmetry,"
             " and this design has none of them"
         )
 
@@ -223,6 +232,19 @@ def _shape(grid: Sequence[int]) -> tuple[int, ...]:
     return shape
 
 
+def _check_width(name: str, width: float | None, settings: DesignSettings) -> None:
+    if width is None:
+        return
+    most = settings.lengths.max() / 4
+    if width > most:
+        raise InputError(f"{name} can be a quarter of the cell at most: {most:g} in the spacing's units")
+    voxel = min(settings.spacing)
+    if width < NEARLY_ONE * voxel:
+        raise InputError(
+            f"{name} {width:g} is less than a voxel ({voxel:g}); it is in the units of the spacing"
+        )
+
+
 def _check_symmetry(settings: DesignSettings) -> None:
     """The grid and the target must allow it."""
     symmetry = settings.symmetry
@@ -235,6 +257,6 @@ def _check_symmetry(settings: DesignSettings) -> None:
         nearest = nearest_isotropic(settings.physics, settings.target)
     else:
         nearest = settings.group.nearest_tensor(settings.physics, settings.target)
-    gap = relative_error(settings.physics, nearest, settings.target)
+    gap = mode_error(nearest, settings.target)
     if gap > settings.tolerance / 2:  # the other half is left for the design
         raise InputError(f"the target lacks {symmetry} symmetry: the nearest with it is {gap:.1%} away")

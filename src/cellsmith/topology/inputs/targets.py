@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
 from cellsmith.topology.inputs.tables import FORMS, read_tensor
-from cellsmith.topology.measures import upper_bounds
+from cellsmith.topology.measures import energy_ratios, upper_bounds
 from cellsmith.voxels.physics.anisotropy import check_definite, symmetrized
 from cellsmith.voxels.physics.crystals import crystal_choice, read_crystal
 from cellsmith.voxels.physics.phases import Material, parse_material, parse_values
@@ -93,11 +93,6 @@ def parse_solid(given: GivenSolid) -> Material:
     return solid
 
 
-def _energy_ratios(target: np.ndarray, solid: np.ndarray) -> np.ndarray:
-    """The target's energy over the solid's, for loads among which are those with the least and the most."""
-    return np.linalg.eigvals(np.linalg.solve(solid, target)).real
-
-
 def _broken_bound(physics: Physics, target: np.ndarray, solid: np.ndarray, volume: float | None) -> str:
     share = volume or 1
     limits = upper_bounds(physics, solid, share)
@@ -105,7 +100,7 @@ def _broken_bound(physics: Physics, target: np.ndarray, solid: np.ndarray, volum
         if value > limits[name] * (1 + ROUNDING):
             bound = f"Hashin-Shtrikman bound at volume {volume:g}" if volume else "solid's own"
             return f"its {name} = {value:.6g} is above the {bound}, {name} = {limits[name]:.6g}"
-    ratio = _energy_ratios(target, solid).max()
+    ratio = energy_ratios(target, solid).max()
     if ratio > share * (1 + ROUNDING):
         return (
             f"under one load it takes {ratio:.6g} times the solid's energy, and the Voigt bound is {share:g}"
@@ -118,7 +113,7 @@ def check_target(physics: Physics, target: np.ndarray, solid: np.ndarray, volume
     cause = _broken_bound(physics, target, solid, volume)
     if cause:
         raise InputError(f"no cell of this solid can have the target: {cause}")
-    ratio = _energy_ratios(target, solid).min()
+    ratio = energy_ratios(target, solid).min()
     if ratio < FAINTEST:
         raise InputError(
             f"under one load the target takes only {ratio:.2g} of the solid's energy, and the limit is"

@@ -1,78 +1,12 @@
-"""What makes a periodic 0/1 cell fit to be made. This is all on the host, with one byte a voxel.
-
-The *core* is the solid's erosion: the places where a ball as wide as the least feature fits inside it. A
-manufacturable cell is what that ball sweeps as it moves through one connected core, and has no *hinges*: no
-two voxels, solid or void, that touch only along an edge or at a corner.
-"""
+"""The pieces of a periodic image of solid and void, and its *hinges*: two voxels of one kind that touch only
+along an edge or at a corner. This is all on the host, with one byte a voxel."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 
-from cellsmith.voxels.connectivity import Pieces, find_pieces
-
-ROUNDING = 1e-6  # of a voxel, by which a diameter may pass a whole number and not take one more
-
-
-class Part(NamedTuple):
-    solid: np.ndarray
-    joined: bool  # to its neighbours, in every direction
-
-
-class Ball:
-    """The voxels of a ball, as offsets, and their `counts` along each axis."""
-
-    def __init__(self, diameter: float, spacing: Sequence[float]) -> None:
-        self.counts = np.maximum(np.ceil(diameter / np.array(spacing) - ROUNDING), 1).astype(int)
-        box = np.argwhere(np.ones(self.counts))
-        from_centre = (box + 0.5) / self.counts - 0.5  # in diameters
-        self.offsets = box[(from_centre**2).sum(1) <= 0.25] - self.counts // 2
-
-    @property
-    def on_nodes(self) -> list[bool]:
-        """Along each axis, whether its centre is on a node, and not in a voxel."""
-        return (self.counts % 2 == 0).tolist()
-
-    def cover(self, centres: np.ndarray) -> np.ndarray:
-        """The union of the balls at `centres`."""
-        return _dilated(centres, self.offsets)
-
-    def core(self, solid: np.ndarray) -> np.ndarray:
-        return ~_dilated(~solid, -self.offsets)
-
-    def fullness(self, solid: np.ndarray) -> np.ndarray:
-        """The number of solid voxels in the box around the ball at each place, in a signed type."""
-        total = solid.astype(np.min_scalar_type(-1 - int(self.counts.prod())))
-        for axis, count in enumerate(self.counts.tolist()):
-            total = reduce(np.add, (np.roll(total, count // 2 - step, axis) for step in range(count)))
-        return total
-
-
-def _dilated(mask: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """The union of the mask's shifts by a ball's offsets.
-
-    The ball is a bundle of lines along the last axis, and a longer line holds the shifts of a shorter one. So
-    the mask is smeared ever further along that axis, and moved to each line's place, eight voxels to a byte.
-    """
-    lines: dict[tuple[int, ...], set[int]] = defaultdict(set)
-    for *place, shift in offsets.tolist():
-        lines[tuple(place)].add(shift)
-    leading = tuple(range(mask.ndim - 1))
-    smeared = np.zeros_like(mask)
-    done: set[int] = set()
-    union = packed = np.zeros(1, np.uint8)
-    for place, shifts in sorted(lines.items(), key=lambda line: len(line[1])):
-        if shifts != done:
-            for shift in shifts - done:
-                smeared |= np.roll(mask, shift, -1)
-            done = shifts
-            packed = np.packbits(smeared, -1)
-        union = union | np.roll(packed, place, leading)
-    return np.unpackbits(union, -1, mask.shape[-1]).view(bool)
+from cellsmith.voxels.connectivity import Pieces
 
 
 def hinges(solid: np.ndarray) -> np.ndarray:
@@ -124,46 +58,3 @@ def is_joined(solids: Pieces) -> bool:
 def sealed_pieces(voids: Pieces) -> list[int]:
     """Those that have no way out of the tiled cells."""
     return [piece for piece in range(1, voids.count + 1) if piece not in voids.periods]
-
-
-def manufacturable(solid: np.ndarray, ball: Ball) -> Part:
-    """The largest part of a cell that is."""
-    while True:
-        core = ball.core(solid)
-        pieces = find_pieces(core)
-        if not pieces.count:
-            return Part(np.zeros_like(solid), joined=False)
-        main = main_piece(pieces)
-        solid = ball.cover(core if pieces.count == 1 else pieces.voxels([main]))
-        found = hinges(solid)
-        if not found.any():
-            return Part(solid, joined=len(pieces.periods.get(main, ())) == solid.ndim)
-        solid &= ~found
-
-
-def cavities(solid: np.ndarray) -> list[int]:
-    """The voxel counts of the voids that have no way out. A 2D cell is extruded, so it has none."""
-    if solid.ndim == 2:
-        return []
-    pieces = find_pieces(~solid, faces=True)
-    sealed = sealed_pieces(pieces)
-    if not sealed:
-        return []
-    return sorted(pieces.sizes()[sealed].tolist(), reverse=True)
-
-
-def keeps_topology(around: np.ndarray) -> np.ndarray:
-    """Whether the Euler number stays if the middle voxel of each block [block, 3, 3(, 3)] flips.
-
-    It does if the corners, edges and faces that it shares with its solid neighbours add up to a point's.
-    """
-    dimension = around.ndim - 1
-    axes = tuple(range(1, around.ndim))
-    middle = slice(1, 2)
-    neighbours = around.copy()
-    neighbours[:, *[middle] * dimension] = False
-    euler = np.zeros(len(around), int)
-    for sharers in itertools.product((slice(0, 2), middle, slice(1, 3)), repeat=dimension):
-        shared = neighbours[:, *sharers].any(axes)
-        euler[shared] += (-1) ** sharers.count(middle)
-    return euler == 1

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
-from cellsmith.topology.measures import MODULI, anisotropy_table, mandel
+from cellsmith.topology.measures import MODULI, anisotropy_table, mandel, poisson_quadrature
 from cellsmith.topology.problem.objectives import Goal, TensorFunction
 from cellsmith.topology.settings import DesignSettings
 
@@ -20,10 +20,9 @@ DIAGONAL_SHIFT = 1e-9  # gives a cell that has fallen apart a finite compliance
 TYPICAL_POWER = 3  # a cell of uniform density has about the solid's tensor times this power of it
 
 
-def relative_error_goal(settings: DesignSettings, target: np.ndarray) -> Goal:
-    """|C - C*|^2 / |C*|^2, beside which the volume's relative error weighs the same."""
-    factors = mandel(settings.physics)
-    return Goal(factors**2 / np.sum((factors * target) ** 2), target, volume=settings.volume)
+def mode_goal(settings: DesignSettings, target: np.ndarray) -> Goal:
+    """The target in every mode. The volume's relative error weighs as much as that of all modes."""
+    return Goal(0 * target, target, volume=settings.volume, by_modes=True, light=not settings.volume)
 
 
 def load_case_goal(settings: DesignSettings, target: np.ndarray) -> Goal:
@@ -45,11 +44,12 @@ def optimum_goal(settings: DesignSettings, device: Device) -> Goal:
     elif callable(settings.objective):
         function = _scaled(settings.objective, settings.unit, table(solid), settings.starting_volume)
     else:
-        function = _poisson(table(solid), physics.dimension)
+        function = _poisson(table(solid), *map(table, poisson_quadrature(physics.dimension)))
     if settings.symmetry == "isotropic":
         function = _held_isotropic(function, table(anisotropy_table(physics)), table(mandel(physics)))
     zeros = 0 * solid
-    return Goal(zeros, zeros, function, settings.volume, CONSTRAINT_WEIGHT, waits=on_host)
+    light = settings.binary and not settings.volume
+    return Goal(zeros, zeros, function, settings.volume, CONSTRAINT_WEIGHT, waits=on_host, light=light)
 
 
 def _inverse(matrix: Tensor) -> Tensor:
@@ -71,15 +71,14 @@ def _compliance_penalty(compliance: Tensor, most: Tensor) -> Tensor:
     return (compliance.diagonal() / most).log().clamp_min(0).square().sum()
 
 
-def _poisson(solid: Tensor, d: int) -> TensorFunction:
-    """Poisson's ratio of the mean S12 and S11."""
+def _poisson(solid: Tensor, across: Tensor, along: Tensor) -> TensorFunction:
+    """Poisson's ratio, in the mean over all directions."""
     most_compliance = _inverse(solid).diagonal() / SOFTEST_AUXETIC
 
     def function(tensor: Tensor) -> Tensor:
         compliance = _inverse(tensor)
-        along = compliance.diagonal()[:d].sum()
-        across = (compliance[:d, :d].sum() - along) / (d - 1)
-        return _compliance_penalty(compliance, most_compliance) - across / along
+        flat = compliance.reshape(-1)
+        return _compliance_penalty(compliance, most_compliance) - (across @ flat / (along @ flat)).sum()
 
     return function
 

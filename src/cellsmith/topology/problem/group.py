@@ -1,7 +1,7 @@
 """The symmetry group of a cell: mirror planes normal to every axis, and axes that can be exchanged.
 
 Every element is a product of some of the mirrors and of at most one swap from each of `swap_rounds`. So a
-mean over the group, or an orbit, is built up one mirror and one round at a time.
+mean over the group is built up one mirror and one round at a time.
 """
 
 from collections.abc import Sequence
@@ -72,30 +72,3 @@ class SymmetryGroup:
             images = [tensor[np.ix_(order, order)] for order in orders]
             tensor = np.mean([tensor, *images], axis=0)
         return tensor
-
-    def orbits(self, places: np.ndarray, shape: Sequence[int], on_nodes: Sequence[bool]) -> np.ndarray:
-        """The images [image, place, axis] of places that, along each axis, are nodes or else voxels."""
-        images = places[None]
-        for axis in self.mirrors:
-            mirrored = images.copy()
-            mirrored[..., axis] = (_image_of_zero(on_nodes[axis]) - images[..., axis]) % shape[axis]
-            images = np.concatenate([images, mirrored])
-        for swaps in self.swap_rounds:
-            orders = [list(map(swap.image, range(self.dimension))) for swap in swaps]
-            images = np.concatenate([images, *(images[..., order] for order in orders)])
-        return images
-
-    def representatives(
-        self, places: np.ndarray, shape: Sequence[int], on_nodes: Sequence[bool]
-    ) -> np.ndarray:
-        """Those of the places that stand for their orbits."""
-        for axis in self.mirrors:
-            places = places[2 * places[:, axis] <= shape[axis] + _image_of_zero(on_nodes[axis])]
-        for swap in self.swaps:
-            places = places[places[:, swap.low] <= places[:, swap.high]]
-        return places
-
-
-def _image_of_zero(on_nodes: bool) -> int:
-    """A mirror passes through node 0. It takes node i to -i, and voxel i to -1 - i."""
-    return 0 if on_nodes else -1

@@ -40,7 +40,6 @@ class ModeObjective(Objective):
         white = whitening(goal.target)
         numbers = pair_numbers(len(goal.target))
         units = np.eye(numbers.max() + 1)[:, numbers]
-        self._device = device
         self._units = white @ units @ white.T  # [pair, case, case]: what each entry of z adds to W C W^T
         self._shift = np.zeros(goal.target.size)  # of the residual
         self._volume_shift = 0.0
@@ -87,6 +86,17 @@ class ModeObjective(Objective):
     def calibrate(self, response: np.ndarray, true: np.ndarray) -> None:
         self._shift = self._logarithm(true[:-1])[0] - self._logarithm(response[:-1])[0]
         self._volume_shift = float(true[-1] - response[-1])
+
+    def calibrated(self, response: np.ndarray) -> np.ndarray:
+        if not self._shift.any():
+            return response
+        target = self.goal.target
+        logs, vectors = np.linalg.eigh(
+            (self._logarithm(response[:-1])[0] + self._shift).reshape(target.shape)
+        )
+        root = np.linalg.cholesky(target) @ vectors
+        tensor = root * np.exp(logs) @ root.T
+        return np.append(tensor[np.triu_indices(len(target))], response[-1] + self._volume_shift)
 
     def exact(self, z: Tensor) -> Tensor:
         (response,) = Download(z).arrays()

@@ -20,9 +20,6 @@ TensorFunction = Callable[[Tensor], Tensor]
 # A function counts by a soft maximum over the realizations, of this sharpness. By its mean, a cell of
 # intermediate density would win that is solid in one and void in the other.
 SOFT_MAXIMUM = 4.0
-# In the sum of squares, the weight of the realizations' spread beside that of their mean's error. With 1, the
-# mean stayed 8% off to narrow the spread, which thick members could not make up later.
-SPREAD = 0.1
 LEAST_VOLUME = 1e-6  # keeps the logarithm finite for an empty cell
 
 
@@ -56,12 +53,11 @@ class _Differentiated(NamedTuple):
 
 
 class Objective:
-    """Its `price` is that of the volume's logarithm. A call's model of it is made in `linearize`."""
-
     def __init__(self, goal: Goal, device: Device, realizations: int) -> None:
         self.goal = goal
         self.realizations = realizations
         self.price = 0.0
+        self._device = device
         cases = len(goal.target)
         numbers = pair_numbers(cases)
         pair_weights = np.bincount(numbers.ravel(), goal.weights.ravel()) / realizations
@@ -70,7 +66,9 @@ class Objective:
         centre = np.append(np.tile(goal.target[np.triu_indices(cases)], realizations), goal.volume or 0)
         self._curvature = device.tensor(2 * weights, torch.float64)
         self._centre = device.tensor(centre, torch.float64)
-        self._offset = torch.zeros_like(self._centre)  # of the true response from z
+        self._difference = np.zeros(len(centre))  # of the true response from z
+        self._offset = torch.zeros_like(self._centre)  # the same, on the device
+        self._price = device.zeros(1, dtype=torch.float64)[0]
         self._numbers = device.tensor(numbers, torch.int64)
         self._function_numbers = torch.from_numpy(numbers) if goal.waits else self._numbers
         self._halves = device.tensor((1 + np.eye(cases)) / 2, torch.float64)
@@ -79,9 +77,19 @@ class Objective:
         """Aim so much below the volume. A penalty alone would let an optimum take a little more."""
         self._centre[-1].fill_((self.goal.volume or 0) - excess)
 
+    def set_price(self, price: float) -> None:
+        """Of the volume's logarithm. It counts if the goal is `light`."""
+        self.price = price
+        self._price.fill_(price)
+
     def calibrate(self, response: np.ndarray, true: np.ndarray) -> None:
         """From now on, allow for the difference between this one realization's response and the true one."""
-        self._offset.copy_(torch.from_numpy(true - response))
+        self._difference = true - response
+        self._offset.copy_(self._device.tensor(self._difference, torch.float64))
+
+    def calibrated(self, response: np.ndarray) -> np.ndarray:
+        """The true response that is expected."""
+        return response + self._difference
 
     def exact(self, z: Tensor) -> Tensor:
         """The value, which a call may only model."""
@@ -98,20 +106,16 @@ class Objective:
         """Symmetric derivatives by the whole tensors, from those by z."""
         return self.tensors(slope) * self._halves
 
-    def _weighted(self, distance: Tensor) -> Tensor:
-        """The Hessian of the sum of squares, times a vector."""
-        result = self._curvature * distance
-        if self.realizations > 1:
-            each = result[:-1].view(self.realizations, -1)
-            each.lerp_(each.mean(0), 1 - SPREAD)
-        return result
-
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The value and the gradient."""
         z = z + self._offset
         distance = z - self._centre
-        slope = self._weighted(distance)
+        slope = self._curvature * distance
         value = 0.5 * torch.dot(slope, distance)
+        if self.goal.light:
+            volume = z[-1].clamp_min(LEAST_VOLUME)
+            value = value + self._price * volume.log()
+            slope[-1] = self._price / volume
         if self.goal.function is None:
             return value, slope
         with torch.enable_grad():
@@ -120,7 +124,9 @@ class Objective:
 
     def product(self, z: Tensor, change: Tensor) -> Tensor:
         """The Hessian times a change of z."""
-        result = self._weighted(change)
+        result = self._curvature * change
+        if self.goal.light:
+            result[-1] = -self._price * change[-1] / (z[-1] + self._offset[-1]).clamp_min(LEAST_VOLUME) ** 2
         if self.goal.function is None:
             return result
         with torch.enable_grad():

@@ -1,4 +1,4 @@
-"""The two kinds of design: a 0/1 cell that is to be made, and the optimum of a phase field."""
+"""The two kinds of design: a part that is to be made, and the optimum of a phase field."""
 
 from cellsmith.topology.recipes.made_cell import MadeCellRecipe
 from cellsmith.topology.recipes.phase_field import PhaseFieldRecipe

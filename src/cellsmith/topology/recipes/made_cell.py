@@ -1,29 +1,33 @@
-"""A 0/1 cell that is to be made: shaped on a coarse grid, settled on the full one, finished, and judged.
+"""A part that is to be made: shaped as a density on a coarse grid, and then finished as a smooth surface.
 
 It is shaped *robustly*: the filtered density is projected at thresholds both above and below 1/2, and the
 eroded and the dilated cell must both come near the goal. That rules out hinges of intermediate density, and
-near contacts. The projections sharpen and close in stage by stage. Each further attempt may have finer
-members than the one before, as far as the grid and the least feature allow.
+near contacts. The projections sharpen and close in stage by stage. Where no volume is given, material has a
+price, which falls to nothing at the end.
+
+Which optimum a descent finds depends on its start. So *scouts* take the first stages from several, and the
+best goes on. After a miss, the next attempt has finer members or less symmetry.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from cellsmith.topology.making.finishing import Finisher, binary
-from cellsmith.topology.making.shapes import Ball, Part
-from cellsmith.topology.making.verdict import judge_cell, measured, shortfalls
 from cellsmith.topology.optimizers.outer import DesignOptimizer
 from cellsmith.topology.problem.filters import Taps, gaussian
-from cellsmith.topology.problem.goals import relative_error_goal
+from cellsmith.topology.problem.goals import mode_goal
+from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.topology.problem.interpolation import Interpolation
 from cellsmith.topology.problem.objectives import Goal
-from cellsmith.topology.problem.problem import GridProblem
-from cellsmith.topology.recipes.recipe import Recipe, Stage, thresholded
-from cellsmith.topology.result import Design
-from cellsmith.topology.running.run import DesignRun
+from cellsmith.topology.problem.slabs import to_host
+from cellsmith.topology.recipes.finishing import CORRECTING, LATTICE, SETTLING, TRIMMING, Finishing
+from cellsmith.topology.recipes.recipe import Recipe, Stage, filtered
+from cellsmith.topology.recipes.starts import first_density, has_symmetry
+from cellsmith.topology.running.run import DesignRun, Scouted
+from cellsmith.topology.running.state import Leader
 from cellsmith.topology.settings import DesignSettings
 
 
@@ -31,167 +35,218 @@ class Projection(NamedTuple):
     sharpness: float
     margin: float  # the thresholds' distance from 1/2
     evaluations: int  # the most
+    price: float  # of the volume's logarithm, beside the mean square of the modes' errors
+
+
+class Round(NamedTuple):
+    evaluations: int
+    price: float
 
 
 SHAPING = [
-    Projection(2, 0.1, 15),
-    Projection(4, 0.1, 15),
-    Projection(8, 0.1, 20),
-    Projection(16, 0.08, 20),
-    Projection(32, 0.04, 15),
+    Projection(2, 0.1, 15, 0.2),
+    Projection(4, 0.1, 15, 0.2),
+    Projection(8, 0.1, 20, 0.2),
+    Projection(16, 0.08, 20, 0.1),
+    Projection(32, 0.04, 15, 0.05),
 ]
 SHAPING_POWER = 3  # SIMP's usual one, under which an intermediate density does not pay
 OPEN_MARGIN = 0.1  # where ever thinner hinges would always pay, the two thresholds stay this far from 1/2
 FILTER_VOXELS = 1.2  # the filter's standard deviation, on the grid where a cell is shaped
-FILTER_FEATURES = 0.75  # and at least, over a least feature that was asked for
+FILTER_FEATURES = 0.75  # and at least, over a least feature or gap that was asked for
 GRAIN = 1.5  # of the noise to start from, over the filter's width
 REFINEMENT = 1.5  # from one attempt's grid to the next's
-MOST_REFINEMENTS = 50  # more than any grid allows, and few enough that the power is finite
-HOPELESS = 0.06  # a shaped cell with more error is not finished, if finer members can still be tried
+OPTIMUM_PRICE = 0.1  # of those above, for a goal other than a target; it only clears away what is idle
 
-# A stage ends when its last few steps have together gained less than a share of the objective.
+SCOUTED_STAGES = 3  # sooner than that, the leader is not yet clear
+SCOUTING_WORK = {2: 100_000, 3: 140_000}  # voxels, times the scouts, times the loads that take a solve
+LOADS = {"none": 6, "mirror": 3, "square": 2, "cubic": 1}  # in 3D; in 2D, time is about in this proportion
+MOST_SCOUTS = 8
+OPTIMUM_SCOUTS = 2  # the most; a step toward an optimum takes longer
+LIGHT_ENOUGH = 1.15  # a scout that is worth this multiple of the bound's volume ends the search
+
+TRIMMING_ROUNDS = [Round(12, 0.05), Round(12, 0.03), Round(12, 0.02)]
+SETTLING_ROUND = Round(10, 0.01)
+CORRECTIONS = [Round(10, 0.0)] * 6
+TRIMMING_REFINEMENT = 2  # of the grid on which the cell was shaped
+SURFACE_FILTER = 1.5  # voxels: the standard deviation that keeps a surface's move smooth
+FRACTIONS = (Interpolation(power=1),)  # stands for a stage's surface, until there is one
+
+# A stage ends when its last few steps have together gained less than shares of the misfit and of the price.
 SLOW_STEPS = 3
 SLOW_GAIN = 0.01
+SLOW_SAVING = 0.004
 OPTIMUM_SIZE = 0.1  # stands for the objective of goals other than a target, which is scaled like a logarithm
-
-SETTLING_POWER = 2  # only the surface has intermediate densities by now
-SETTLING_EVALUATIONS = 8  # these are the costly ones, on the full grid
-SETTLING_VOXELS = 2.0  # the widest filter on the full grid, whose cost would else grow faster than the grid
-SETTLING_SHARPNESS = 14  # for each voxel of the filter's width, so that the surface is half a voxel thick
-
-MOST_ROUNDS = 25  # of flips, each with a solve on the full grid
-AIM = 0.3  # flips stop at this share of the tolerance, which leaves room for the verdict's tighter solve
+CLOSE = 0.05  # of the tolerance: an error that needs no more steps
 
 
-def _realizations(power: int, sharpness: float, margin: float) -> tuple[Interpolation, ...]:
-    """The dilated and the eroded cell, or with no margin, one."""
-    thresholds = sorted({0.5 - margin, 0.5 + margin})
-    return tuple(Interpolation(power, sharpness=sharpness, threshold=threshold) for threshold in thresholds)
+class Plan(NamedTuple):
+    """How an attempt differs from the others."""
+
+    symmetry: str
+    filter_width: float
+
+
+def _realizations(sharpness: float, margin: float) -> tuple[Interpolation, ...]:
+    """The dilated and the eroded cell."""
+    return tuple(
+        Interpolation(SHAPING_POWER, sharpness=sharpness, threshold=threshold)
+        for threshold in (0.5 - margin, 0.5 + margin)
+    )
 
 
 class MadeCellRecipe(Recipe):
+    """Each attempt has one of its own, with the symmetry and the filter of its plan."""
+
     name = "design"
 
-    def __init__(self, settings: DesignSettings) -> None:
+    def __init__(self, settings: DesignSettings, filter_width: float | None = None) -> None:
         super().__init__(settings)
         self.attempts = settings.attempts
+        self.filter_width = filter_width or self._first_width()
 
-    def _filter_width(self, attempt: int) -> float:
+    def _least_width(self) -> float:
         settings = self.settings
-        least = max(FILTER_VOXELS * min(settings.spacing), FILTER_FEATURES * (settings.min_feature or 0))
-        if settings.target is None and settings.min_feature:
-            return least  # an optimum gains from the finest members allowed
-        refinements = attempt
-        if settings.group.mirrors:  # they leave only half of each edge free
-            refinements += 1
-        return max(
-            least, FILTER_VOXELS * self.coarsest_edge / REFINEMENT ** min(refinements, MOST_REFINEMENTS)
-        )
+        asked = max(settings.min_feature or 0, settings.min_gap or 0)
+        return max(FILTER_VOXELS * min(settings.spacing), FILTER_FEATURES * asked)
 
-    def _refines(self, attempt: int) -> bool:
-        """Whether this attempt has finer members than the one before."""
-        return self._filter_width(attempt) < self._filter_width(attempt - 1)
+    def _first_width(self) -> float:
+        if self.settings.target is None and self.settings.min_feature:
+            return self._least_width()  # an optimum gains from the finest members allowed
+        return max(self._least_width(), FILTER_VOXELS * self.coarsest_edge)
+
+    def _plan(self, attempt: int, start: np.ndarray | None) -> Plan:
+        """The second attempt has finer members, if it can. Then symmetry goes, and then they refine."""
+        settings = self.settings
+        kinds = [settings.symmetry]
+        if settings.symmetry == "auto":
+            groups = (SymmetryGroup(kind, len(settings.grid)) for kind in settings.symmetries)
+            kinds = [group.kind for group in groups if start is None or has_symmetry(group, start)]
+            kinds[1:] = [kind for kind in kinds[1:] if kind != "square"]
+        width = self._first_width()
+        for later in range(attempt):
+            finer = max(width / REFINEMENT, self._least_width())
+            if len(kinds) > 1 and (later > 0 or finer == width):
+                del kinds[0]
+            else:
+                width = finer
+        return Plan(kinds[0], width)
 
     def stages(self, attempt: int, started: bool) -> list[Stage]:
         settings = self.settings
-        width = self._filter_width(attempt)
-        coarse = self._shape_with(min(width / FILTER_VOXELS, self.coarsest_edge))
+        edge = min(self.filter_width / FILTER_VOXELS, self.coarsest_edge)
         least_margin = OPEN_MARGIN if settings.minimize or settings.objective else 0.0
         shaping = [
             Stage(
                 name=f"sharpness {sharpness}",
-                shape=coarse,
-                realizations=_realizations(SHAPING_POWER, sharpness, max(margin, least_margin)),
+                shape=self.shape_with(edge),
+                realizations=_realizations(sharpness, max(margin, least_margin)),
                 evaluations=min(evaluations, settings.max_evaluations),
-                filter_width=width,
+                filter_width=self.filter_width,
+                price=self._price(price),
             )
-            for sharpness, margin, evaluations in SHAPING
+            for sharpness, margin, evaluations, price in SHAPING
         ]
-        voxel = min(settings.spacing)
-        sharpness = max(SHAPING[-1].sharpness, SETTLING_SHARPNESS * width / voxel)
-        settling = Stage(
-            name="settling",
-            shape=settings.grid,
-            realizations=_realizations(SETTLING_POWER, sharpness, least_margin),
-            evaluations=min(SETTLING_EVALUATIONS, settings.max_evaluations),
-            filter_width=min(width, SETTLING_VOXELS * voxel),
+        finer = self.shape_with(edge / TRIMMING_REFINEMENT)
+        trimming = [self._surface_stage(TRIMMING, finer, each) for each in TRIMMING_ROUNDS]
+        if len(settings.grid) == 3 and not started:
+            trimming.insert(1, replace(trimming[0], name=LATTICE))
+        settling = self._surface_stage(SETTLING, settings.grid, SETTLING_ROUND)
+        corrections = [self._surface_stage(CORRECTING, settings.grid, each) for each in CORRECTIONS]
+        return [*shaping, *trimming, settling, *corrections]
+
+    def _surface_stage(self, name: str, shape: tuple[int, ...], effort: Round) -> Stage:
+        return Stage(
+            name,
+            shape,
+            FRACTIONS,
+            evaluations=min(effort.evaluations, self.settings.max_evaluations),
+            filter_width=SURFACE_FILTER * float(min(self.settings.lengths / shape)),
+            price=self._price(effort.price),
         )
-        return [*shaping, settling]
+
+    def _price(self, price: float) -> float:
+        if self.settings.volume:
+            return 0.0
+        return OPTIMUM_PRICE * price if self.settings.target is None else price
 
     def _grain(self, attempt: int) -> float:
-        return GRAIN * self._filter_width(attempt)
+        return GRAIN * self.filter_width
 
     def _taps(self, stage: Stage) -> Sequence[Taps]:
         return gaussian((stage.filter_width * np.divide(stage.shape, self.settings.lengths)).tolist())
 
     def _target_goal(self, target: np.ndarray) -> Goal:
-        return relative_error_goal(self.settings, target)
+        return mode_goal(self.settings, target)
 
     def _settled(self, run: DesignRun, optimizer: DesignOptimizer) -> bool:
-        has_target = self.settings.target is not None
-        if has_target and optimizer.value < (self.settings.tolerance / 2) ** 2:
-            return True
+        price = optimizer.problem.objective.price
+        misfit = OPTIMUM_SIZE
+        if self.settings.target is not None:
+            misfit = optimizer.value - price * math.log(max(optimizer.response[-1], 1e-6))
+            if not price and misfit < (CLOSE * self.settings.tolerance) ** 2:
+                return True
         values = run.logbook.objectives(run.state.attempt, run.state.stage)
-        size = optimizer.value if has_target else OPTIMUM_SIZE
-        return len(values) > SLOW_STEPS and values[-1 - SLOW_STEPS] - values[-1] < SLOW_GAIN * size
-
-    def _gives_up(self, run: DesignRun) -> bool:
-        following = run.state.attempt + 1
-        can_refine = following < self.attempts and self._refines(following)
-        error = run.logbook.history[-1].relative_error
-        return can_refine and error is not None and error > HOPELESS + self.settings.tolerance
-
-    def follow(self, run: DesignRun, start: np.ndarray | None) -> Design:
-        """A resumed run's best cell is judged again, as an earlier release had another element."""
-        best = run.state.best
-        if best is not None:
-            with run.timers("final check"):
-                part = Part(best.solid, best.verdict.joined)
-                verdict = judge_cell(self.settings, self.goal(run.device), part, run.device, run.ranks)
-            run.state.best = replace(best, verdict=verdict)
-        return super().follow(run, start)
+        enough = SLOW_GAIN * misfit + SLOW_SAVING * price
+        return len(values) > SLOW_STEPS and values[-1 - SLOW_STEPS] - values[-1] < enough
 
     def _attempt(self, run: DesignRun, goal: Goal, start: np.ndarray | None) -> None:
         state = run.state
-        if state.attempt > 0 and not self._refines(state.attempt):
+        plan = self._plan(state.attempt, start)
+        if state.attempt > 0 and plan == self._plan(state.attempt - 1, start):
             start = None  # it would only repeat the attempt before
-        stages = self._enter(run, start)
-        if state.stage < len(stages):
-            optimizer = self._optimize(run, goal, stages)
-            if optimizer is None:
-                return
-            cut = thresholded(optimizer)
-            del optimizer  # frees its memory for the finishing
-            state.solid = run.ranks.broadcast(cut)
-        part = self._finish(run, goal, stages[-1])
-        with run.timers("final check"):
-            run.keep_if_best(judge_cell(self.settings, goal, part, run.device, run.ranks), part.solid)
+        state.symmetry = state.symmetry or plan.symmetry
+        MadeCellRecipe(replace(self.settings, symmetry=state.symmetry), plan.filter_width)._make(
+            run, goal, start
+        )
 
-    def _finish(self, run: DesignRun, goal: Goal, stage: Stage) -> Part:
-        """Make the state's 0/1 cell manufacturable, and flip voxels until it is on its goal."""
-        settings = self.settings
+    def _make(self, run: DesignRun, goal: Goal, start: np.ndarray | None) -> None:
         state = run.state
-        assert state.solid is not None
-        ball = Ball(settings.least_feature, settings.spacing)
-        with run.timers("set-up"):
-            problem = GridProblem(run.variable.grid, binary(self.formulation(goal, stage)), run.timers)
-        problem.objective.expect_excess(state.excess)
-        with run.timers("finishing"):
-            finisher = Finisher(problem, ball, state.solid, settings.seed)
-        if not finisher.joined:
-            run.count(problem)
-            return Part(finisher.solid, joined=False)
-        state.solid = finisher.solid
-        run.begin_stage("flips", finisher)
-        rounds = min(MOST_ROUNDS, settings.max_evaluations)
-        while state.stage_evaluations < rounds and not finisher.stuck and not self._on_target(finisher):
-            moved = finisher.step()
-            state.solid = finisher.solid
-            run.end_step("flips", finisher, moved)
-        return Part(finisher.solid, joined=True)
+        stages = self.stages(state.attempt, started=start is not None)
+        scouts = self._scouts(stages[0])
+        if start is None and scouts > 1 and state.stage == state.stage_evaluations == 0:
+            self._scout(run, goal, stages[:SCOUTED_STAGES], scouts)
+        else:
+            self._enter(run, start)
+        if state.stage < len(SHAPING):
+            state.part = (0.5 - filtered(self._optimize(run, goal, stages[: len(SHAPING)]))).astype(
+                np.float32
+            )
+        Finishing(self, run, goal, stages).follow(last_attempt=state.attempt + 1 == self.attempts)
 
-    def _on_target(self, finisher: Finisher) -> bool:
+    def _scouts(self, stage: Stage) -> int:
         settings = self.settings
-        if settings.target is None:
+        work = math.prod(stage.shape) * LOADS[settings.group.kind]
+        most = OPTIMUM_SCOUTS if settings.target is None else MOST_SCOUTS
+        return min(SCOUTING_WORK[len(stage.shape)] // work, most, settings.max_evaluations)
+
+    def _scout(self, run: DesignRun, goal: Goal, stages: list[Stage], scouts: int) -> None:
+        """Each rank takes one at a time. They count in their order, so the ranks' number has no effect."""
+        state = run.state
+        while state.scouts < scouts and not self._good_enough(state.leader, stages[-1]):
+            number = state.scouts + run.ranks.rank
+            mine = self._scouted(run, goal, stages, number) if number < scouts else None
+            for scouted in run.ranks.exchange(mine):
+                if scouted is None or self._good_enough(state.leader, stages[-1]):
+                    break
+                run.absorb(scouted)
+            run.save_or_stop(with_variable=False)
+        assert state.leader is not None
+        run.move_to(stages[-1].shape, state.leader.field)
+        state.leader = None
+        state.stage = len(stages)
+
+    def _scouted(self, run: DesignRun, goal: Goal, stages: list[Stage], number: int) -> Scouted:
+        scout = run.scout(stages[0].shape)
+        attempt = run.state.attempt
+        scout.move_to(stages[0].shape, first_density(self.settings, self._grain(attempt), attempt, number))
+        value = self._optimize(scout, goal, stages).value
+        return Scouted(
+            Leader(value, to_host(*scout.variable)), scout.state, scout.logbook.history, scout.logbook.frames
+        )
+
+    def _good_enough(self, leader: Leader | None, stage: Stage) -> bool:
+        least = self.settings.least_volume
+        if leader is None or least is None or not stage.price:
             return False
-        return not shortfalls(settings, measured(settings, finisher.response), AIM * settings.tolerance)
+        return leader.value < stage.price * math.log(LIGHT_ENOUGH * least)

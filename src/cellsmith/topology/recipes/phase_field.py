@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from cellsmith.topology.inputs import defaults
-from cellsmith.topology.making.verdict import REPORTED_TOLERANCE, UNSOLVED, Verdict, measured, shortfalls
+from cellsmith.topology.making.verdict import UNSOLVED, Verdict, measured, shortfalls
 from cellsmith.topology.optimizers.outer import DesignOptimizer, read
 from cellsmith.topology.problem.filters import Taps, corner_mean
 from cellsmith.topology.problem.goals import load_case_goal
@@ -18,9 +18,12 @@ from cellsmith.topology.problem.interpolation import Interpolation
 from cellsmith.topology.problem.objectives import Goal
 from cellsmith.topology.problem.problem import Effort, Formulation
 from cellsmith.topology.problem.regularization import Interface
+from cellsmith.topology.problem.slabs import to_host
 from cellsmith.topology.recipes.recipe import Recipe, Stage, thresholded
 from cellsmith.topology.running.run import DesignRun
+from cellsmith.topology.running.state import Candidate
 
+REPORTED_TOLERANCE = 1e-5  # of the solves behind the tensor that is reported
 STATIONARY = 2.5  # the projected gradient times the number of voxels, below which a phase field has converged
 TIGHT = 1e-6  # the solves' tolerance where a gradient decides on convergence; it is good to the root of this
 # A descent pays while so many iterates gain as much as an interface of 1% of the cell's face costs.
@@ -40,7 +43,7 @@ class PhaseFieldRecipe(Recipe):
         settings = self.settings
         voxel = min(settings.spacing)
         doublings = 0 if started else int(math.log2(max(self.coarsest_edge / voxel, 1)) + ROUNDING)
-        coarser = [self._shape_with(voxel * 2**n) for n in range(doublings, 0, -1)]
+        coarser = [self.shape_with(voxel * 2**n) for n in range(doublings, 0, -1)]
         shapes = dict.fromkeys([*coarser, settings.grid])
         material = Interpolation(settings.penalty or defaults.PENALTY, settings.void or defaults.VOID)
         return [
@@ -97,10 +100,9 @@ class PhaseFieldRecipe(Recipe):
     def _attempt(self, run: DesignRun, goal: Goal, start: np.ndarray | None) -> None:
         stages = self._enter(run, start)
         optimizer = self._optimize(run, goal, stages)
-        assert optimizer is not None
         solid = thresholded(optimizer)
         with run.timers("final check"):
-            run.keep_if_best(self._judge(optimizer), solid)
+            run.keep_if_best(Candidate(self._judge(optimizer), solid, to_host(*run.variable)))
 
     def _judge(self, optimizer: DesignOptimizer) -> Verdict:
         """The descent's solves may be loose, so the figures come from one more."""

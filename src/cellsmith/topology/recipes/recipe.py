@@ -50,6 +50,7 @@ class Stage:
     evaluations: int  # the most
     filter_width: float = 0.0  # in the units of the spacing
     interface: Interface | None = None
+    price: float = 0.0  # of the volume's logarithm
 
     def shares_problem(self, other: "Stage") -> bool:
         """Whether the two differ in nothing that is allocated."""
@@ -88,15 +89,11 @@ class Recipe(ABC):
     def _attempt(self, run: DesignRun, goal: Goal, start: np.ndarray | None) -> None:
         """Carry the run's attempt on to its end, and offer the run what comes of it."""
 
-    def _gives_up(self, run: DesignRun) -> bool:
-        """Whether the attempt is not worth its last stage."""
-        return False
-
     @property
     def coarsest_edge(self) -> float:
         return float(self.settings.lengths.max()) / COARSEST[len(self.settings.grid)]
 
-    def _shape_with(self, edge: float) -> tuple[int, ...]:
+    def shape_with(self, edge: float) -> tuple[int, ...]:
         """The grid with an even number of voxels of about this edge, unless the full one is hardly finer."""
         even = 2 * np.round(self.settings.lengths / edge / 2)
         coarse = np.maximum(even, FEWEST_VOXELS).astype(int)
@@ -163,8 +160,8 @@ class Recipe(ABC):
             run.move_to(stages[min(state.stage, len(stages) - 1)].shape, density)
         return stages
 
-    def _optimize(self, run: DesignRun, goal: Goal, stages: list[Stage]) -> DesignOptimizer | None:
-        """Run the stages that are left. Return the last one's optimizer, unless the attempt is given up."""
+    def _optimize(self, run: DesignRun, goal: Goal, stages: list[Stage]) -> DesignOptimizer:
+        """Run the stages that are left, and return the last one's optimizer."""
         optimizer: DesignOptimizer | None = None
         before = stages[run.state.stage]
         for stage in stages[run.state.stage :]:
@@ -173,25 +170,24 @@ class Recipe(ABC):
             else:
                 optimizer = None  # frees its memory before the next takes any
                 with run.timers("set-up"):
-                    optimizer = self._optimizer(run, goal, stage, before)
-            self._descend(run, stage, optimizer)
+                    if stage.shape != run.variable.grid.shape:
+                        run.move_to(stage.shape, run.variable)
+                    optimizer = self.optimizer(run, goal, stage)
+            self.descend(run, stage, optimizer)
             before = stage
-            if run.state.stage == len(stages) - 1 and self._gives_up(run):
-                return None
+        assert optimizer is not None
         return optimizer
 
-    def _optimizer(self, run: DesignRun, goal: Goal, stage: Stage, before: Stage) -> DesignOptimizer:
-        if stage is not before:  # what the new filter is narrower by goes into the variable
-            blur = math.sqrt(before.filter_width**2 - stage.filter_width**2)
-            run.move_to(stage.shape, run.variable, blur)
+    def optimizer(self, run: DesignRun, goal: Goal, stage: Stage) -> DesignOptimizer:
         problem = GridProblem(run.variable.grid, self.formulation(goal, stage), run.timers)
         kind = Newton if self.settings.optimizer == "newton" else Linearized
         return kind(problem, run.variable.values)
 
-    def _descend(self, run: DesignRun, stage: Stage, optimizer: DesignOptimizer) -> None:
+    def descend(self, run: DesignRun, stage: Stage, optimizer: DesignOptimizer) -> None:
         state = run.state
         optimizer.proximal_weight = state.proximal_weight
         optimizer.problem.objective.expect_excess(state.excess)
+        optimizer.problem.objective.set_price(stage.price)
         optimizer.start()
         if not np.isfinite([optimizer.value, optimizer.gradient_max]).all():
             raise InputError("the objective or its gradient is not finite at the start")
@@ -210,6 +206,12 @@ class Recipe(ABC):
             excess = (state.excess + float(optimizer.response[-1])) / volume - 1
             state.excess = volume * min(max(excess, -MOST_EXCESS), MOST_EXCESS)
         state.next_stage()
+
+
+def filtered(optimizer: DesignOptimizer) -> np.ndarray:
+    """The filtered variable, whole on every rank's host."""
+    grid = optimizer.problem.grid
+    return grid.ranks.broadcast(to_host(grid, optimizer.problem.filter(optimizer.x, new_field(grid)).float()))
 
 
 def thresholded(optimizer: DesignOptimizer) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from cellsmith.topology.making.verdict import measured
-from cellsmith.topology.measures import relative_error
+from cellsmith.topology.measures import mode_error
 from cellsmith.topology.running.state import Iterate, RunState
 from cellsmith.topology.settings import DesignSettings
 
@@ -45,7 +45,7 @@ class Logbook:
             objective=value,
             volume=volume,
             moduli=physics.mean_moduli(tensor),
-            relative_error=None if target is None else relative_error(physics, tensor, target),
+            miss=None if target is None else mode_error(tensor, target),
         )
         self.history.append(iterate)
         if self.progress:
@@ -57,7 +57,7 @@ class Logbook:
             for name, wanted in self.settings.physics.mean_moduli(self.settings.target).items():
                 moduli[name] += f"/{wanted:.4g}"
         if iterate.attempt:
-            title = f"start {iterate.attempt + 1}, {title}"
+            title = f"attempt {iterate.attempt + 1}, {title}"
         return f"{title}: f {iterate.objective:.4g}, {', '.join(moduli.values())}, solid {iterate.volume:.1%}"
 
     def objectives(self, attempt: int, stage: int) -> list[float]:

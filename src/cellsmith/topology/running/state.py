@@ -15,18 +15,40 @@ class Candidate:
     verdict: Verdict
     solid: np.ndarray
     density: np.ndarray
+    part: np.ndarray | None = None  # the level set's values
+
+
+@dataclass(frozen=True)
+class Leader:
+    """The best of the starts so far."""
+
+    value: float
+    field: np.ndarray  # its design variable, or its part's values
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """From the last verification."""
+
+    response: list[float]  # on the design's own grid
+    true: list[float]
 
 
 @dataclass
 class RunState:
     attempt: int = 0
-    stage: int = 0  # one past the last while the 0/1 cell is finished
+    symmetry: str | None = None  # of the attempt
+    scouts: int = 0  # that have come back
+    stage: int = 0
     stage_evaluations: int = 0
     proximal_weight: float | None = None  # of the stage's optimizer
     excess: float = 0.0  # of the solid fraction, that an optimum takes over what it is told to
     evaluations: int = 0
     iterations: int = 0  # of CG
-    solid: np.ndarray | None = None  # the 0/1 cell, while it is finished
+    leader: Leader | None = None
+    part: np.ndarray | None = None  # the values of the level set whose surface the stage moves
+    calibration: Calibration | None = None
+    errors: list[float] = field(default_factory=list)  # that the attempt's verifications found
     best: Candidate | None = None
 
     def next_stage(self) -> None:
@@ -39,7 +61,11 @@ class RunState:
         self.stage = 0
         self.stage_evaluations = 0
         self.excess = 0.0
-        self.solid = None
+        self.symmetry = None
+        self.scouts = 0
+        self.part = None
+        self.calibration = None
+        self.errors = []
 
 
 @dataclass(frozen=True)
@@ -52,14 +78,14 @@ class Iterate:
     objective: float
     volume: float
     moduli: dict[str, float]  # the mean K and G, or k
-    relative_error: float | None  # from the target
+    miss: float | None  # the relative error in the worst mode
 
     def stored(self) -> dict[str, float]:
         """Under the names that a result's history has."""
         place = {"attempt": self.attempt, "stage": self.stage, "evaluations": self.evaluations}
         figures = {"objective": self.objective, "volume": self.volume, **self.moduli}
-        if self.relative_error is not None:
-            figures["miss"] = self.relative_error
+        if self.miss is not None:
+            figures["miss"] = self.miss
         return place | figures
 
     @classmethod
@@ -71,7 +97,7 @@ class Iterate:
             objective=stored["objective"],
             volume=stored["volume"],
             moduli={name: stored[name] for name in MODULI.values() if name in stored},
-            relative_error=stored.get("miss"),
+            miss=stored.get("miss"),
         )
 
 

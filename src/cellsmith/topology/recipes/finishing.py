@@ -1,0 +1,175 @@
+"""From a shaped density to a smooth part that is on target.
+
+In each round of *trimming*, the part is made to keep its limits, and its surface then moves by up to a voxel
+and a half. In 3D, the lattice that suits the goal best is trimmed too, and the better of the two goes on. The
+last round is on the full grid. Then the part is verified on finer grids, and *corrected*: the difference
+between those and the design's own is held fixed, while the surface moves on to the goal.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cellsmith.topology.making.conforming import conformed, room
+from cellsmith.topology.making.form import Form, breaches
+from cellsmith.topology.making.measuring import measure
+from cellsmith.topology.making.verdict import Measured, errors, judge_part
+from cellsmith.topology.making.verification import Verified, Verifier
+from cellsmith.topology.optimizers.outer import DesignOptimizer
+from cellsmith.topology.problem.objectives import Goal
+from cellsmith.topology.problem.surface import AT_REST, MovedSurface, Room, rough_fractions
+from cellsmith.topology.recipes.lattices import best_lattice
+from cellsmith.topology.recipes.recipe import Recipe, Stage, filtered
+from cellsmith.topology.running.run import DesignRun
+from cellsmith.topology.running.state import Calibration, Candidate, Leader
+from cellsmith.voxels.geometry.level_set import LevelSet
+
+TRIMMING = "trimming"
+LATTICE = "lattice"
+SETTLING = "settling"
+CORRECTING = "correcting"
+
+HOPELESS = 0.1  # a trimmed part with more error is not verified, if another attempt is left
+# Shares of the tolerance. Corrections end within the first, or if the uncertainty leaves less, within that.
+AIM = 0.4
+LEAST_AIM = 0.1
+MOST_DOUBT = 0.6  # with more uncertainty, the grids are refined
+WORTH_REFINING = 3  # but not for a part whose error is so many times more than that uncertainty
+SMALL_CORRECTION = 0.05  # a larger one may need all of the surface's reach, and new guards
+STALLED = 0.8  # two corrections that leave more of the error are the last
+
+
+class Finishing:
+    """Of the attempt that a recipe has shaped, from wherever the run stands."""
+
+    def __init__(self, recipe: Recipe, run: DesignRun, goal: Goal, stages: Sequence[Stage]) -> None:
+        self.recipe = recipe
+        self.settings = recipe.settings
+        self.run = run
+        self.state = run.state
+        self.goal = goal
+        self.stages = stages
+
+    @property
+    def _stage(self) -> Stage:
+        return self.stages[self.state.stage]
+
+    @property
+    def _part(self) -> LevelSet:
+        """That which the stage moves."""
+        assert self.state.part is not None
+        return self._as_part(self.state.part)
+
+    def _as_part(self, values: np.ndarray) -> LevelSet:
+        return LevelSet(values, tuple((self.settings.lengths / values.shape).tolist()))
+
+    def follow(self, last_attempt: bool) -> None:
+        while self._stage.name in (TRIMMING, LATTICE):
+            self._trim()
+            error = self.run.logbook.history[-1].miss or 0.0
+            hopeless = error > HOPELESS + self.settings.tolerance
+            if self._stage.name == SETTLING and hopeless and not last_attempt:
+                return
+        self._settle()
+
+    def _rest(self, part: LevelSet) -> None:
+        """Begin a stage with this part, which is first made to keep its limits."""
+        shape = self._stage.shape
+        with self.run.timers("geometry"):
+            if part.shape != shape:
+                part = part.resampled(shape)
+            self.state.part = conformed(part, self.settings.limits_on(shape), self.settings.group).values
+        self.run.move_to(shape, np.full([1] * len(shape), AT_REST))
+
+    def _optimizer(self) -> tuple[DesignOptimizer, MovedSurface]:
+        part = self._part
+        with self.run.timers("geometry"):
+            lowest, highest = room(part, self.settings.limits_on(part.shape), self.settings.group)
+        with self.run.timers("set-up"):
+            optimizer = self.recipe.optimizer(self.run, self.goal, self._stage)
+            surface = MovedSurface(optimizer.problem.grid, Room(part, lowest, highest))
+        optimizer.problem.realizations = [surface]
+        return optimizer, surface
+
+    def _trim(self) -> None:
+        state = self.state
+        stage = self._stage
+        if not state.stage_evaluations and stage.name == LATTICE:
+            state.leader = Leader(self.run.logbook.history[-1].objective, self._part.values)
+            self._rest(best_lattice(self.recipe, self.run, self.goal, stage))
+        elif not state.stage_evaluations:
+            self._rest(self._part)
+        optimizer, surface = self._optimizer()
+        self.recipe.descend(self.run, stage, optimizer)
+        state.part = surface.part(filtered(optimizer)).values
+        if state.leader is not None and state.leader.value < optimizer.value:
+            state.part = state.leader.field
+        state.leader = None
+
+    def _settle(self) -> None:
+        """On the full grid, until the verified part is on its goal and within its limits."""
+        state = self.state
+        verifier = Verifier(self.settings, self._resolved(), self.run.device, self.run.ranks)
+        while True:
+            if not state.stage_evaluations:
+                self._rest(self._part)
+            part, verified = self._correct(verifier)
+            state.part = part.values
+            if self._needs_correction(verified):
+                continue
+            form = self._offer(part, verified)
+            mendable = (
+                breaches(form, self.settings.limits) and self._error(verified) <= self.settings.tolerance
+            )
+            if not (mendable and state.stage < len(self.stages)):
+                return
+
+    def _correct(self, verifier: Verifier) -> tuple[LevelSet, Verified]:
+        """Small corrections go on with the same problem, and from its point."""
+        state = self.state
+        optimizer, surface = self._optimizer()
+        while True:
+            if state.calibration is not None:
+                response, true = np.array([state.calibration.response, state.calibration.true])
+                optimizer.problem.objective.calibrate(response, true)
+            self.recipe.descend(self.run, self._stage, optimizer)
+            part = surface.part(filtered(optimizer))
+            verified = self._verified(verifier, part)
+            true = Measured(verified.tensor, verified.volume).response(self.settings)
+            state.calibration = Calibration(optimizer.response.tolist(), true.tolist())
+            state.errors.append(self._error(verified))
+            if not self._needs_correction(verified) or state.errors[-1] > SMALL_CORRECTION:
+                return part, verified
+
+    def _resolved(self) -> tuple[int, ...]:
+        """The grid on which the part was trimmed, where its thinnest members are two voxels across."""
+        return next(stage.shape for stage in self.stages if stage.name == TRIMMING)
+
+    def _error(self, verified: Verified) -> float:
+        return max(errors(self.settings, Measured(verified.tensor, verified.volume)).values(), default=0.0)
+
+    def _verified(self, verifier: Verifier, part: LevelSet) -> Verified:
+        """On ever finer grids, while it is the uncertainty that keeps the part from its target."""
+        with self.run.timers("verification"):
+            while True:
+                verified = verifier(part)
+                doubtful = verified.uncertainty > MOST_DOUBT * self.settings.tolerance
+                near = self._error(verified) < WORTH_REFINING * verified.uncertainty
+                if not (self.settings.target is not None and doubtful and near and verifier.refine()):
+                    return verified
+
+    def _needs_correction(self, verified: Verified) -> bool:
+        tolerance = self.settings.tolerance
+        *before, error = self.state.errors
+        aim = min(max(tolerance - verified.uncertainty, LEAST_AIM * tolerance), AIM * tolerance)
+        stalled = len(before) > 1 and error > STALLED * max(before[-2:])
+        left = self.state.stage < len(self.stages)
+        return error > aim and left and not stalled and bool(verified.tensor.any())
+
+    def _offer(self, part: LevelSet, verified: Verified) -> Form:
+        run = self.run
+        with run.timers("geometry"):
+            form = measure(part, self.settings.group)
+        verdict = judge_part(self.settings, self.goal, verified, form, run.device)
+        run.keep_if_best(Candidate(verdict, part.solid, rough_fractions(part), part.values))
+        return form

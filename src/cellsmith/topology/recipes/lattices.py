@@ -1,0 +1,117 @@
+"""The lattices that a 3D part may start from: the named ones, and three foams of closed plates.
+
+Descent from noise ends in struts, and plates are up to three times as stiff. Each lattice is tried for a few
+steps on the coarsest grid, where fractions still give a wall of one voxel its stiffness.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from cellsmith.topology.optimizers.linearized import Linearized
+from cellsmith.topology.problem.objectives import Goal
+from cellsmith.topology.problem.slabs import new_field
+from cellsmith.topology.problem.surface import AT_REST, MovedSurface, Room
+from cellsmith.topology.recipes.recipe import Recipe, Stage
+from cellsmith.topology.recipes.starts import has_symmetry
+from cellsmith.topology.running.run import DesignRun
+from cellsmith.topology.settings import DesignSettings
+from cellsmith.voxels.geometry.lattices import FIELDS, Field
+from cellsmith.voxels.geometry.level_set import LevelSet
+from cellsmith.voxels.geometry.levels import ramp
+
+STEPS = 5  # of each lattice's trial
+OVER_THE_BOUND = 1.2  # the volume at which a trial for a target begins
+MOST_VOLUME = 0.9
+DEPTHS = 32  # at which a lattice's volume is tabulated
+SHEET_SLOPES = {
+    "gyroid": 9.6,
+    "diamond": 9.4,
+    "schwarz-p": 9.3,
+}  # of their fields, in the mean over the sheet
+
+
+def _from_whole(number: np.ndarray) -> np.ndarray:
+    return abs(number - np.round(number))
+
+
+def _boxes(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    return reduce(np.minimum, map(_from_whole, (x, y, z)))
+
+
+def _boxes_and_octets(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """With plates across the cube's diagonals too, it is isotropic and nears all of the bounds at once."""
+    sums = (x + a * y + b * z for a, b in itertools.product((-1, 1), repeat=2))
+    return reduce(np.minimum, (_from_whole(each) / np.sqrt(3) for each in sums), _boxes(x, y, z))
+
+
+def _bubbles(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """Kelvin's foam, with bubbles at the corners and in the middle."""
+    from_middle = [abs(place - 0.5) for place in (x, y, z)]
+    corner = 0.75 - sum(from_middle)
+    straight = [np.where(corner > 0, 0.5 - offset, offset) for offset in from_middle]
+    return reduce(np.minimum, straight, abs(corner) / np.sqrt(3))
+
+
+def _named(name: str, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    return FIELDS[name](x, y, z) / SHEET_SLOPES.get(name, 1)
+
+
+# Each gives the distance from the middle of its walls or struts, in the unit cube.
+LATTICES: list[Field] = [_bubbles, _boxes, _boxes_and_octets, *(partial(_named, name) for name in FIELDS)]
+
+
+def _distances(
+    settings: DesignSettings, lattice: Callable[..., np.ndarray], shape: tuple[int, ...]
+) -> LevelSet:
+    places = np.ix_(*((np.arange(count) + 0.5) / count for count in shape))
+    distances = lattice(*places) * settings.lengths.mean()
+    return LevelSet(distances.astype(np.float32), tuple((settings.lengths / shape).tolist()))
+
+
+def _depth_for(middle: LevelSet, volume: float) -> float:
+    """Half the thickness that gives this volume."""
+    depths = np.linspace(0, middle.values.max(), DEPTHS)
+    volumes = [ramp((depth - middle.values) / np.mean(middle.spacing)).mean() for depth in depths]
+    return float(np.interp(volume, volumes, depths))
+
+
+def _first_volume(settings: DesignSettings) -> float:
+    if settings.volume or settings.least_volume is None:
+        return settings.starting_volume
+    return min(OVER_THE_BOUND * settings.least_volume, MOST_VOLUME)
+
+
+def best_lattice(recipe: Recipe, run: DesignRun, goal: Goal, stage: Stage) -> LevelSet:
+    """On the stage's grid, and as thick as its trial left it. The ranks share the trials."""
+    settings = recipe.settings
+    shape = recipe.shape_with(recipe.coarsest_edge)
+    width = stage.filter_width * max(np.divide(stage.shape, shape))
+    least_depth = settings.limits_on(stage.shape).min_feature / 2
+    problem = recipe.problem(replace(stage, shape=shape, filter_width=width), run.device)
+    problem.objective.set_price(stage.price)
+    trials = []
+    for number in range(run.ranks.rank, len(LATTICES), run.ranks.size):
+        middle = _distances(settings, LATTICES[number], shape)
+        if not has_symmetry(settings.group, middle.values):
+            continue
+        depth = max(_depth_for(middle, _first_volume(settings)), least_depth)
+        part = replace(middle, values=middle.values - depth)
+        room = Room(part, np.full(shape, -np.inf), middle.values - least_depth)
+        problem.realizations = [MovedSurface(problem.grid, room)]
+        problem.solvers[0].u.zero_()  # so that a trial does not depend on the rank's last
+        optimizer = Linearized(problem, new_field(problem.grid).fill_(AT_REST))
+        with run.timers("lattices"):
+            optimizer.start()
+            for _ in range(min(STEPS, settings.max_evaluations)):
+                optimizer.step()
+        trials.append((optimizer.value, number, _depth_for(middle, optimizer.response[-1])))
+    for cost in run.ranks.exchange(problem.take_cost()):
+        run.state.evaluations += cost.evaluations
+        run.state.iterations += cost.iterations
+    _, number, depth = min(itertools.chain(*run.ranks.exchange(trials)))
+    middle = _distances(settings, LATTICES[number], stage.shape)
+    return replace(middle, values=middle.values - max(depth, least_depth))
