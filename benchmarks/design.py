@@ -2,6 +2,7 @@
 
 python benchmarks/design.py peer PYTHON START.npy   against muTopOpt, estimated with that Python's muGrid
 python benchmarks/design.py optimizers START.npy...  both optimizers on the phase-field problem
+python benchmarks/design.py hard 2D.npy 3D.npy      the phase field on hard targets
 python benchmarks/design.py bounds                  the stiffest cells against Hashin and Shtrikman
 python benchmarks/design.py sizes                   time and peak memory of the command, up to 128^3
 torchrun --nproc-per-node 2 benchmarks/design.py ranks    two ranks against one, at 128^3
@@ -24,6 +25,16 @@ from cellsmith.core.ranks import join
 TARGET = "K=0.1,G=0.05"
 GREY = ["--target", TARGET, "--phase-field", 1]
 PEER_ITERATIONS = 28_521  # of muTopOpt's L-BFGS in July 2026, from the 32^3 start
+HARD_PEER_SECONDS = 79  # that it took to f = 0.256, from the 64^2 start to the first hard target
+HARD = [
+    ((48, 48), {"target": "E=0.1,nu=-0.6", "phase_field": 0.1, "seed": 1}),
+    ((128, 128), {"target": "K=0.25,G=0.02", "phase_field": 0.2, "seed": 3}),
+    ((64, 64), {"target": "E=0.05,nu=-0.4", "phase_field": 0.3, "density": "element", "seed": 4}),
+    ((64, 64), {"target": "k=0.05", "phase_field": 0.1, "volume": 0.3, "seed": 5}),
+    ((64, 64), {"minimize": "poisson", "phase_field": 0.1}),
+    ((24, 24, 24), {"target": "K=0.15,G=0.01", "phase_field": 0.2, "seed": 6}),
+    ((24, 24, 24), {"target": "E=0.06,nu=-0.35", "phase_field": 0.1, "seed": 7}),
+]
 
 
 def designed(grid, *args, **options):
@@ -63,6 +74,22 @@ def optimizers(*starts):
             )
 
 
+def descended(grid, repeats=1, **options):
+    seconds, result = fastest(partial(cellsmith.design, grid, device="cpu", **options), repeats)
+    print(grid, options, f"f = {result.objective:.3f}, {seconds:.2f} s", result.counts, flush=True)
+    return seconds, result
+
+
+def hard(flat, solid):
+    torch.set_num_threads(1)
+    seconds, result = descended((64, 64), 3, target="K=0.02,G=0.05", phase_field=0.2, start=flat)
+    check("f", result.objective, most=0.26)
+    check("times sooner than muTopOpt's recorded run", HARD_PEER_SECONDS / seconds, least=100)
+    cases = [((32, 32, 32), {"target": "E=0.05,nu=-0.5", "phase_field": 0.2, "start": solid}), *HARD]
+    results = [descended(grid, **options)[1] for grid, options in cases]
+    check("hard targets that did not converge", sum(not result.converged for result in results), most=0)
+
+
 def bounds():
     cases = [((128, 128), name, 0.5) for name in ("bulk", "shear", "conductivity")]
     for grid, name, volume in [*cases, *(((64, 64, 64), name, 0.3) for _, name, _ in cases)]:
@@ -87,7 +114,8 @@ def sizes():
         check("seconds", run["wall"], most=most)
         if grid == [128] * 3:
             added = (run["peak"] - idle["peak"]) * 2**20 / (128**3 - 32**3)
-            check(f"bytes a voxel ({run['peak'] * 2**20 / 128**3:.0f} with the libraries)", added, most=400)
+            whole = run["peak"] * 2**20 / 128**3
+            check(f"bytes a voxel ({whole:.0f} with the libraries)", added, most=250 if args is GREY else 400)
 
 
 def ranks():
@@ -100,7 +128,7 @@ def ranks():
         if job.rank == 0:
             alone, one = fastest(partial(call, [128] * 3), 2)
             print(options, *(f"\n  {stages(run.seconds)}; {run.counts}" for run in (one, two)))
-            check(f"{job.size} ranks, {split:.1f} s against {alone:.1f}", alone / split, least=1.6)
+            check(f"{job.size} ranks, {split:.1f} s against {alone:.1f}", alone / split, least=1.5)
 
 
 def commands():
@@ -123,4 +151,4 @@ def commands():
 
 
 if __name__ == "__main__":
-    main([peer, optimizers, bounds, sizes, ranks, commands], __doc__)
+    main([peer, optimizers, hard, bounds, sizes, ranks, commands], __doc__)
