@@ -9,7 +9,7 @@ import numpy as np
 
 from cellsmith.core.errors import InputError
 from cellsmith.topology.surfaces.contour import Contour, contour
-from cellsmith.topology.surfaces.fitting import check_grid_fits, fitted, fitted_finely
+from cellsmith.topology.surfaces.fitting import Fitter, check_grid_fits, fitted_finely
 from cellsmith.voxels.boundary import Boundary
 from cellsmith.voxels.geometry.lattices import FIELDS, LEAST_SAMPLES, lattice_field, samples_for
 from cellsmith.voxels.geometry.levels import level_for_volume, slopes
@@ -72,7 +72,7 @@ def lattice_contour(name: str, volume: float, grid: Sequence[int], may_refine: b
         )
     check_grid_fits(grid)
     level = level_for_volume(lattice_field(name, samples_for(grid)), volume)
-    return fitted(_Lattice(name, level), grid).contour
+    return Fitter(_Lattice(name, level), grid).fitted()
 
 
 def _with_faces(values: np.ndarray, axis: int, boundary: Boundary) -> np.ndarray:
