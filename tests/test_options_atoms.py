@@ -10,6 +10,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase.build import bulk
+from support.space_groups import computed_atoms
 from support.structures import distorted
 
 import cellsmith
@@ -39,6 +40,7 @@ ACTING = {
     "cell": ("free", {"structures": "slab.extxyz", "inputs": "slab.extxyz"}),
     "cell_filter": ("unit", {}),
     "keep_symmetry": (True, {}),
+    "symmetry": (False, {}),
     "strain_mask": ((1, 0, 0, 0, 0, 0), {}),
     "hydrostatic_strain": (True, SHEARED),
     "constant_volume": (True, SHEARED),
@@ -117,11 +119,12 @@ def answer(name, changes, folder, monkeypatch):
     if "." not in options.get("output", "."):
         options["output"] += suffix_of(name)
     try:
-        returned = computed(name, getattr(cellsmith, name)(**options))
+        with computed_atoms() as searches:  # which alone show the use of symmetry
+            returned = computed(name, getattr(cellsmith, name)(**options))
     except InputError as error:
         return str(error)
     files = [path for path in Path().iterdir() if path.is_file() and path.read_bytes() != before.get(path)]
-    return returned, {path.name: content(path) for path in files}
+    return returned, bool(searches), {path.name: content(path) for path in files}
 
 
 @pytest.mark.parametrize(

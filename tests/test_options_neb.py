@@ -32,6 +32,7 @@ ACTING = {
     "head": ("R2SCAN", NAMED | {"model": "sevennet-mf-0", "head": "PBE"}),
     "d3": ("pbe", NAMED),
     "precision": ("double", NAMED),
+    "symmetry": (False, reading("exact.extxyz", **NAMED)),
     "images": (2, {}),
     "fmax": (2.0, {}),
     "steps": (1, {}),
@@ -61,6 +62,7 @@ def answer(name, changes, folder, monkeypatch):
     ends = vacancy((2, 1, 1), seed=0)
     ase.io.write("in.extxyz", ends)
     ase.io.write("reversed.extxyz", [ends[0], ends[1][::-1]])
+    ase.io.write("exact.extxyz", vacancy((2, 1, 1)))
     ase.io.write("other.extxyz", vacancy((2, 1, 1), seed=1))
     for n, atoms in enumerate(ends):
         atoms.write(f"{n}.txt", format="vasp")
@@ -121,6 +123,7 @@ def test_the_command_asks_for_the_same_job(option, monkeypatch):
     words = list(options.pop("inputs"))
     for key, given in options.items():
         values = given if isinstance(given, list) else [given]
-        words += [f"--{key.replace('_', '-')}", *(item for item in values if item is not True)]
+        flag = f"--{'no-' if given is False else ''}{key.replace('_', '-')}"
+        words += [flag, *(item for item in values if not isinstance(item, bool))]
     assert "noted" in call("neb", *words).err
     assert jobs[0] == jobs[1]

@@ -9,6 +9,7 @@ import pytest
 import typer
 from ase.build import bulk
 from support.processes import call
+from support.space_groups import computed_atoms
 
 from cellsmith.cli import app
 
@@ -26,6 +27,7 @@ CASES = {
     "--cell": ("", "--cell fixed"),
     "--cell-filter": ("--optimizer fire", "--cell-filter unit"),
     "--keep-symmetry": ("", "--keep-symmetry"),
+    "--no-symmetry": ("", "--no-symmetry"),
     "--strain-mask": ("", "--strain-mask 0 0 1 0 0 0"),
     "--hydrostatic-strain": ("", "--hydrostatic-strain"),
     "--constant-volume": ("", "--constant-volume"),
@@ -67,14 +69,14 @@ def effect(folder, name, typed):
     atoms = bulk("Si", a=5.5)
     atoms.set_cell(atoms.cell * [1, 1, 1.03], scale_atoms=True)
     atoms.rattle(0.001)
-    with chdir(folder):
+    with chdir(folder), computed_atoms() as searches:
         ase.io.write("in.cif", atoms)
         if "taken" in typed:
             assert call(name, "in.cif", "-o", f"taken.{suffix}").status == 0
         ended = call(name, "in.cif", *typed.format(suffix=suffix).split())
         files = {path: numbers(path) for path in Path().rglob("*")}
     assert ended.status != 2 or ended.err.startswith("error: ")
-    return ended.status, ended.out.startswith("{"), files
+    return ended.status, ended.out.startswith("{"), bool(searches), files
 
 
 @pytest.mark.parametrize(("name", "option"), OPTIONS)

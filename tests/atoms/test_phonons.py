@@ -371,6 +371,8 @@ ACTING = {
     "head": ("R2SCAN", {"model": "sevennet-mf-0", "head": "PBE"}),
     "d3": ("pbe", {}),
     "precision": ("double", {}),
+    "symmetry": (False, {}),
+    "no_symmetry": (True, {}),
     "supercell": ((2, 1, 1), {}),
     "supercell_length": (4.0, {"supercell": None, "supercell_length": 2.0}),
     "displacement": (0.1, {}),

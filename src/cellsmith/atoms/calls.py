@@ -165,6 +165,7 @@ def _relaxing(
     precision: str | None,
     head: str | None,
     d3: str | None,
+    symmetry: bool,
     **choices: Any,
 ) -> Generator[tuple[int, Atoms], None, None]:
     """From all the arguments of `relax` or `relax_stream`. Bad ones are refused at the call."""
@@ -172,7 +173,7 @@ def _relaxing(
     path = _checked_trajectory(trajectory, overwrite)
     items = structures_of(structures, format, types, path)
     seconds, items = sized(items, expected_calls(settings), model, device)
-    potential = placed(model, device, precision, head, settings, seconds, d3=d3)
+    potential = placed(model, device, precision, head, settings, seconds, d3=d3, symmetry=symmetry)
     return _relaxed(items, potential, settings, path, overwrite)
 
 
@@ -201,12 +202,14 @@ def relax(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> list[Atoms]:
     """Relax structures, and return copies in input order, each with its `info["status"]`.
 
     structures: ASE, pymatgen or phonopy objects, or paths; one, or any iterable of them.
     model: a name or file, a loaded model, an ASE calculator, a TorchSim model or a batched PyTorch model.
     d3: adds dispersion to the model, for the functional that it was trained on, such as "pbe".
+    symmetry: False computes every atom, also those that are equal. `keep_symmetry` is a constraint instead.
     minimum: leave saddles, and converge only where the lowest curvature is positive.
     A pressure, strain mask, hydrostatic strain or constant volume means that the cell moves.
     """
@@ -238,6 +241,7 @@ def relax_stream(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> Iterator[tuple[int, Atoms]]:
     """Like `relax`, but yield (place in the input, result) as each finishes. Memory stays flat."""
     return _warning_once(_relaxing(**locals()))
@@ -254,9 +258,10 @@ def evaluate(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> list[Atoms]:
     """Copies of the structures, in input order, with their energy, forces and stress. Nothing moves."""
     items = structures_of(structures, format, types)
     seconds, items = sized(items, 1, model, device)
-    potential = placed(model, device, precision, head, None, seconds, d3=d3)
+    potential = placed(model, device, precision, head, None, seconds, d3=d3, symmetry=symmetry)
     return collect(run(Runner(potential, SinglePoint()), items))

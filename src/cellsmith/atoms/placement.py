@@ -19,6 +19,7 @@ from cellsmith.atoms.driver.single_point import SinglePoint
 from cellsmith.atoms.relax.method import Relaxation
 from cellsmith.atoms.relax.settings import Settings
 from cellsmith.core.device import Device, choose_device
+from cellsmith.core.options import as_flag
 from cellsmith.core.trust import Trial, place, too_small
 from cellsmith.potentials.choosing import as_potential
 from cellsmith.potentials.dispersion.d3 import D3
@@ -49,6 +50,15 @@ def trial_crystals(numbers: list[int]) -> list[Atoms]:
     for crystal in crystals:
         crystal.rattle(RATTLE, rng=rng)
     return crystals
+
+
+def _symmetric_crystal(numbers: list[int]) -> Atoms:
+    """Eight cells with a threefold axis, so that it has translations, orbits and special sites."""
+    x = 0.53
+    sites = [(0, 0, 0), (0, x, x), (x, 0, x), (x, x, 0)]
+    first, last = numbers[0], numbers[-1]
+    cell = Atoms([first, last, last, last], scaled_positions=sites, cell=[BOND * 2**0.5] * 3, pbc=True)
+    return cell * 2
 
 
 def _results(runner: Runner[Preparation], crystals: list[Atoms]) -> list[np.ndarray]:
@@ -94,7 +104,8 @@ def trials(potential: Potential, settings: Settings | None) -> list[Trial]:
     for term in potential.terms:
         if isinstance(term, Model):
             name = " ".join(str(value)[:NAME_LETTERS] for value in term.describe().values())
-            crystals = trial_crystals(term.numbers[:: max(len(term.numbers) // 3, 1)])
+            numbers = term.numbers[:: max(len(term.numbers) // 3, 1)]
+            crystals = [*trial_crystals(numbers), _symmetric_crystal(numbers)]
             found.append(Trial(f"the model {name}", partial(_evaluate, term, crystals)))
         elif isinstance(term, D3):
             small, large = trial_crystals(DISPERSIVE_NUMBERS)
@@ -138,17 +149,18 @@ def placed(
     core_seconds: float = math.inf,
     *,
     d3: str | None = None,
+    symmetry: bool = True,
     more_trials: Sequence[Trial] = (),
 ) -> Potential:
     """Whatever `relax` takes as a model, on a device that suits the job and is trusted with it."""
+    as_flag("symmetry", symmetry)
     asked = choose_device(device)
     if asked.automatic and too_small(core_seconds):
         device = "cpu"
     potential = as_potential(model, device, precision, head, d3)
-    if potential.device.where.type == "cpu":
-        return potential
-    may_move = asked.automatic and potential.device.automatic
-    chosen = place(
-        replace(potential.device, automatic=may_move), [*trials(potential, settings), *more_trials]
-    )
-    return potential if chosen == potential.device else potential.on_cpu()
+    if potential.device.where.type != "cpu":
+        may_move = asked.automatic and potential.device.automatic
+        own_trials = [*trials(potential, settings), *more_trials]
+        if place(replace(potential.device, automatic=may_move), own_trials) != potential.device:
+            potential = potential.on_cpu()
+    return potential if symmetry else potential.without_symmetry()

@@ -50,11 +50,12 @@ def elastic(
     cell: Annotated[
         str, typer.Option(help="auto takes bulk crystals only; free takes any cell.")
     ] = defaults.CELL,
-    keep_symmetry: structures.SymmetryOption = False,
+    keep_symmetry: structures.KeepSymmetryOption = False,
     format: structures.FormatOption = None,
     types: structures.TypesOption = None,
     device: common.DeviceOption = DEVICE,
     precision: common.PrecisionOption = PRECISION,
+    no_symmetry: structures.NoSymmetryOption = False,
     resume: structures.ResumeOption = False,
     overwrite: common.OverwriteOption = False,
     as_json: common.JsonOption = False,
@@ -76,6 +77,7 @@ def elastic(
         d3=d3,
         device=device,
         precision=precision,
+        symmetry=not no_symmetry,
         resume=resume,
         overwrite=overwrite,
     )

@@ -17,6 +17,7 @@ def evaluate(
     summary: structures.SummaryOption = None,
     device: common.DeviceOption = DEVICE,
     precision: common.PrecisionOption = PRECISION,
+    no_symmetry: structures.NoSymmetryOption = False,
     resume: structures.ResumeOption = False,
     overwrite: common.OverwriteOption = False,
     as_json: common.JsonOption = False,
@@ -37,6 +38,7 @@ def evaluate(
         d3=d3,
         device=device,
         precision=precision,
+        symmetry=not no_symmetry,
         resume=resume,
         overwrite=overwrite,
     )

@@ -59,6 +59,7 @@ def neb(
     output_format: structures.OutputFormat = None,
     device: common.DeviceOption = DEVICE,
     precision: common.PrecisionOption = PRECISION,
+    no_symmetry: structures.NoSymmetryOption = False,
     resume: structures.ResumeOption = False,
     overwrite: common.OverwriteOption = False,
     as_json: common.JsonOption = False,
@@ -82,6 +83,7 @@ def neb(
         d3=d3,
         device=device,
         precision=precision,
+        symmetry=not no_symmetry,
         resume=resume,
         overwrite=overwrite,
     )

@@ -81,6 +81,7 @@ def phonons(
     types: structures.TypesOption = None,
     device: common.DeviceOption = DEVICE,
     precision: common.PrecisionOption = PRECISION,
+    no_symmetry: structures.NoSymmetryOption = False,
     resume: structures.ResumeOption = False,
     overwrite: common.OverwriteOption = False,
     as_json: common.JsonOption = False,
@@ -112,6 +113,7 @@ def phonons(
         d3=d3,
         device=device,
         precision=precision,
+        symmetry=not no_symmetry,
         resume=resume,
         overwrite=overwrite,
     )

@@ -20,7 +20,7 @@ def relax(
     pressure_gpa: structures.PressureOption = defaults.PRESSURE_GPA,
     cell: structures.CellOption = defaults.CELL,
     cell_filter: Annotated[str, typer.Option(help="frechet or unit.")] = defaults.CELL_FILTER,
-    keep_symmetry: structures.SymmetryOption = False,
+    keep_symmetry: structures.KeepSymmetryOption = False,
     strain_mask: Annotated[
         tuple[int, int, int, int, int, int] | None,
         typer.Option(help="1 where xx yy zz yz xz xy may change, else 0."),
@@ -42,6 +42,7 @@ def relax(
     summary: structures.SummaryOption = None,
     device: common.DeviceOption = DEVICE,
     precision: common.PrecisionOption = PRECISION,
+    no_symmetry: structures.NoSymmetryOption = False,
     resume: structures.ResumeOption = False,
     overwrite: common.OverwriteOption = False,
     as_json: common.JsonOption = False,
@@ -77,6 +78,7 @@ def relax(
         d3=d3,
         device=device,
         precision=precision,
+        symmetry=not no_symmetry,
         resume=resume,
         overwrite=overwrite,
     )

@@ -51,8 +51,14 @@ FmaxOption = Annotated[float, typer.Option(help="Converged below this force, in 
 StepsOption = Annotated[int, typer.Option(help="The most steps for one structure.")]
 CellOption = Annotated[str, typer.Option(help="free, fixed, or auto: free for bulk crystals only.")]
 PressureOption = Annotated[float, typer.Option(help="Outside pressure on cells that move.")]
-SymmetryOption = Annotated[
-    bool, typer.Option("--keep-symmetry", help="Keep the space group found within 0.01 A.")
+KeepSymmetryOption = Annotated[
+    bool, typer.Option("--keep-symmetry", help="Snap to the space group found within 0.01 A, and hold it.")
+]
+NoSymmetryOption = Annotated[
+    bool,
+    typer.Option(
+        "--no-symmetry", help="Compute every atom, also those that are equal. It only takes longer."
+    ),
 ]
 SHOWN = 10  # structures that the closing text names, of each kind
 SYMBOLS = re.compile(r"[A-Za-z]{0,2}(,[A-Za-z]{0,2})*")

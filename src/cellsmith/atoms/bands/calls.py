@@ -72,6 +72,7 @@ def neb(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> list[Band]:
     """Find the path of least energy between each start and end, and its barrier. Bands are in input order.
 
@@ -90,7 +91,9 @@ def neb(
         ends = _ends_in_turn(pairs, format, types)
         count = count_pairs(len(ends))
         seconds, _ = sized(ends, task.expected_calls, model, device)
-        potential = placed(model, device, precision, head, None, seconds, d3=d3, more_trials=task.trials)
+        potential = placed(
+            model, device, precision, head, None, seconds, d3=d3, symmetry=symmetry, more_trials=task.trials
+        )
         given = ((n, Ends(n, ends[2 * n], ends[2 * n + 1])) for n in range(count))
         found = dict(BandSearch(potential, task.bands).stream(given))
         bands = [found[n] for n in range(count)]
@@ -120,6 +123,7 @@ def neb_files(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> BandsOutcome | None:
     """Do what `cellsmith neb` does, as `relax_files`. The outcome's `bands` has each band's barriers."""
     request = Request(
@@ -135,6 +139,7 @@ def neb_files(
         precision=precision,
         head=head,
         d3=d3,
+        symmetry=symmetry,
     )
     task = Banding(BandSettings(images=images, fmax=fmax, steps=steps, as_given=as_given))
     return cast(BandsOutcome | None, run_job(BandJob(task, request)))

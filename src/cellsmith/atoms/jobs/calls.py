@@ -97,6 +97,7 @@ def relax_files(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> Outcome | None:
     """Do what `cellsmith relax` does, with any model that `relax` takes. Ranks but the first get None."""
     request = Request(
@@ -112,6 +113,7 @@ def relax_files(
         precision=precision,
         head=head,
         d3=d3,
+        symmetry=symmetry,
     )
     settings = Settings(
         optimizer=optimizer,
@@ -146,6 +148,7 @@ def evaluate_files(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> Outcome | None:
     """Do what `cellsmith evaluate` does, as `relax_files`."""
     request = Request(
@@ -161,6 +164,7 @@ def evaluate_files(
         precision=precision,
         head=head,
         d3=d3,
+        symmetry=symmetry,
     )
     return run_job(Job(Evaluating(), request))
 
@@ -184,6 +188,7 @@ def elastic_files(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> Outcome | None:
     """Do what `cellsmith elastic` does, as `relax_files`."""
     request = Request(
@@ -198,6 +203,7 @@ def elastic_files(
         precision=precision,
         head=head,
         d3=d3,
+        symmetry=symmetry,
     )
     settings = Settings(fmax=fmax, steps=steps, cell=cell, keep_symmetry=keep_symmetry)
     return run_job(Job(Straining(settings, strain), request))

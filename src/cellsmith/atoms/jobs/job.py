@@ -56,6 +56,7 @@ class Request:
     d3: str | None = None
     device: str | torch.device | None
     precision: str | None
+    symmetry: bool = True
     resume: bool
     overwrite: bool
 
@@ -161,6 +162,7 @@ class Job:
             self.task.settings,
             seconds,
             d3=request.d3,
+            symmetry=request.symmetry,
             more_trials=self.task.trials,
         )
 

@@ -252,12 +252,13 @@ def elastic(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> list[Elasticity]:
     """Relax crystals, and return their stiffness in input order. Structures and model are as for `relax`."""
     settings = Settings(fmax=fmax, steps=steps, cell=cell, keep_symmetry=keep_symmetry)
     check_options(settings, strain)
     items = structures_of(structures, format, types)
     seconds, items = sized(items, EXPECTED_CALLS, model, device)
-    potential = placed(model, device, precision, head, settings, seconds, d3=d3)
+    potential = placed(model, device, precision, head, settings, seconds, d3=d3, symmetry=symmetry)
     streamer = Elastic(potential, settings, strain)
     return list(map(elasticity, collect(run(streamer, items))))

@@ -36,6 +36,7 @@ def phonons(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> list[Phonons]:
     """Relax structures, and return their vibrations in input order. Structures and model are as for `relax`.
 
@@ -52,7 +53,7 @@ def phonons(
     )
     items = structures_of(structures, format, types)
     seconds, items = sized(items, EXPECTED_CALLS, model, device)
-    potential = placed(model, device, precision, head, settings.relaxation, seconds, d3=d3)
+    potential = placed(model, device, precision, head, settings.relaxation, seconds, d3=d3, symmetry=symmetry)
     study = PhononStudy(potential, settings, provenance(potential, settings.stored()))
     return list(map(phonons_of, collect(run(study, items))))
 
@@ -79,6 +80,7 @@ def phonons_files(
     precision: str | None = None,
     head: str | None = None,
     d3: str | None = None,
+    symmetry: bool = True,
 ) -> Outcome | None:
     """Do what `cellsmith phonons` does, as `relax_files`."""
     from cellsmith.atoms.studies.phonons.task import Vibrating  # only this needs Matplotlib
@@ -95,6 +97,7 @@ def phonons_files(
         precision=precision,
         head=head,
         d3=d3,
+        symmetry=symmetry,
     )
     settings = PhononSettings(
         supercell=supercell,
