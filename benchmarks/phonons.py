@@ -12,7 +12,7 @@ from phonons_peers import timed
 import cellsmith
 
 PEERS = "phonons_peers.py"
-SOME = "250:255"
+SOME = "300:305"
 EXACT_POINTS = (np.indices((2, 2, 2)).reshape(3, -1).T / 2).tolist()  # in a supercell of 2 x 2 x 2
 POINTS = [*EXACT_POINTS, *np.random.default_rng(0).random((20, 3)).tolist()]
 
@@ -32,6 +32,7 @@ def compare(seconds, ours, theirs):
 
 
 def sevenn(path, python, part=SOME):
+    """Where we enlarge a supercell, our time includes the smaller ones, and the peer runs only the last."""
     structures = ase.io.read(path, part)
     model = cellsmith.load_model(device="cpu")
 

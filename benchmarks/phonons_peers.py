@@ -50,7 +50,9 @@ def sevenn(path, supercells, primitives, points):
         )
         phonopy = Phonopy(cell, supercell, primitive)
         phonopy.generate_displacements(distance=0.01)
-        phonopy.forces = list(map(forces, phonopy.supercells_with_displacements))
+        origins = [phonopy.supercell.u2u_map[first] for first in phonopy.supercell.s2u_map]
+        at_rest = atoms.get_forces(apply_constraint=False)[origins]  # as --fz, without its supercell's cost
+        phonopy.forces = [forces(copy) - at_rest for copy in phonopy.supercells_with_displacements]
         phonopy.produce_force_constants(calculate_full_force_constants=False)
         phonopy.symmetrize_force_constants()
         return phonopy.run_qpoints(points).frequencies.tolist()

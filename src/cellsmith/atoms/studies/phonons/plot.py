@@ -63,7 +63,9 @@ def _draw_density(axes: Axes, result: Phonons) -> None:
 def _draw_lines(axes: Axes, frequencies: np.ndarray) -> None:
     """One for each of these rising frequencies. Those that would hide each other are stacked."""
     resolution = LINE_SPACING * np.abs(frequencies).max(initial=0)
-    levels = np.arange(len(frequencies)) - np.searchsorted(frequencies, frequencies - resolution)
+    modes = np.arange(len(frequencies))
+    is_apart = np.diff(frequencies, prepend=-np.inf) > resolution
+    levels = modes - np.maximum.accumulate(np.where(is_apart, modes, 0))
     colours = np.where(frequencies < 0, "C3", "C0").tolist()
     axes.vlines(frequencies, levels + STACK_GAP, levels + 1, colors=colours)
     axes.update_datalim([(0, 0)])
