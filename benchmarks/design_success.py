@@ -146,7 +146,7 @@ def faults_of(fractions, boundary, must_be_open):
 def tensor_of(fractions, boundary, cell):
     settings = cell.settings
     moduli = np.linalg.eigvalsh(cell.target)
-    return cellsmith.homogenize(
+    tensor = cellsmith.homogenize(
         {1: fractions},
         {1: settings.solid},
         spacing=settings.spacing,
@@ -154,6 +154,13 @@ def tensor_of(fractions, boundary, cell):
         boundary=boundary,
         tolerance=SOLVER_ERROR * moduli[0] / moduli[-1],
     ).tensor
+    if boundary == "periodic":
+        return tensor
+    uncoupled = np.diag(tensor.diagonal())  # the couplings of a corner cancel with those of its reflections
+    if cell.stiffness is not None:
+        normal = slice(fractions.ndim)
+        uncoupled[normal, normal] = tensor[normal, normal]
+    return uncoupled
 
 
 def judge(cell, design_seconds, must_be_open):
