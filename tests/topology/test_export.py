@@ -1,4 +1,6 @@
-"""Exports, read back by trimesh, VTK, lib3mf, resvg and Pillow."""
+"""Exported designs, read back by trimesh, VTK and Pillow."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,56 +8,148 @@ from PIL import Image
 from scipy import ndimage
 from support import ROOT
 from support.meshes import closed_mesh
+from vtkmodules.vtkFiltersCore import vtkFeatureEdges
+from vtkmodules.vtkIOGeometry import vtkSTLReader
 
-from cellsmith import Design, InputError, design, export, homogenize
-from cellsmith.voxels.files.images import read_image
+from cellsmith import Design, InputError, design, export, homogenize, read_image, voxelize
+from cellsmith.topology.files.plates import in_plane_stress
+from cellsmith.topology.measures import mode_error
+from cellsmith.voxels.geometry.level_set import LevelSet
+from cellsmith.voxels.geometry.levels import block_means
+from cellsmith.voxels.geometry.mesh import Mesh
 
 SAMPLE = ROOT / "tests" / "samples" / "design-1.nc"
 
 
 @pytest.fixture(scope="module")
 def cell():
-    return design((20, 24, 16), target="K=0.2,G=0.12", spacing=0.25, tolerance=0.05)
+    """In 3D, with members of two voxels and more."""
+    stored = with_part(waves(0, (20, 24, 16), 2), (0.25,) * 3)
+    return replace(stored, density=stored.solid.astype(float))
 
 
-def revoxelized(mesh, shape):
-    """Add up the signed crossings of rays along z, which pass beside the voxels' centres."""
-    corners = mesh.triangles / mesh.extents * shape
-    rays = np.argwhere(np.ones(shape[:2])) + np.array([0.5013, 0.5029])
-    crossings = np.zeros((len(rays), shape[2] + 1), int)
-    for triangle, normal in zip(corners, mesh.face_normals[:, 2], strict=True):
-        if abs(normal) > 0.5:
-            sides, offsets = np.roll(triangle, -1, 0) - triangle, rays[:, None] - triangle[:, :2]
-            turns = sides[:, 0] * offsets[..., 1] - sides[:, 1] * offsets[..., 0]
-            crossings[(turns * normal > 0).all(1), round(triangle[0, 2])] -= round(normal)
-    return crossings.cumsum(1)[:, :-1].reshape(shape)
+def with_part(values, spacing=None):
+    """A design that holds this level set."""
+    stored = Design.load(SAMPLE)
+    part = LevelSet(values, spacing or (1.0,) * values.ndim)
+    settings = replace(stored.settings, grid=values.shape, spacing=part.spacing, target=None, plane="stress")
+    tensor = settings.solid_tensor
+    return replace(stored, part=part, solid=part.solid, volume=part.volume, tensor=tensor, settings=settings)
 
 
-def test_the_stl_is_the_cell_that_was_solved(cell, tmp_path):
+def waves(seed, shape, width):
+    return ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), width, mode="wrap")
+
+
+def test_a_designed_plate_is_on_target_when_it_is_made(tmp_path):
+    plate = design((32, 32), target="K=0.1,G=0.05", plane="stress")
+    assert plate.converged and not export(plate, tmp_path / "plate.stl", size=10, thickness=2)["notes"]
+    fine, coarse = (
+        homogenize({1: fractions}, {1: plate.settings.solid}, plane="stress", boundary="periodic").tensor
+        for fractions in plate_fractions(tmp_path / "plate.stl", 10, 256)
+    )
+    assert mode_error(fine + (fine - coarse) / 3, plate.target) < 0.01
+
+
+def plate_fractions(path, size, count):
+    """On a grid of `count` squares an edge, and on one half as fine."""
+    upright = closed_mesh(path).triangles[..., [0, 2, 1]]  # its caps then need not be cut up
+    fine = Mesh("plate", upright, np.array([[0, size], [0, 1], [0, size]])).fractions((count, 1, count))[:, 0]
+    return fine, block_means(fine, (count // 2,) * 2)
+
+
+def test_the_stl_has_the_stiffness_of_the_part(cell, tmp_path):
     export(cell, tmp_path / "cell.stl")
-    mesh = closed_mesh(tmp_path / "cell.stl")
-    np.testing.assert_allclose(mesh.bounds, [[0, 0, 0], [5, 6, 4]])
-    voxels = revoxelized(mesh, cell.solid.shape)
-    assert (voxels == cell.solid).all()
-    again = homogenize(voxels, {0: "void", 1: cell.settings.solid})
-    np.testing.assert_allclose(again.stiffness, cell.stiffness, atol=1e-5)
+    mesh = voxelize(tmp_path / "cell.stl", grid=cell.solid.shape, box=(0, 5, 0, 6, 0, 4))
+    exported, part = (
+        homogenize(shape, {1: cell.settings.solid}, boundary="periodic").tensor
+        for shape in (mesh, cell.part.voxelized())
+    )
+    assert mode_error(exported, part) < 2e-3
+    assert closed_mesh(tmp_path / "cell.stl").volume == pytest.approx(120 * cell.volume, rel=1e-3)
 
 
-def test_tiles_are_joined_capped_and_sized(cell, tmp_path):
-    facts = export(cell, tmp_path / "block.stl", tile=(3, 2, 1), size=10)
+@pytest.mark.parametrize("centre", [(7, 7), (7.13, 6.8), (6.5, 6.5)])
+def test_a_rod_two_voxels_thick_keeps_its_section(centre, tmp_path):
+    x, y, _ = np.indices((14, 14, 4)) + 0.5
+    export(with_part((x - centre[0]) ** 2 + (y - centre[1]) ** 2 - 1), tmp_path / "rod.stl")
+    mesh = closed_mesh(tmp_path / "rod.stl")
+    assert mesh.volume == pytest.approx(4 * np.pi, rel=1e-3)
+    assert mesh.moment_inertia[2, 2] == pytest.approx(2 * np.pi, rel=2.5e-3)
+
+
+def test_a_slit_between_the_voxels_corners_stays_open(tmp_path):
+    x = np.indices((8, 4, 4))[0] + 0.5
+    assert export(with_part(np.cos(np.pi * (x - 3.5) / 4) - 0.95), tmp_path / "slit.stl")["pieces"] == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "width", "tile"),
+    [((7, 6, 5), 0, (2, 1, 2)), ((10, 8, 9), 1.5, (1, 3, 2)), ((14, 11), 0, (3, 2)), ((24, 18), 2, (40, 1))],
+)
+def test_any_level_set_gives_a_manifold_that_tiles(shape, width, tile, tmp_path):
+    rough = with_part(waves(len(shape), shape, width), (0.3, 0.7, 0.2)[: len(shape)])
+    facts = export(rough, tmp_path / "block.stl", tile=tile)
     mesh = closed_mesh(tmp_path / "block.stl")
-    np.testing.assert_allclose([mesh.extents, facts["extent"]], [[30, 24, 8]] * 2)
-    assert mesh.volume == pytest.approx(cell.volume * 30 * 24 * 8) and len(mesh.faces) == facts["triangles"]
+    assert len(mesh.faces) == facts["triangles"]
+    np.testing.assert_allclose(mesh.bounds, [[0, 0, 0], facts["extent"]], rtol=1e-6)
+    assert mesh.volume == pytest.approx(rough.part.volume * np.prod(facts["extent"]), rel=2e-3)
+    at_seam = np.isclose(mesh.triangles[..., 1], rough.part.lengths[1]).all(1)
+    assert at_seam.any() == (tile[1] == 1)  # a wall there is the block's cap
 
 
-def test_a_2d_cell_is_extruded_in_one_piece(tmp_path):
+def test_a_surface_through_the_nodes_stays_a_manifold_for_vtk(tmp_path):
+    x, y, z = np.pi / 4 * (np.indices((8, 8, 8)) + 0.5)
+    export(with_part(np.sin(x) * np.sin(y) + np.sin(z)), tmp_path / "c.stl", tile=(12, 1, 1), size=1e-3)
+    reader = vtkSTLReader()
+    reader.SetFileName(str(tmp_path / "c.stl"))
+    faults = vtkFeatureEdges()
+    faults.SetInputConnection(reader.GetOutputPort())
+    faults.FeatureEdgesOff()  # which leaves the open and the non-manifold ones
+    faults.Update()
+    written = ((tmp_path / "c.stl").stat().st_size - 84) // 50
+    assert reader.GetOutput().GetNumberOfCells() == written and not faults.GetOutput().GetNumberOfCells()
+
+
+def test_opposite_faces_of_one_cell_match(tmp_path):
+    export(with_part(waves(0, (9, 8, 10), 1)), tmp_path / "cell.stl")
+    vertices = closed_mesh(tmp_path / "cell.stl").vertices
+    for axis, length in enumerate((9, 8, 10)):
+        low, high = (np.delete(vertices[vertices[:, axis] == end], axis, 1) for end in (0, length))
+        assert len(low) and sorted(low.tolist()) == sorted(high.tolist())
+
+
+def test_voxels_give_the_staircase(cell, tmp_path):
+    facts = export(cell, tmp_path / "block.stl", tile=(3, 2, 1), size=10, voxels=True)
+    mesh = closed_mesh(tmp_path / "block.stl")
+    assert facts["extent"] == [30, 24, 8] and "smooth surface" in facts["notes"][0]
+    assert (abs(mesh.face_normals).max(1) == 1).all()
+    assert mesh.volume == pytest.approx(cell.solid.mean() * 30 * 24 * 8, rel=2e-3)  # but for filled hinges
+
+
+def test_a_first_version_gives_the_voxels_that_it_held(tmp_path):
     stored = Design.load(SAMPLE)
     export(SAMPLE, tmp_path / "sheet.stl", tile=(2, 3), thickness=1.5, one_piece=True)
-    mesh, labels = closed_mesh(tmp_path / "sheet.stl"), ndimage.label(np.tile(stored.solid, (2, 3)))[0]
+    mesh = closed_mesh(tmp_path / "sheet.stl")
+    labels = ndimage.label(np.tile(stored.solid, (2, 3)))[0]
     voxel = np.prod(stored.settings.spacing) * 1.5
-    assert mesh.body_count == 1 and mesh.volume == pytest.approx(
-        np.bincount(labels[labels > 0]).max() * voxel
-    )
+    assert mesh.body_count == 1
+    assert mesh.volume == pytest.approx(np.bincount(labels[labels > 0]).max() * voxel)
+
+
+def test_a_cell_in_plane_strain_tells_what_it_does_as_a_plate(tmp_path):
+    solid = Design.load(SAMPLE).solid
+    phases = {0: "void", 1: "E=7,nu=0.4"}
+    strain, stress = (homogenize(solid, phases, plane=plane) for plane in ("strain", "stress"))
+    np.testing.assert_allclose(7 * in_plane_stress(strain.tensor / 7, 0.4), stress.tensor, atol=5e-3)
+    stored = Design.load(SAMPLE)
+    settings = replace(stored.settings, solid=strain.phases[1], plane="strain")
+    (note,) = export(replace(stored, tensor=strain.tensor, settings=settings), tmp_path / "c.svg")["notes"]
+    bulk = float(note.partition("plate it has the mean K = ")[2].partition(",")[0])
+    assert bulk == pytest.approx(stress.tensor[:2, :2].mean(), rel=3e-3)
+    assert not export(replace(stored, settings=replace(settings, plane="stress")), tmp_path / "d.svg")[
+        "notes"
+    ]
 
 
 def test_arrays_and_reports(cell, tmp_path):
@@ -65,6 +159,7 @@ def test_arrays_and_reports(cell, tmp_path):
     image = read_image(tmp_path / "c.vti", variable="solid")
     assert (np.load(tmp_path / "c.npy") == tiled).all() and (image.labels == tiled).all()
     assert list(image.spacing) == [0.25] * 3
+    assert ((read_image(tmp_path / "c.vti", variable="level_set").labels < 0) == tiled).all()
     export(SAMPLE, tmp_path / "flat.png")
     for name in ("c.png", "flat.png"):
         panels = np.array_split(np.array(Image.open(tmp_path / name).convert("L"))[60:], 3, axis=1)

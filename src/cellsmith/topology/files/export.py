@@ -20,6 +20,7 @@ from cellsmith.topology.files.block import CellBlock
 from cellsmith.topology.files.subjects import GivenLabels, GivenSubject, Reading, Subject, read_subject
 from cellsmith.topology.inputs import defaults
 from cellsmith.voxels.crop import GivenCrop
+from cellsmith.voxels.files.attributes import LEVEL_SET_VARIABLE, SOLID_VARIABLE
 from cellsmith.voxels.files.vti import write_vti
 
 MOST_VOXELS = 2**31  # of the tiled block
@@ -137,9 +138,11 @@ def _facts(path: Path, block: CellBlock, notes: Sequence[str]) -> Exported:
 
 def _write_vti(path: Path, block: CellBlock) -> Exported:
     design = block.subject.design
-    arrays = {"solid": block.of(block.subject.voxels())}
+    arrays = {SOLID_VARIABLE: block.of(block.subject.voxels())}
     if design is not None:
         arrays["density"] = block.of(design.density.astype("f4"))
+    if design is not None and design.part is not None:
+        arrays[LEVEL_SET_VARIABLE] = block.of(design.part.values.astype("f4"))
     write_vti(path, arrays, block.spacing.tolist(), "" if design is None else json.dumps(design.summary()))
     return _facts(path, block, block.subject.remarks(extruded=False, smooth=False))
 
@@ -187,7 +190,7 @@ FORMATS = {
     ".stl": _MESH,
     ".3mf": _MESH,
     ".svg": _Writer(_write_shape, ("size", "one_piece", "voxels"), 8),
-    ".vti": _Writer(_write_vti, ("size",), 11),
+    ".vti": _Writer(_write_vti, ("size",), 15),
     ".npy": _Writer(_write_npy, (), 2),
     ".png": _Writer(_write_png, ("voxels",), 8),
 }

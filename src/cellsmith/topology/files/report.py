@@ -24,6 +24,12 @@ from cellsmith.voxels.plots import draw_section
 
 TARGET = "#d9541e"
 PLANE_COLOURS = (SOLID, "#3f9b6b", "#8a5aa8")
+REPORT_INCHES = (13, 5.4)
+PICTURE_INCHES = (7, 7)
+# Left, bottom, width and height, as shares of the report. An automatic layout cuts off the polar legend.
+CELLS_PLACE = (0.01, 0.04, 0.33, 0.78)
+CONVERGENCE_PLACE = (0.395, 0.11, 0.265, 0.71)
+DIRECTIONS_PLACE = (0.7, 0.15, 0.27, 0.62)
 
 
 def _draw_plate(axes: Axes, surface: ClosedMesh, block: CellBlock) -> None:
@@ -61,11 +67,11 @@ def _draw_convergence(axes: Axes, design: Design) -> None:
     else:
         label = "Objective"
         values = history["objective"]
-    for attempt in np.unique(history["attempt"]):
-        rows = history["attempt"] == attempt
-        axes.plot(history["evaluations"][rows], values[rows], ".-", color=SOLID)
-    for row in np.flatnonzero(np.diff(history["stage"])):
-        axes.axvline(history["evaluations"][row] + 0.5, color="0.85", zorder=0)
+    changes = np.flatnonzero((np.diff(history["stage"]) != 0) | (np.diff(history["attempt"]) != 0)) + 1
+    for evaluations, stage in zip(
+        np.split(history["evaluations"], changes), np.split(values, changes), strict=True
+    ):
+        axes.plot(evaluations, stage, ".-", color=SOLID, linewidth=1, markersize=3)
     scale = "log" if design.target is not None and values.min() > 0 else "linear"
     axes.set(title=f"{label}, by stage", xlabel="Evaluations", yscale=scale)
 
@@ -75,7 +81,7 @@ def _draw_directions(axes: PolarAxes, design: Design) -> None:
     planes = list(itertools.combinations(range(physics.dimension), 2))
     for plane, colour in zip(planes, PLANE_COLOURS, strict=False):
         name = "".join(AXES[axis] for axis in plane)
-        draw_section(axes, design.tensor, physics, plane, color=colour, label=f"{name} plane", linewidth=2.5)
+        draw_section(axes, design.tensor, physics, plane, color=colour, label=name, linewidth=2.5)
         if design.target is not None:
             label = "target" if plane == planes[-1] else None
             draw_section(
@@ -85,21 +91,22 @@ def _draw_directions(axes: PolarAxes, design: Design) -> None:
     axes.set_rmax(1.1 * greatest or 1)
     axes.set_yticks(MaxNLocator(4).tick_values(0, axes.get_rmax())[1:-1])
     axes.set_title(f"{physics.directional_name} by direction")
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.07), ncols=4, frameon=False, columnspacing=1)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=4, frameon=False, columnspacing=1)
 
 
 def _report(path: Path, block: CellBlock, design: Design) -> Figure:
-    figure = Figure(figsize=(13, 4.9), layout="constrained")
-    figure.suptitle(". ".join(design.headline()), wrap=True)
-    cells = figure.add_subplot(1, 3, 1)
+    figure = Figure(figsize=REPORT_INCHES)
+    first, *rest = design.headline()
+    figure.suptitle(f"{first}\n{'. '.join(rest)}")
+    cells = figure.add_axes(CELLS_PLACE)
     draw_cells(cells, block)
     title = f"{' x '.join(map(str, block.counts))} cells"
     cells.set_title(title if design.settings.binary else f"{title}, cut at 0.5")
     try:
-        _draw_convergence(figure.add_subplot(1, 3, 2), design)
+        _draw_convergence(figure.add_axes(CONVERGENCE_PLACE), design)
     except KeyError as error:
         raise InputError(f"cannot draw {path}: the design's history lacks the column {error}") from error
-    directions = figure.add_subplot(1, 3, 3, projection="polar")
+    directions = figure.add_axes(DIRECTIONS_PLACE, projection="polar")
     assert isinstance(directions, PolarAxes)
     _draw_directions(directions, design)
     return figure
@@ -109,7 +116,7 @@ def write_report(path: Path, block: CellBlock) -> None:
     """Of an image or a lattice there is only the block to show."""
     design = block.subject.design
     if design is None:
-        figure = Figure(figsize=(7, 7), layout="constrained")
+        figure = Figure(figsize=PICTURE_INCHES, layout="constrained")
         draw_cells(figure.add_subplot(), block)
     else:
         figure = _report(path, block, design)

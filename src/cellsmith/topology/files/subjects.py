@@ -55,7 +55,7 @@ class Subject:
         design = self.design
         if design is None:
             return []
-        remarks = [] if smooth or getattr(design, "part", None) is None else [STAIRCASE_NOTE]
+        remarks = [] if smooth or design.part is None else [STAIRCASE_NOTE]
         if extruded and design.settings.binary and design.physics.planar and design.plane == "strain":
             remarks.append(plate_note(design))
         return remarks
@@ -141,7 +141,7 @@ def _is_design(path: Path) -> bool:
 
 
 def of_design(name: str, design: Design) -> Subject:
-    part = getattr(design, "part", None)
+    part = design.part
     notes = [] if design.settings.binary else [DENSITY_NOTE]
     return Subject(
         name=name,

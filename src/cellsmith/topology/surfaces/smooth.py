@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,11 +11,9 @@ from cellsmith.topology.surfaces.contour import Contour, contour
 from cellsmith.topology.surfaces.fitting import Fitter, check_grid_fits, fitted_finely
 from cellsmith.voxels.boundary import Boundary
 from cellsmith.voxels.geometry.lattices import FIELDS, LEAST_SAMPLES, lattice_field, samples_for
+from cellsmith.voxels.geometry.level_set import LevelSet
 from cellsmith.voxels.geometry.levels import level_for_volume, slopes
 from cellsmith.voxels.geometry.smoothing import solid_depths
-
-if TYPE_CHECKING:
-    from cellsmith.voxels.geometry.level_set import LevelSet
 
 # Of an image's boundary. With more, it is contoured on its own grid, and not on the one twice as fine, on
 # which it would have over three million triangles.
@@ -29,8 +26,8 @@ STEPS_ACROSS = 4
 LEAST_THICKNESS = 1 / 100  # of its cell; a sheet then has over three million triangles
 
 
-def part_contour(part: "LevelSet") -> Contour:
-    in_cells = type(part)(part.values, tuple(1 / count for count in part.shape))
+def part_contour(part: LevelSet) -> Contour:
+    in_cells = LevelSet(part.values, tuple(1 / count for count in part.shape))
     return fitted_finely(in_cells, part.shape)
 
 
