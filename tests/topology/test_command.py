@@ -32,7 +32,13 @@ def test_design_homogenize_and_export_agree(tmp_path):
     )
     assert list(tmp_path.iterdir()) == [path]
     again = json.loads(run("homogenize --json", path).stdout)
-    np.testing.assert_allclose(again["stiffness"], summary["stiffness"], atol=0.15 * 20)
+    np.testing.assert_allclose(again["stiffness"], summary["stiffness"], atol=2e-4 * 20)
+    finer = json.loads(run("homogenize --json --grid 160 --refine 1", path).stdout)
+    assert finer["settings"]["shape"] == [160, 120] and finer["settings"]["refine"] == 1
+    np.testing.assert_allclose(finer["stiffness"], summary["stiffness"], atol=0.01 * 20)
+    assert json.loads(run("homogenize --json --sharp", path).stdout)["settings"]["shape"] == [32, 24]
+    with pytest.raises(InputError, match="holds only voxels"):
+        run("homogenize --grid 64", SAMPLES / "design-1.nc")
     with h5netcdf.File(path) as file:
         assert file["solid"].dimensions == file["density"].dimensions == ("x", "y")
         assert (file["solid"][...] == (file["level_set"][...] < 0)).all() and file.attrs[

@@ -31,7 +31,7 @@ SYMMETRY_HELP = (
     f"auto, none, mirror, square, cubic or isotropic. Default: {defaults.SYMMETRY}, the most that suits."
 )
 FEATURE_HELP = "The thinnest member, in the spacing's units."
-GAP_HELP = "The narrowest gap and throat, in the spacing's units."
+GAP_HELP = "The narrowest gap and throat, in the spacing's units. Default with --open: 1/16 of the cell."
 OPEN_HELP = "Leave no sealed cavity, so that powder or resin can drain."
 SPACING_HELP = "Voxel edges, in any unit. Default: 1."
 PLANE_HELP = f"In 2D: strain or stress. Default: {PLANE}."

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 from typer import Argument, Option
 
 from cellsmith.cli.cells import (
+    PART_GRIDS,
     AxesOption,
     CellOptions,
     CropOption,
@@ -46,10 +47,14 @@ PHASE_HELP = (
     " LABEL:k=129 or LABEL:void; add alpha=2e-5 for the thermal expansion. Repeat it for each label."
 )
 BOUNDARY_HELP = "periodic, mirror, or auto, which mirrors an image whose opposite faces do not match."
-REFINE_HELP = "With 2, solve on two grids and extrapolate to the smooth shape that the voxels sample."
+REFINE_HELP = (
+    "With 2, solve on two grids and extrapolate to the smooth shape that the voxels sample."
+    f" Default: {defaults.REFINE}, and {PART_GRIDS} for a design."
+)
 BOX_HELP = "Of a mesh: the cell, in its coordinates. Default: its bounding box."
 GRID_HELP = (
-    f"Of a lattice or a mesh: voxels along the longest edge (default: {defaults.GRID}), or along each."
+    "Of a lattice, a mesh or a design: voxels along the longest edge, or along each."
+    f" Default: {defaults.GRID}, or the design's."
 )
 ORIENTATIONS_HELP = "Of a polycrystal: a table of grain, phi1, Phi, phi2 (Bunge), or DAMASK's material.yaml."
 LOAD_HELP = "For --fields: a case (default: xx or x), or the macroscopic Voigt strain or gradient."
@@ -98,7 +103,7 @@ def homogenize(
     plane: Annotated[str | None, Option(help=f"In 2D: strain or stress. Default: {defaults.PLANE}.")] = None,
     boundary: Annotated[str, Option(help=BOUNDARY_HELP)] = defaults.BOUNDARY,
     element: Annotated[str, Option(help="hybrid, which does not lock, or q1.")] = defaults.ELEMENT,
-    refine: Annotated[int, Option(help=REFINE_HELP)] = defaults.REFINE,
+    refine: Annotated[int | None, Option(help=REFINE_HELP)] = None,
     sharp: Annotated[bool, Option("--sharp", help="The voxels themselves are the shape.")] = False,
     tolerance: Annotated[float, Option(help="The solver's relative error allowed.")] = defaults.TOLERANCE,
     max_iterations: Annotated[int, Option(help="For each load case.")] = defaults.MOST_ITERATIONS,
@@ -143,13 +148,15 @@ def homogenize(
         volume=volume,
         grid=numbers("--grid", grid, int),
         box=numbers("--box", box, float),
+        sharp=sharp,
     ).checked(given)
     chosen, ranks = join(device, precision)
     timers = Timers()
 
-    def admit(size: Sequence[int]) -> None:
+    def admit(size: Sequence[int], usual_refine: int) -> None:
         nonlocal chosen
-        finest = [library.as_refine(refine) * (part.stop - part.start) for part in as_crop(crop, size)]
+        grids = library.as_refine(usual_refine if refine is None else refine)
+        finest = [grids * (part.stop - part.start) for part in as_crop(crop, size)]
         chosen = place_cell(finest, given, chosen, ranks, element)
         check_size(finest, physics_of(given.values(), len(size)), chosen, ranks)
 
@@ -172,7 +179,7 @@ def homogenize(
                 boundary=boundary,
                 crop=crop,
                 element=element,
-                refine=refine,
+                refine=cell.refine if refine is None else refine,
                 sharp=sharp,
                 tolerance=tolerance,
                 max_iterations=max_iterations,

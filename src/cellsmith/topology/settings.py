@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from cellsmith.topology.problem.objectives import TensorFunction
 
 LEAST_FEATURE = 2  # voxels; one element across a member cannot show its bending
+OPEN_GAP = 1 / 16  # of the shortest edge: the default gap in an open cell, or its drains would be pinholes
 FREE_VOLUME = 0.5  # where a design without a volume starts
 KINDS = ("cubic", "square", "mirror", "none")  # of symmetry, from the most
 NEARLY_SYMMETRIC = 0.25  # of the tolerance: how far a target may be from a symmetry that `auto` takes
@@ -102,8 +103,11 @@ class DesignSettings:
 
     def limits_on(self, shape: tuple[int, ...]) -> Limits:
         """Those of a part that is optimized on this grid."""
-        voxel = float(min(self.lengths / shape))
-        return Limits(max(self.min_feature or 0, LEAST_FEATURE * voxel), self.min_gap, self.open)
+        least = LEAST_FEATURE * float(min(self.lengths / shape))
+        gap = self.min_gap
+        if self.open and gap is None:
+            gap = max(OPEN_GAP * float(self.lengths.min()), least)
+        return Limits(max(self.min_feature or 0, least), gap, self.open)
 
     @property
     def limits(self) -> Limits:
