@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from cellsmith import DesignProblem, design
 from cellsmith.core.loop import DeviceLoop, Download
 from cellsmith.topology.optimizers.linearized import Linearized
 from cellsmith.topology.optimizers.newton import Newton
+from cellsmith.topology.recipes import phase_field
 from cellsmith.voxels.solver.solver import Solver
 
 TARGET = "K=0.1,G=0.05"
@@ -102,7 +104,8 @@ def every_kernel():
     """The interpreter is slow, so the cell is tiny, and the solves are stood in for by given fields."""
     results = []
     for shape, target in [((2, 3), TARGET), ((2, 2, 2), "k=0.3")]:
-        optimizer = started(Linearized, shape, target=target, phase_field=1)
+        with mock.patch.object(phase_field, "HALVED_VOXELS", 8):  # so the second has a halved Jacobian
+            optimizer = started(Linearized, shape, target=target, phase_field=1)
         problem, x, model = optimizer.problem, optimizer.x, optimizer.model
         solver = problem.solvers[0]
         solver.u.copy_(torch.from_numpy(np.random.default_rng(1).normal(0, 0.1, solver.u.shape)))

@@ -7,7 +7,8 @@ from scipy.optimize import Bounds, minimize
 from support import data
 from support.designs import stage_problem
 
-from cellsmith import DesignProblem, design
+from cellsmith import DesignProblem, InputError, design
+from cellsmith.core.device import Device
 from cellsmith.topology.optimizers.linearized import Linearized
 from cellsmith.topology.recipes import phase_field
 
@@ -64,6 +65,12 @@ def test_exact_derivatives_keep_the_whole_jacobian(monkeypatch):
     monkeypatch.setattr(phase_field, "HALVED_VOXELS", 0)
     assert (DesignProblem((8, 8), **AUXETIC).value_and_gradient(rho)[1] == expected).all()
     assert started((8, 8), precision="double").problem.jacobian.energies.dtype == torch.float64
+
+
+def test_a_grid_is_refused_by_what_its_phase_field_needs(monkeypatch):
+    monkeypatch.setattr(Device, "free_bytes", lambda _: 200 * 512**3)
+    with pytest.raises(InputError, match=r"512 x 512 x 512 voxels would need about 3[0-4]\.\d GiB"):
+        design((512, 512, 512), device="cpu", **AUXETIC)
 
 
 def test_nothing_is_read_that_was_left_in_the_shared_fields(monkeypatch):

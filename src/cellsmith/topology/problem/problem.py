@@ -59,7 +59,11 @@ class Formulation:
     interface: Interface | None = None
     nodal: bool = False
     hybrid: bool = False  # the element
-    halved: bool = False  # the Jacobian's entries, to 16 bits, in single precision
+    halved: bool = False  # the Jacobian's entries, to 16 bits
+
+    def halves_on(self, grid: Grid) -> bool:
+        """Double precision keeps all digits."""
+        return self.halved and grid.device.precision == "single"
 
 
 class Cost(NamedTuple):
@@ -116,8 +120,7 @@ class GridProblem:
         self._work = new_field(grid)
         self._model_work = self.scratch.field()
         with_volume = bool(formulation.goal.volume) or formulation.goal.light
-        halved = formulation.halved and grid.device.precision == "single"
-        self.jacobian = Jacobian(grid, count, pairs, with_volume, halved)
+        self.jacobian = Jacobian(grid, count, pairs, with_volume, formulation.halves_on(grid))
         self._upper = grid.device.tensor(np.flatnonzero(np.tri(physics.cases).T), torch.int64)
         diagonal = np.eye(physics.cases)[np.triu_indices(physics.cases)]
         self._trace = grid.device.tensor([*np.tile(diagonal, count), 0], torch.float64)  # as weights of z

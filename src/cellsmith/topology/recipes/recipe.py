@@ -4,7 +4,6 @@ A recipe holds only the settings. It says what the stages are, what each minimiz
 and how an attempt ends. All that changes is in the run that it drives, so it goes on from any checkpoint.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.memory import ranks_on_host, shortage
 from cellsmith.core.ranks import Ranks
 from cellsmith.topology.optimizers.linearized import Linearized
-from cellsmith.topology.optimizers.model import FIELDS
+from cellsmith.topology.optimizers.memory import descent_bytes
 from cellsmith.topology.optimizers.newton import Newton
 from cellsmith.topology.optimizers.outer import DesignOptimizer
 from cellsmith.topology.problem.filters import Taps
@@ -30,16 +29,14 @@ from cellsmith.topology.recipes.starts import first_density
 from cellsmith.topology.result import Design
 from cellsmith.topology.running.run import DesignRun, grid_of
 from cellsmith.topology.settings import DesignSettings
-from cellsmith.voxels.solver.grid import ALONE, Grid
-from cellsmith.voxels.solver.solver import solver_bytes
+from cellsmith.voxels.solver.grid import ALONE
 
 COARSEST = {2: 64, 3: 32}  # voxels along the cell, on the grid where the first attempt begins
 FEWEST_VOXELS = 8  # along any edge of a coarser grid
 WORTH_COARSENING = 1.2  # an axis keeps the full grid's voxels unless those are so many times more
 MOST_REJECTIONS = 12  # in a row; each has shortened the step at least twofold
 MOST_EXCESS = 0.02  # of the volume; more is taken for a descent that has not settled
-WORKING_FIELDS = 10  # of a problem and its optimizer, besides the stored pairs
-DOUBLE_BYTES = 8
+PART_BYTES = 110  # a voxel, beside the descent: a made part's geometry, which is whole on every rank
 
 
 @dataclass(frozen=True)
@@ -124,11 +121,15 @@ class Recipe(ABC):
         grid = grid_of(self.settings, stage.shape, device, ranks)
         return GridProblem(grid, self.formulation(self.goal(device), stage))
 
+    def _stage_bytes(self, stage: Stage, device: Device, ranks: Ranks) -> int:
+        settings = self.settings
+        grid = grid_of(settings, stage.shape, device, ranks)
+        formulation = self.formulation(self.goal(device), stage)
+        descent = descent_bytes(grid, formulation, newton=settings.optimizer == "newton")
+        return descent + (PART_BYTES * grid.voxels if settings.binary else 0)
+
     def check_memory(self, started: bool, device: Device, ranks: Ranks) -> None:
-        needed = max(
-            _stage_bytes(self.settings, stage, grid_of(self.settings, stage.shape, device, ranks))
-            for stage in self.stages(0, started)
-        )
+        needed = max(self._stage_bytes(stage, device, ranks) for stage in self.stages(0, started))
         place = device.where.type
         if place == "cpu":
             needed *= ranks_on_host(ranks.size)
@@ -218,10 +219,3 @@ def thresholded(optimizer: DesignOptimizer) -> np.ndarray:
     """The voxels where the filtered variable is above 1/2, on the first rank's host."""
     grid = optimizer.problem.grid
     return to_host(grid, optimizer.problem.filter(optimizer.x, new_field(grid)) > 0.5)
-
-
-def _stage_bytes(settings: DesignSettings, stage: Stage, grid: Grid) -> int:
-    pairs = math.comb(settings.physics.cases + 1, 2)
-    jacobian = (pairs * grid.device.dtype.itemsize + DOUBLE_BYTES) * grid.size
-    realization = solver_bytes(grid, settings.physics) + jacobian
-    return len(stage.realizations) * realization + (FIELDS + WORKING_FIELDS) * DOUBLE_BYTES * grid.size
