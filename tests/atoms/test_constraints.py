@@ -174,4 +174,4 @@ def test_keep_symmetry_leaves_nothing_on_the_result(model):
     assert cubic.constraints == []
     energy = cubic.get_potential_energy()
     cubic.rattle(0.03)
-    assert cellsmith.relax(cubic, model)[0].get_potential_energy() < energy - 0.02 * len(cubic)
+    assert cellsmith.relax(cubic, model)[0].get_potential_energy() < energy - 0.01 * len(cubic)

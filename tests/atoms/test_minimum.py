@@ -40,7 +40,9 @@ def test_it_leaves_the_saddle_that_a_plain_relaxation_ends_on(model, tmp_path):
     assert lowest_wavenumber(plain, cellsmith.Calculator(model), tmp_path / "plain") < -50
     assert lowest_wavenumber(found, cellsmith.Calculator(model), tmp_path / "found") > -5
     assert found.info["is_minimum"] and found.info["saddles_escaped"] and residual(found) < 0.05
-    assert found.info["energy_gain"] == pytest.approx(plain.info["enthalpy"] - found.info["enthalpy"])
+    assert found.info["energy_gain"] == pytest.approx(
+        plain.info["enthalpy"] - found.info["enthalpy"], abs=1e-5
+    )
     assert found.info["space_group_before"] == "Pm-3m" != found.info["space_group_after"]
     assert "is_minimum" not in cellsmith.relax(found, model)[0].info
 

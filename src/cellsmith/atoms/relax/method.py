@@ -19,12 +19,12 @@ from cellsmith.atoms.relax.crowding import Crowding
 from cellsmith.atoms.relax.minima import describe_minima
 from cellsmith.atoms.relax.optimizers import Optimizer
 from cellsmith.atoms.relax.optimizers.fire import Fire
-from cellsmith.atoms.relax.optimizers.lbfgs import Lbfgs
+from cellsmith.atoms.relax.optimizers.lbfgs import History, Lbfgs
 from cellsmith.atoms.relax.optimizers.precon import Precon
+from cellsmith.atoms.relax.preconditioner import Springs
 from cellsmith.atoms.relax.problem import Posed, Problem
 from cellsmith.atoms.relax.saddles import PAIRS, REPORTED, Saddles
 from cellsmith.atoms.relax.settings import Settings
-from cellsmith.atoms.relax.springs import Springs
 from cellsmith.atoms.space.constraints import Operations, read_constraints, symmetrized
 from cellsmith.atoms.space.freedom import cell_freedom, remember_kind
 from cellsmith.atoms.space.vacuum import surely_bulk
@@ -141,11 +141,9 @@ class Minimizer(Stepper[Posed]):
             self._crowding = Crowding(self.problem, self._context.calls)
         if not self._settings.minimum:
             return Precon(vectors, self._springs)
-        precon = Precon(vectors, self._springs, PAIRS)
-        self._saddles = Saddles(
-            self.problem, self._springs, precon.history, self._context.calls, self._settings
-        )
-        return precon
+        history = History(vectors, PAIRS)
+        self._saddles = Saddles(self.problem, self._springs, history, self._context.calls, self._settings)
+        return Precon(vectors, self._springs, history)
 
     def rebind(self) -> None:
         if self._springs:

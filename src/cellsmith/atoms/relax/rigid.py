@@ -20,7 +20,7 @@ from cellsmith.atoms.space.vacuum import Kind, shape_of
 from cellsmith.atoms.space.vectors import Rows
 from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, kernel
-from cellsmith.core.kernels.matrices import IDENTITY, array, load_matrix, load_vector, scaled
+from cellsmith.core.kernels.matrices import IDENTITY, array, cross, load_matrix, load_vector, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
 
@@ -76,10 +76,6 @@ def unwrapping(atoms: Atoms) -> np.ndarray:
     return (-np.floor(fractions - middles) * atoms.pbc) @ atoms.cell.array
 
 
-def _cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return array(a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1)))
-
-
 def _solution(system: np.ndarray) -> np.ndarray:
     """Of a positive definite matrix, with the right side as its last column. Cofactors would lose digits."""
     for n in range(len(system)):
@@ -117,7 +113,7 @@ def _hold_still(
         def motions(atom: Value, exists: Value) -> np.ndarray:
             """[6, 3]: the atom's move in each shift and turn."""
             arm = place(atom, exists) - origin
-            return np.vstack([shifts, *(_cross(axis, arm) for axis in axes)])
+            return np.vstack([shifts, *(cross(axis, arm) for axis in axes)])
 
         upper = np.triu_indices(6, m=7)
         sums = [k.variable(0, torch.float64, wide=True) for _ in upper[0]]

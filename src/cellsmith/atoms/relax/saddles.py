@@ -24,10 +24,10 @@ from torch import Tensor
 from cellsmith.atoms.driver.entries import Entry
 from cellsmith.atoms.driver.state import Values
 from cellsmith.atoms.relax.optimizers.lbfgs import History, Pair
+from cellsmith.atoms.relax.preconditioner import BOND, Springs
 from cellsmith.atoms.relax.problem import NO_STRAIN, Posed, Problem
 from cellsmith.atoms.relax.rigid import Floating, floating, hold_still
 from cellsmith.atoms.relax.settings import Settings
-from cellsmith.atoms.relax.springs import BOND, Springs
 from cellsmith.atoms.space.vectors import assign
 
 THZ = 1e-12 * units.s / (2 * math.pi)  # of a mode whose curvature is 1 eV/A^2 for each amu

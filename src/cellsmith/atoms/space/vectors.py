@@ -38,11 +38,18 @@ def items(k: Trace, rows: Rows[Pointer, Value], per_row: int = 3) -> Iterator[tu
     yield from span(k, per_row * first_cell_row, per_row * CELL_ROWS * rows.members[k.program])
 
 
-def dot(k: Trace, a: Pointer, b: Pointer, rows: Rows[Pointer, Value], offset: Value | int = 0) -> Value:
-    """In such a kernel, the group's part of a[offset:] . b."""
+def dot(
+    k: Trace,
+    a: Pointer,
+    b: Pointer,
+    rows: Rows[Pointer, Value],
+    into_a: Value | int = 0,
+    into_b: Value | int = 0,
+) -> Value:
+    """In such a kernel, the group's part of a[into_a:] . b[into_b:]."""
     total = k.variable(0, a.dtype, wide=True)
     for item, exists in items(k, rows):
-        total += a.load(item + offset, exists) * b.load(item, exists)
+        total += a.load(item + into_a, exists) * b.load(item + into_b, exists)
     return k.sum(total)
 
 

@@ -37,10 +37,13 @@ def scaled(items: np.ndarray, factor: Number) -> np.ndarray:
     return array(item * factor for item in items.flat).reshape(items.shape)
 
 
+def cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return array(a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1)))
+
+
 def cofactors(m: np.ndarray) -> np.ndarray:
     """Row i is the cross product of the other two rows."""
-    turns = ((1, 2), (2, 0), (0, 1))
-    return array([m[i, a] * m[j, b] - m[i, b] * m[j, a] for a, b in turns] for i, j in turns)
+    return array([cross(m[1], m[2]), cross(m[2], m[0]), cross(m[0], m[1])])
 
 
 def determinant(m: np.ndarray) -> Value:

@@ -291,6 +291,10 @@ class Trace:
         """`b` where either is NaN."""
         return self.where(self.binary(">", a, b), a, b)
 
+    def clamp(self, value: Number, low: Number, high: Number) -> Value:
+        """`low` where the value is NaN."""
+        return self.minimum(self.maximum(value, low), high)
+
     def sum(self, value: Value) -> Value:
         """Add the lanes, in a fixed order."""
         return self._pure("sum", (self.convert(value, value.dtype, True),), value.dtype, False)

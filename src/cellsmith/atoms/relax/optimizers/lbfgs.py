@@ -125,42 +125,55 @@ def _shorten(
             move.store(item, share * move.load(item, exists), exists)
 
 
-class History:
-    """Its results hold for the slots that are moving, until the next step."""
-
-    def __init__(self, vectors: Vectors, memory: int) -> None:
-        self.vectors = vectors
-        self.memory = memory
+class Differences:
+    def __init__(self, vectors: Vectors) -> None:
+        self._vectors = vectors
         self._last = Sample(vectors.declare("lbfgs.point"), vectors.declare("lbfgs.gradient"))
         self._pair = Pair(vectors.zeros(), vectors.zeros(), vectors.scalars())
-        self._direction = vectors.zeros()
-        self._ring = Ring(
-            moves=vectors.declare("lbfgs.moves", memory),
-            changes=vectors.declare("lbfgs.changes", memory),
-            curvatures=vectors.state.by_slot("lbfgs.curvatures", memory),
-            alphas=vectors.scalars(memory),
-            counts=vectors.state.by_slot("lbfgs.count", dtype=torch.int64),
-            stride=self._direction.numel(),
-        )
 
     def pair(self, point: Tensor, gradient: Tensor, moving: Tensor) -> Pair[Tensor]:
-        """Since the last call."""
-        self.vectors.launch(_difference, self._pair, self._last, Sample(point, gradient), moving)
+        """Since the last call, of the slots that are moving."""
+        self._vectors.launch(_difference, self._pair, self._last, Sample(point, gradient), moving)
         return self._pair
 
-    def remember(self, pair: Pair[Tensor], first: Tensor, moving: Tensor, convex: bool) -> None:
-        """Slots that are `first` forget all. With `convex`, a pair of negative curvature is dropped."""
-        self.vectors.launch(_remember, self._ring, pair, first, moving, memory=self.memory, convex=convex)
+
+class TwoLoops:
+    def __init__(self, vectors: Vectors, ring: Ring[Tensor, int]) -> None:
+        self._vectors = vectors
+        self._ring = ring
+        self._direction = vectors.zeros()
 
     def direction(
         self, gradient: Tensor, inverse: Callable[[Tensor], Tensor], scales: Tensor, moving: Tensor
     ) -> Tensor:
         """The starting inverse Hessian is each slot's scale times `inverse`."""
         q = self._direction
-        launch = self.vectors.launch
-        launch(_sweep, q, gradient, scales, self._ring, moving, memory=self.memory, second=False)
-        launch(_sweep, q, inverse(q), scales, self._ring, moving, memory=self.memory, second=True)
+        launch = self._vectors.launch
+        memory = len(self._ring.moves)
+        launch(_sweep, q, gradient, scales, self._ring, moving, memory=memory, second=False)
+        launch(_sweep, q, inverse(q), scales, self._ring, moving, memory=memory, second=True)
         return q
+
+
+class History(TwoLoops):
+    """Its results hold for the slots that are moving, until the next step."""
+
+    def __init__(self, vectors: Vectors, memory: int) -> None:
+        moves = vectors.declare("lbfgs.moves", memory)
+        ring = Ring(
+            moves=moves,
+            changes=vectors.declare("lbfgs.changes", memory),
+            curvatures=vectors.state.by_slot("lbfgs.curvatures", memory),
+            alphas=vectors.scalars(memory),
+            counts=vectors.state.by_slot("lbfgs.count", dtype=torch.int64),
+            stride=moves[0].numel(),
+        )
+        super().__init__(vectors, ring)
+
+    def remember(self, pair: Pair[Tensor], first: Tensor, moving: Tensor, convex: bool) -> None:
+        """Slots that are `first` forget all. With `convex`, a pair of negative curvature is dropped."""
+        memory = len(self._ring.moves)
+        self._vectors.launch(_remember, self._ring, pair, first, moving, memory=memory, convex=convex)
 
 
 def shorten(vectors: Vectors, move: Tensor, lengths: Tensor, radii: Tensor, moving: Tensor) -> Tensor:
@@ -179,11 +192,12 @@ class Lbfgs:
     def __init__(self, vectors: Vectors) -> None:
         self.vectors = vectors
         self.history = History(vectors, self.MEMORY)
+        self._differences = Differences(vectors)
         self._scales = vectors.scalars() + 1 / self.STIFFNESS
         self._radii = vectors.scalars() + self.LONGEST_MOVE
 
     def step(self, point: Tensor, gradient: Tensor, value: Tensor, first: Tensor, moving: Tensor) -> Tensor:
         history = self.history
-        history.remember(history.pair(point, gradient, moving), first, moving, convex=False)
+        history.remember(self._differences.pair(point, gradient, moving), first, moving, convex=False)
         direction = history.direction(gradient, lambda q: q, self._scales, moving)
         return shorten(self.vectors, direction, self.vectors.longest(direction), self._radii, moving)
