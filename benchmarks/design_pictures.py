@@ -46,22 +46,22 @@ def outcome(cell):
     if cell.target is not None:
         return f"{cell.volume:.0%} solid, {cell.miss:.1%} from the target"
     name = {"bulk": "K", "shear": "G", "conductivity": "k"}[cell.settings.maximize]
-    return f"{name} is {cell.bound_shares[name]:.0%} of the bound"
+    return f"{name} is {cell.bound_shares[name]:.1%} of the bound"
 
 
 def draw_gallery(path, folder):
     panels = options_in("README.md")
-    figure = Figure(figsize=(PANEL_INCHES * len(panels), PANEL_INCHES + 0.9), layout="constrained")
-    for axes, options in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+    figure = Figure(figsize=(PANEL_INCHES * len(panels), PANEL_INCHES + 0.7), layout="constrained")
+    for panel, options in zip(figure.subfigures(1, len(panels), squeeze=False)[0], panels, strict=True):
         cell = designed(options, folder)
         spacing = np.array(cell.settings.spacing)
-        draw_cells(axes, CellBlock(of_design("cell", cell), [TILES[len(spacing)]] * len(spacing), spacing))
-        axes.set_anchor("S")
-        axes.text(0.5, -0.03, outcome(cell), transform=axes.transAxes, ha="center", va="top", fontsize=11)
+        counts = [TILES[len(spacing)]] * len(spacing)
+        draw_cells(panel.add_subplot(), CellBlock(of_design("cell", cell), counts, spacing))
         unbroken = re.sub(r" (?!--)", "\N{NO-BREAK SPACE}", options)
         lines = textwrap.fill(unbroken, TITLE_LETTERS, break_on_hyphens=False)
-        axes.set_title(lines, family="monospace", fontsize=9)
-    figure.savefig(path, dpi=120, bbox_inches="tight")
+        panel.suptitle(lines, family="monospace", fontsize=9)
+        panel.supxlabel(outcome(cell), fontsize=11)
+    figure.savefig(path, dpi=120)
 
 
 def main(images, folder=None):

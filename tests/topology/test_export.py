@@ -13,6 +13,7 @@ from vtkmodules.vtkIOGeometry import vtkSTLReader
 
 from cellsmith import Design, InputError, design, export, homogenize, read_image, voxelize
 from cellsmith.topology.files.plates import in_plane_stress
+from cellsmith.topology.making.shapes import without_hinges
 from cellsmith.topology.measures import mode_error
 from cellsmith.voxels.geometry.level_set import LevelSet
 from cellsmith.voxels.geometry.levels import block_means
@@ -124,7 +125,7 @@ def test_voxels_give_the_staircase(cell, tmp_path):
     mesh = closed_mesh(tmp_path / "block.stl")
     assert facts["extent"] == [30, 24, 8] and "smooth surface" in facts["notes"][0]
     assert (abs(mesh.face_normals).max(1) == 1).all()
-    assert mesh.volume == pytest.approx(cell.solid.mean() * 30 * 24 * 8, rel=2e-3)  # but for filled hinges
+    assert mesh.volume == pytest.approx(without_hinges(cell.solid).mean() * 30 * 24 * 8)
 
 
 def test_a_first_version_gives_the_voxels_that_it_held(tmp_path):
