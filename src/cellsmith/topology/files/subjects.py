@@ -1,7 +1,7 @@
 """What is exported: a design, the solid of an image, or a named lattice."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from cellsmith.core.claim import Claim
 from cellsmith.core.errors import InputError
 from cellsmith.core.options import as_choice
-from cellsmith.core.stored import DESIGN
+from cellsmith.core.stored import DAMAGE, DESIGN
 from cellsmith.topology.files.plates import plate_note
 from cellsmith.topology.result import Design
 from cellsmith.topology.surfaces.contour import Contour
@@ -27,13 +27,15 @@ from cellsmith.voxels.labels import count_labels
 from cellsmith.voxels.physics.phases import label_name, parse_label
 
 GivenSubject = Design | str | Path | ArrayLike
-GivenLabels = int | str | Iterable[int | str]
+GivenLabels = int | str | Sequence[int | str]
 
 DENSITY_NOTE = "This is the cut at 0.5 of a phase-field optimum, whose properties it need not have."
 STAIRCASE_NOTE = "These are the part's voxels. The design's figures are those of its smooth surface."
+OTHER_HDF5 = (".h5", ".hdf5", ".hdf", ".mat", ".dream3d")  # which NetCDF's library need not be able to open
 FOR_ARRAYS = ("solid", "spacing", "crop", "boundary")
 FOR_FILES = (*FOR_ARRAYS, "shape", "dtype", "variable", "axes")
 FOR_LATTICES = ("volume", "grid", "spacing")
+PURPOSES = {"an image": FOR_ARRAYS, "an image's file": FOR_FILES, "a named lattice": FOR_LATTICES}
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,7 @@ class Reading:
     def check_only(self, allowed: Sequence[str], what: str) -> None:
         for option in fields(self):
             if option.name not in allowed and getattr(self, option.name) is not None:
-                purpose = "an image" if option.name in FOR_FILES else "a named lattice"
-                if option.name in FOR_FILES and option.name not in FOR_ARRAYS:
-                    purpose = "an image's file"
+                purpose = next(purpose for purpose, names in PURPOSES.items() if option.name in names)
                 raise InputError(f"{option.name} is for {purpose}, and this is {what}")
 
     def labels(self) -> list[int]:
@@ -133,10 +133,12 @@ def _is_design(path: Path) -> bool:
     """A damaged NetCDF file counts as one, and so gets that reader's refusal."""
     import netCDF4
 
+    if path.suffix.lower() in OTHER_HDF5:
+        return False
     try:
         with netCDF4.Dataset(path.absolute()) as file:
             return str(file.__dict__.get("format")) == DESIGN.name
-    except (OSError, AttributeError):
+    except DAMAGE:
         return path.suffix.lower() == ".nc"
 
 
