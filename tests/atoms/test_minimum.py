@@ -59,11 +59,11 @@ def test_the_cell_counts_where_it_is_free(model):
 
 def test_a_minimum_is_only_brought_nearer_to_its_place(model):
     structures = [*crystals(4), molecule("CO2"), molecule("C6H6"), Atoms("H")]
-    tight = cellsmith.relax(structures, model, fmax=0.001)
+    tight = cellsmith.relax(structures, model, fmax=3e-4)
     for ours, best in zip(cellsmith.relax(structures, model, minimum=True), tight, strict=True):
         assert ours.info["is_minimum"] and ours.info["saddles_escaped"] == ours.info["energy_gain"] == 0
         assert ours.info["enthalpy"] == pytest.approx(best.info["enthalpy"], abs=1e-3)
-    for ours, best in zip(cellsmith.relax(structures, model, minimum=True, fmax=0.001), tight, strict=True):
+    for ours, best in zip(cellsmith.relax(structures, model, minimum=True, fmax=3e-4), tight, strict=True):
         np.testing.assert_allclose(ours.positions, best.positions, atol=1e-5)
         np.testing.assert_allclose(ours.get_forces(), best.get_forces(), atol=2e-4)
 

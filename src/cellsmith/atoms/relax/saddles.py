@@ -41,9 +41,9 @@ SOLVE_TOLERANCE = 0.02
 PUSH = 0.4  # A
 TIGHTENING = 0.1  # of the force at which a structure is at rest, with each saddle: soft modes pull weakly
 LEAST_FORCE = 2e-4  # eV/A, to which it tightens
-SETTLED = 0.005  # A: the force over the softest curvature, at which a structure has settled
-SETTLED_FORCE = 1e-3  # eV/A, at which it has in any case
-ANHARMONICITY = 4.0  # eV/A^3. It is tested again if that, times its move since, exceeds the softest curvature
+SETTLED = 0.002  # A: the force over the softest curvature, at which a structure has settled
+SETTLED_FORCE = 4e-4  # eV/A, at which it has in any case
+ANHARMONICITY = 8.0  # eV/A^3. It is tested again if that, times its move since, exceeds the softest curvature
 REPORTED = ("saddles.left", "saddles.first_value")
 
 
