@@ -27,7 +27,7 @@ SURFACE_ERROR = 1e-3  # of the fractions, and of the mesh that is exported
 SOLVE_ERROR = 2e-4  # in the target's softest mode
 SOLVE_TOLERANCES = (1e-9, 1e-5)  # the tightest, and that without a target
 CHEAP_VOXELS = {2: 128**2, 3: 16**3}  # the coarser grid has at least so many to solve
-MOST_VOXELS = 2**22  # to solve on the finer grid, unless it is twice the design's own
+MOST_VOXELS = 2**23  # to solve on the finer grid, unless it is twice the design's own
 SOFTEST = 1e-9  # of the solid; added to a tensor, so that a cell which has fallen apart has an uncertainty
 
 
@@ -51,6 +51,8 @@ class Verifier:
         self.shape = tuple(
             count + count % 2 for count in resolved
         )  # so that mirror planes lie between voxels
+        if len(resolved) == 2:  # a hinge there is a wall, whose error falls more slowly at first
+            self.shape = _doubled(self.shape)
         while math.prod(self._corner(self.shape)) < CHEAP_VOXELS[len(resolved)]:
             self.shape = _doubled(self.shape)
 

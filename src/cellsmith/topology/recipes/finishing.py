@@ -1,35 +1,41 @@
 """From a shaped density to a smooth part that is on target.
 
 In each round of *trimming*, the part is made to keep its limits, and its surface then moves by up to a voxel
-and a half. In 3D, the lattice that suits the goal best is trimmed too, and the better of the two goes on. The
+and a half. In 3D, a lattice takes the shaped cell's place if it suits the goal better. The
 last round is on the full grid. Then the part is verified on finer grids, and *corrected*: the difference
 between those and the design's own is held fixed, while the surface moves on to the goal.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from cellsmith.topology.making.conforming import conformed, room
-from cellsmith.topology.making.form import Form, breaches
+from cellsmith.topology.making.form import Form, Limits, breaches
 from cellsmith.topology.making.measuring import measure
 from cellsmith.topology.making.verdict import Measured, errors, judge_part
 from cellsmith.topology.making.verification import Verified, Verifier
 from cellsmith.topology.optimizers.outer import DesignOptimizer
 from cellsmith.topology.problem.objectives import Goal
 from cellsmith.topology.problem.surface import AT_REST, MovedSurface, Room, rough_fractions
-from cellsmith.topology.recipes.lattices import best_lattice
+from cellsmith.topology.recipes.lattices import best_start
 from cellsmith.topology.recipes.recipe import Recipe, Stage, filtered
 from cellsmith.topology.running.run import DesignRun
-from cellsmith.topology.running.state import Calibration, Candidate, Leader
+from cellsmith.topology.running.state import Calibration, Candidate
 from cellsmith.voxels.geometry.level_set import LevelSet
 
 TRIMMING = "trimming"
-LATTICE = "lattice"
 SETTLING = "settling"
 CORRECTING = "correcting"
 
-HOPELESS = 0.1  # a trimmed part with more error is not verified, if another attempt is left
+# If another attempt is left, a part with more error is not trimmed, or after that not verified.
+HOPELESS_START = 0.4
+HOPELESS = 0.1
+# Trimming ends after a round with less error, or for an optimum, with less gain.
+TRIMMED_ERROR = 0.04
+TRIMMED_GAIN = 0.01
+THINNING = 0.8  # of the least width on the trimming's grid, that is kept on the full one
 # Shares of the tolerance. Corrections end within the first, or if the uncertainty leaves less, within that.
 AIM = 0.4
 LEAST_AIM = 0.1
@@ -49,6 +55,7 @@ class Finishing:
         self.state = run.state
         self.goal = goal
         self.stages = stages
+        self._first_trimming = next(stage for stage in stages if stage.name == TRIMMING)
 
     @property
     def _stage(self) -> Stage:
@@ -63,14 +70,26 @@ class Finishing:
     def _as_part(self, values: np.ndarray) -> LevelSet:
         return LevelSet(values, tuple((self.settings.lengths / values.shape).tolist()))
 
-    def follow(self, last_attempt: bool) -> None:
-        while self._stage.name in (TRIMMING, LATTICE):
+    def follow(self, tries_lattices: bool, last_attempt: bool) -> None:
+        state = self.state
+        allowed = math.inf if last_attempt else self.settings.tolerance
+        if tries_lattices and self._stage is self._first_trimming and not state.stage_evaluations:
+            part, error = best_start(self.recipe, self.run, self.goal, self._stage, self._part)
+            state.part = part.values
+            if error > HOPELESS_START + allowed:
+                return
+        while self._stage.name == TRIMMING:
             self._trim()
             error = self.run.logbook.history[-1].miss or 0.0
-            hopeless = error > HOPELESS + self.settings.tolerance
-            if self._stage.name == SETTLING and hopeless and not last_attempt:
+            if self._stage.name == SETTLING and error > HOPELESS + allowed:
                 return
         self._settle()
+
+    def _limits(self) -> Limits:
+        """Members stay about as thick as they were trimmed, which is what the verification can resolve."""
+        limits = self.settings.limits_on(self._stage.shape)
+        trimmed = self.settings.limits_on(self._first_trimming.shape).min_feature
+        return limits._replace(min_feature=max(limits.min_feature, THINNING * trimmed))
 
     def _rest(self, part: LevelSet) -> None:
         """Begin a stage with this part, which is first made to keep its limits."""
@@ -78,13 +97,13 @@ class Finishing:
         with self.run.timers("geometry"):
             if part.shape != shape:
                 part = part.resampled(shape)
-            self.state.part = conformed(part, self.settings.limits_on(shape), self.settings.group).values
+            self.state.part = conformed(part, self._limits(), self.settings.group).values
         self.run.move_to(shape, np.full([1] * len(shape), AT_REST))
 
     def _optimizer(self) -> tuple[DesignOptimizer, MovedSurface]:
         part = self._part
         with self.run.timers("geometry"):
-            lowest, highest = room(part, self.settings.limits_on(part.shape), self.settings.group)
+            lowest, highest = room(part, self._limits(), self.settings.group)
         with self.run.timers("set-up"):
             optimizer = self.recipe.optimizer(self.run, self.goal, self._stage)
             surface = MovedSurface(optimizer.problem.grid, Room(part, lowest, highest))
@@ -93,23 +112,21 @@ class Finishing:
 
     def _trim(self) -> None:
         state = self.state
-        stage = self._stage
-        if not state.stage_evaluations and stage.name == LATTICE:
-            state.leader = Leader(self.run.logbook.history[-1].objective, self._part.values)
-            self._rest(best_lattice(self.recipe, self.run, self.goal, stage))
-        elif not state.stage_evaluations:
+        logbook = self.run.logbook
+        if not state.stage_evaluations:
             self._rest(self._part)
         optimizer, surface = self._optimizer()
-        self.recipe.descend(self.run, stage, optimizer)
+        self.recipe.descend(self.run, self._stage, optimizer)
         state.part = surface.part(filtered(optimizer)).values
-        if state.leader is not None and state.leader.value < optimizer.value:
-            state.part = state.leader.field
-        state.leader = None
+        error = logbook.history[-1].miss
+        gain = logbook.objectives(state.attempt, state.stage - 2)[-1] - optimizer.value
+        if gain < TRIMMED_GAIN if error is None else error < TRIMMED_ERROR:
+            state.stage = [stage.name for stage in self.stages].index(SETTLING)
 
     def _settle(self) -> None:
         """On the full grid, until the verified part is on its goal and within its limits."""
         state = self.state
-        verifier = Verifier(self.settings, self._resolved(), self.run.device, self.run.ranks)
+        verifier = Verifier(self.settings, self._first_trimming.shape, self.run.device, self.run.ranks)
         while True:
             if not state.stage_evaluations:
                 self._rest(self._part)
@@ -140,10 +157,6 @@ class Finishing:
             state.errors.append(self._error(verified))
             if not self._needs_correction(verified) or state.errors[-1] > SMALL_CORRECTION:
                 return part, verified
-
-    def _resolved(self) -> tuple[int, ...]:
-        """The grid on which the part was trimmed, where its thinnest members are two voxels across."""
-        return next(stage.shape for stage in self.stages if stage.name == TRIMMING)
 
     def _error(self, verified: Verified) -> float:
         return max(errors(self.settings, Measured(verified.tensor, verified.volume)).values(), default=0.0)

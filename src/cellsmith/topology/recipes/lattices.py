@@ -1,18 +1,22 @@
-"""The lattices that a 3D part may start from: the named ones, and three foams of closed plates.
+"""The lattices that a 3D part may start from: the named ones, and four foams of closed plates.
 
 Descent from noise ends in struts, and plates are up to three times as stiff. Each lattice is tried for a few
 steps on the coarsest grid, where fractions still give a wall of one voxel its stiffness.
 """
 
 import itertools
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 
+from cellsmith.topology.making.distances import as_distance
+from cellsmith.topology.making.verdict import measured
+from cellsmith.topology.measures import mode_error
 from cellsmith.topology.optimizers.linearized import Linearized
 from cellsmith.topology.problem.objectives import Goal
+from cellsmith.topology.problem.problem import GridProblem
 from cellsmith.topology.problem.slabs import new_field
 from cellsmith.topology.problem.surface import AT_REST, MovedSurface, Room
 from cellsmith.topology.recipes.recipe import Recipe, Stage
@@ -26,6 +30,7 @@ from cellsmith.voxels.geometry.levels import ramp
 STEPS = 5  # of each lattice's trial
 OVER_THE_BOUND = 1.2  # the volume at which a trial for a target begins
 MOST_VOLUME = 0.9
+ROOM_TO_THIN = 1.2  # the thinnest wall in a trial, over the least feature; a correction needs the difference
 DEPTHS = 32  # at which a lattice's volume is tabulated
 SHEET_SLOPES = {
     "gyroid": 9.6,
@@ -42,10 +47,15 @@ def _boxes(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
     return reduce(np.minimum, map(_from_whole, (x, y, z)))
 
 
-def _boxes_and_octets(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """With plates across the cube's diagonals too, it is isotropic and nears all of the bounds at once."""
+def _octets(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """Plates across the cube's diagonals."""
     sums = (x + a * y + b * z for a, b in itertools.product((-1, 1), repeat=2))
-    return reduce(np.minimum, (_from_whole(each) / np.sqrt(3) for each in sums), _boxes(x, y, z))
+    return reduce(np.minimum, map(_from_whole, sums)) / np.sqrt(3)
+
+
+def _boxes_and_octets(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """It is nearly isotropic, and nears all of the bounds at once."""
+    return np.minimum(_boxes(x, y, z), _octets(x, y, z))
 
 
 def _bubbles(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -61,12 +71,16 @@ def _named(name: str, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray
 
 
 # Each gives the distance from the middle of its walls or struts, in the unit cube.
-LATTICES: list[Field] = [_bubbles, _boxes, _boxes_and_octets, *(partial(_named, name) for name in FIELDS)]
+LATTICES: list[Field] = [
+    _bubbles,
+    _boxes,
+    _octets,
+    _boxes_and_octets,
+    *(partial(_named, name) for name in FIELDS),
+]
 
 
-def _distances(
-    settings: DesignSettings, lattice: Callable[..., np.ndarray], shape: tuple[int, ...]
-) -> LevelSet:
+def _distances(settings: DesignSettings, lattice: Field, shape: tuple[int, ...]) -> LevelSet:
     places = np.ix_(*((np.arange(count) + 0.5) / count for count in shape))
     distances = lattice(*places) * settings.lengths.mean()
     return LevelSet(distances.astype(np.float32), tuple((settings.lengths / shape).tolist()))
@@ -85,33 +99,66 @@ def _first_volume(settings: DesignSettings) -> float:
     return min(OVER_THE_BOUND * settings.least_volume, MOST_VOLUME)
 
 
-def best_lattice(recipe: Recipe, run: DesignRun, goal: Goal, stage: Stage) -> LevelSet:
-    """On the stage's grid, and as thick as its trial left it. The ranks share the trials."""
+class _Trial(NamedTuple):
+    value: float
+    number: int  # of the lattice, or one past the last for the shaped cell
+    error: float  # from the target, if there is one
+    volume: float
+
+
+def _lattice_room(
+    settings: DesignSettings, number: int, shape: tuple[int, ...], least_depth: float
+) -> Room | None:
+    """None for a lattice that lacks the symmetry."""
+    middle = _distances(settings, LATTICES[number], shape)
+    if not has_symmetry(settings.group, middle.values):
+        return None
+    depth = max(_depth_for(middle, _first_volume(settings)), least_depth)
+    return Room(
+        replace(middle, values=middle.values - depth), np.full(shape, -np.inf), middle.values - least_depth
+    )
+
+
+def _shaped_room(settings: DesignSettings, shaped: LevelSet, shape: tuple[int, ...]) -> Room:
+    free = np.full(shape, np.inf)
+    return Room(as_distance(shaped.resampled(shape), settings.group), -free, free)
+
+
+def _tried(settings: DesignSettings, problem: GridProblem, number: int, room: Room) -> _Trial:
+    problem.realizations = [MovedSurface(problem.grid, room)]
+    problem.solvers[0].u.zero_()  # so that a trial does not depend on the rank's last
+    optimizer = Linearized(problem, new_field(problem.grid).fill_(AT_REST))
+    optimizer.start()
+    for _ in range(min(STEPS, settings.max_evaluations)):
+        optimizer.step()
+    tensor, volume = measured(settings, optimizer.response)
+    error = 0.0 if settings.target is None else mode_error(tensor, settings.target)
+    return _Trial(optimizer.value, number, error, volume)
+
+
+def best_start(
+    recipe: Recipe, run: DesignRun, goal: Goal, stage: Stage, shaped: LevelSet
+) -> tuple[LevelSet, float]:
+    """The shaped cell or a lattice, and the error that its trial left. The ranks share the trials."""
     settings = recipe.settings
     shape = recipe.shape_with(recipe.coarsest_edge)
     width = stage.filter_width * max(np.divide(stage.shape, shape))
-    least_depth = settings.limits_on(stage.shape).min_feature / 2
-    problem = recipe.problem(replace(stage, shape=shape, filter_width=width), run.device)
-    problem.objective.set_price(stage.price)
+    least_depth = ROOM_TO_THIN * settings.limits_on(stage.shape).min_feature / 2
     trials = []
-    for number in range(run.ranks.rank, len(LATTICES), run.ranks.size):
-        middle = _distances(settings, LATTICES[number], shape)
-        if not has_symmetry(settings.group, middle.values):
-            continue
-        depth = max(_depth_for(middle, _first_volume(settings)), least_depth)
-        part = replace(middle, values=middle.values - depth)
-        room = Room(part, np.full(shape, -np.inf), middle.values - least_depth)
-        problem.realizations = [MovedSurface(problem.grid, room)]
-        problem.solvers[0].u.zero_()  # so that a trial does not depend on the rank's last
-        optimizer = Linearized(problem, new_field(problem.grid).fill_(AT_REST))
-        with run.timers("lattices"):
-            optimizer.start()
-            for _ in range(min(STEPS, settings.max_evaluations)):
-                optimizer.step()
-        trials.append((optimizer.value, number, _depth_for(middle, optimizer.response[-1])))
+    with run.timers("lattices"):
+        problem = recipe.problem(replace(stage, shape=shape, filter_width=width), run.device)
+        problem.objective.set_price(stage.price)
+        for number in range(run.ranks.rank, len(LATTICES) + 1, run.ranks.size):
+            if number == len(LATTICES):
+                trials.append(_tried(settings, problem, number, _shaped_room(settings, shaped, shape)))
+            elif room := _lattice_room(settings, number, shape, least_depth):
+                trials.append(_tried(settings, problem, number, room))
     for cost in run.ranks.exchange(problem.take_cost()):
         run.state.evaluations += cost.evaluations
         run.state.iterations += cost.iterations
-    _, number, depth = min(itertools.chain(*run.ranks.exchange(trials)))
-    middle = _distances(settings, LATTICES[number], stage.shape)
-    return replace(middle, values=middle.values - max(depth, least_depth))
+    best = min(itertools.chain(*run.ranks.exchange(trials)))
+    if best.number == len(LATTICES):
+        return shaped, best.error
+    middle = _distances(settings, LATTICES[best.number], stage.shape)
+    depth = max(_depth_for(middle, best.volume), least_depth)
+    return replace(middle, values=middle.values - depth), best.error

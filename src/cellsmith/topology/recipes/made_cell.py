@@ -6,7 +6,7 @@ near contacts. The projections sharpen and close in stage by stage. Where no vol
 price, which falls to nothing at the end.
 
 Which optimum a descent finds depends on its start. So *scouts* take the first stages from several, and the
-best goes on. After a miss, the next attempt has finer members or less symmetry.
+best goes on. After a miss, the next attempt has less symmetry or finer members.
 """
 
 import math
@@ -23,7 +23,7 @@ from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.topology.problem.interpolation import Interpolation
 from cellsmith.topology.problem.objectives import Goal
 from cellsmith.topology.problem.slabs import to_host
-from cellsmith.topology.recipes.finishing import CORRECTING, LATTICE, SETTLING, TRIMMING, Finishing
+from cellsmith.topology.recipes.finishing import CORRECTING, SETTLING, TRIMMING, Finishing
 from cellsmith.topology.recipes.recipe import Recipe, Stage, filtered
 from cellsmith.topology.recipes.starts import first_density, has_symmetry
 from cellsmith.topology.running.run import DesignRun, Scouted
@@ -56,6 +56,8 @@ FILTER_VOXELS = 1.2  # the filter's standard deviation, on the grid where a cell
 FILTER_FEATURES = 0.75  # and at least, over a least feature or gap that was asked for
 GRAIN = 1.5  # of the noise to start from, over the filter's width
 REFINEMENT = 1.5  # from one attempt's grid to the next's
+MOST_REFINEMENTS = 50  # more than any grid allows, and few enough that the power is finite
+LATE_THRIFT = 0.3  # after two misses, the target matters more than the weight
 OPTIMUM_PRICE = 0.1  # of those above, for a goal other than a target; it only clears away what is idle
 
 SCOUTED_STAGES = 3  # sooner than that, the leader is not yet clear
@@ -85,6 +87,7 @@ class Plan(NamedTuple):
 
     symmetry: str
     filter_width: float
+    thrift: float = 1.0  # multiplies every price
 
 
 def _realizations(sharpness: float, margin: float) -> tuple[Interpolation, ...]:
@@ -96,14 +99,14 @@ def _realizations(sharpness: float, margin: float) -> tuple[Interpolation, ...]:
 
 
 class MadeCellRecipe(Recipe):
-    """Each attempt has one of its own, with the symmetry and the filter of its plan."""
+    """Each attempt has one of its own, with its plan."""
 
     name = "design"
 
-    def __init__(self, settings: DesignSettings, filter_width: float | None = None) -> None:
+    def __init__(self, settings: DesignSettings, plan: Plan | None = None) -> None:
         super().__init__(settings)
         self.attempts = settings.attempts
-        self.filter_width = filter_width or self._first_width()
+        self.plan = plan or Plan(settings.symmetry, self._first_width())
 
     def _least_width(self) -> float:
         settings = self.settings
@@ -116,25 +119,24 @@ class MadeCellRecipe(Recipe):
         return max(self._least_width(), FILTER_VOXELS * self.coarsest_edge)
 
     def _plan(self, attempt: int, start: np.ndarray | None) -> Plan:
-        """The second attempt has finer members, if it can. Then symmetry goes, and then they refine."""
+        """Attempts alternate between the most symmetry and none, and every second has finer members."""
         settings = self.settings
         kinds = [settings.symmetry]
         if settings.symmetry == "auto":
             groups = (SymmetryGroup(kind, len(settings.grid)) for kind in settings.symmetries)
             kinds = [group.kind for group in groups if start is None or has_symmetry(group, start)]
-            kinds[1:] = [kind for kind in kinds[1:] if kind != "square"]
-        width = self._first_width()
-        for later in range(attempt):
-            finer = max(width / REFINEMENT, self._least_width())
-            if len(kinds) > 1 and (later > 0 or finer == width):
-                del kinds[0]
-            else:
-                width = finer
-        return Plan(kinds[0], width)
+        refinements = attempt // 2 if len(kinds) > 1 else attempt
+        first = self._first_width()
+        width = max(first / REFINEMENT ** min(refinements, MOST_REFINEMENTS), self._least_width())
+        if attempt % 2:
+            kind = kinds[-1]
+        else:  # without finer members, there is only the mirror left to try
+            kind = "mirror" if attempt and width == first and "mirror" in kinds else kinds[0]
+        return Plan(kind, width, LATE_THRIFT if attempt > 1 else 1.0)
 
     def stages(self, attempt: int, started: bool) -> list[Stage]:
         settings = self.settings
-        edge = min(self.filter_width / FILTER_VOXELS, self.coarsest_edge)
+        edge = min(self.plan.filter_width / FILTER_VOXELS, self.coarsest_edge)
         least_margin = OPEN_MARGIN if settings.minimize or settings.objective else 0.0
         shaping = [
             Stage(
@@ -142,18 +144,24 @@ class MadeCellRecipe(Recipe):
                 shape=self.shape_with(edge),
                 realizations=_realizations(sharpness, max(margin, least_margin)),
                 evaluations=min(evaluations, settings.max_evaluations),
-                filter_width=self.filter_width,
+                filter_width=self.plan.filter_width,
                 price=self._price(price),
             )
             for sharpness, margin, evaluations, price in SHAPING
         ]
-        finer = self.shape_with(edge / TRIMMING_REFINEMENT)
+        finer = self.shape_with(self._trimming_edge(edge))
         trimming = [self._surface_stage(TRIMMING, finer, each) for each in TRIMMING_ROUNDS]
-        if len(settings.grid) == 3 and not started:
-            trimming.insert(1, replace(trimming[0], name=LATTICE))
         settling = self._surface_stage(SETTLING, settings.grid, SETTLING_ROUND)
         corrections = [self._surface_stage(CORRECTING, settings.grid, each) for each in CORRECTIONS]
         return [*shaping, *trimming, settling, *corrections]
+
+    def _trimming_edge(self, shaping_edge: float) -> float:
+        """Its thinnest members must be verified on a grid four times finer, which in 3D needs a mirror."""
+        settings = self.settings
+        finer = shaping_edge / TRIMMING_REFINEMENT
+        if len(settings.grid) == 2 or settings.group.mirrors:
+            return finer
+        return min(max(finer, 2 * min(settings.spacing)), shaping_edge)
 
     def _surface_stage(self, name: str, shape: tuple[int, ...], effort: Round) -> Stage:
         return Stage(
@@ -168,10 +176,10 @@ class MadeCellRecipe(Recipe):
     def _price(self, price: float) -> float:
         if self.settings.volume:
             return 0.0
-        return OPTIMUM_PRICE * price if self.settings.target is None else price
+        return price * (OPTIMUM_PRICE if self.settings.target is None else self.plan.thrift)
 
     def _grain(self, attempt: int) -> float:
-        return GRAIN * self.filter_width
+        return GRAIN * self.plan.filter_width
 
     def _taps(self, stage: Stage) -> Sequence[Taps]:
         return gaussian((stage.filter_width * np.divide(stage.shape, self.settings.lengths)).tolist())
@@ -193,12 +201,10 @@ class MadeCellRecipe(Recipe):
     def _attempt(self, run: DesignRun, goal: Goal, start: np.ndarray | None) -> None:
         state = run.state
         plan = self._plan(state.attempt, start)
-        if state.attempt > 0 and plan == self._plan(state.attempt - 1, start):
-            start = None  # it would only repeat the attempt before
+        if any(plan[:2] == self._plan(earlier, start)[:2] for earlier in range(state.attempt)):
+            start = None  # it would only repeat that attempt
         state.symmetry = state.symmetry or plan.symmetry
-        MadeCellRecipe(replace(self.settings, symmetry=state.symmetry), plan.filter_width)._make(
-            run, goal, start
-        )
+        MadeCellRecipe(replace(self.settings, symmetry=state.symmetry), plan)._make(run, goal, start)
 
     def _make(self, run: DesignRun, goal: Goal, start: np.ndarray | None) -> None:
         state = run.state
@@ -212,7 +218,10 @@ class MadeCellRecipe(Recipe):
             state.part = (0.5 - filtered(self._optimize(run, goal, stages[: len(SHAPING)]))).astype(
                 np.float32
             )
-        Finishing(self, run, goal, stages).follow(last_attempt=state.attempt + 1 == self.attempts)
+        tries_lattices = start is None and len(self.settings.grid) == 3
+        Finishing(self, run, goal, stages).follow(
+            tries_lattices, last_attempt=state.attempt + 1 == self.attempts
+        )
 
     def _scouts(self, stage: Stage) -> int:
         settings = self.settings
