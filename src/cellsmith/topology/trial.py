@@ -47,7 +47,9 @@ def trial(recipe: Recipe, second_order: bool) -> Trial:
     if second_order:
         name += " with its Hessian"
     weight = None if recipe.settings.binary else 1.0
-    options = DesignOptions(SHAPES[physics.dimension], TARGETS[physics.tensor_name], phase_field=weight)
+    options = DesignOptions(
+        SHAPES[physics.dimension], TARGETS[physics.tensor_name], symmetry="none", phase_field=weight
+    )
     return Trial(name, partial(_step, options, second_order))
 
 

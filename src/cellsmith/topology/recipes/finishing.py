@@ -41,6 +41,7 @@ AIM = 0.4
 LEAST_AIM = 0.1
 MOST_DOUBT = 0.6  # with more uncertainty, the grids are refined
 WORTH_REFINING = 3  # but not for a part whose error is so many times more than that uncertainty
+MOST_MENDINGS = 2  # of a part that is on its goal, but has moved beyond a limit
 SMALL_CORRECTION = 0.05  # a larger one may need all of the surface's reach, and new guards
 STALLED = 0.8  # two corrections that leave more of the error are the last
 
@@ -127,6 +128,7 @@ class Finishing:
         """On the full grid, until the verified part is on its goal and within its limits."""
         state = self.state
         verifier = Verifier(self.settings, self._first_trimming.shape, self.run.device, self.run.ranks)
+        mendings = 0
         while True:
             if not state.stage_evaluations:
                 self._rest(self._part)
@@ -135,11 +137,11 @@ class Finishing:
             if self._needs_correction(verified):
                 continue
             form = self._offer(part, verified)
-            mendable = (
-                breaches(form, self.settings.limits) and self._error(verified) <= self.settings.tolerance
-            )
-            if not (mendable and state.stage < len(self.stages)):
+            on_goal = self._error(verified) <= self.settings.tolerance
+            left = mendings < MOST_MENDINGS and state.stage < len(self.stages)
+            if not (breaches(form, self.settings.limits) and on_goal and left):
                 return
+            mendings += 1
 
     def _correct(self, verifier: Verifier) -> tuple[LevelSet, Verified]:
         """Small corrections go on with the same problem, and from its point."""
@@ -174,7 +176,8 @@ class Finishing:
     def _needs_correction(self, verified: Verified) -> bool:
         tolerance = self.settings.tolerance
         *before, error = self.state.errors
-        aim = min(max(tolerance - verified.uncertainty, LEAST_AIM * tolerance), AIM * tolerance)
+        doubt = 0.0 if self.settings.target is None else verified.uncertainty
+        aim = min(max(tolerance - doubt, LEAST_AIM * tolerance), AIM * tolerance)
         stalled = len(before) > 1 and error > STALLED * max(before[-2:])
         left = self.state.stage < len(self.stages)
         return error > aim and left and not stalled and bool(verified.tensor.any())

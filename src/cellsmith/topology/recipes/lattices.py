@@ -10,6 +10,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from cellsmith.topology.making.distances import as_distance
 from cellsmith.topology.making.verdict import measured
@@ -31,6 +32,7 @@ STEPS = 5  # of each lattice's trial
 OVER_THE_BOUND = 1.2  # the volume at which a trial for a target begins
 MOST_VOLUME = 0.9
 ROOM_TO_THIN = 1.2  # the thinnest wall in a trial, over the least feature; a correction needs the difference
+FILLET = 1.0  # voxels: the blur that rounds the corners between walls or struts
 DEPTHS = 32  # at which a lattice's volume is tabulated
 SHEET_SLOPES = {
     "gyroid": 9.6,
@@ -160,5 +162,6 @@ def best_start(
     if best.number == len(LATTICES):
         return shaped, best.error
     middle = _distances(settings, LATTICES[best.number], stage.shape)
+    middle = replace(middle, values=ndimage.gaussian_filter(middle.values, FILLET, mode="wrap"))
     depth = max(_depth_for(middle, best.volume), least_depth)
     return replace(middle, values=middle.values - depth), best.error

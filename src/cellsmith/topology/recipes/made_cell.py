@@ -63,15 +63,18 @@ OPTIMUM_PRICE = 0.1  # of those above, for a goal other than a target; it only c
 SCOUTED_STAGES = 3  # sooner than that, the leader is not yet clear
 SCOUTING_WORK = {2: 100_000, 3: 140_000}  # voxels, times the scouts, times the loads that take a solve
 LOADS = {"none": 6, "mirror": 3, "square": 2, "cubic": 1}  # in 3D; in 2D, time is about in this proportion
-MOST_SCOUTS = 8
+MOST_SCOUTS = {2: 8, 3: 4}
 OPTIMUM_SCOUTS = 2  # the most; a step toward an optimum takes longer
 LIGHT_ENOUGH = 1.15  # a scout that is worth this multiple of the bound's volume ends the search
 
 TRIMMING_ROUNDS = [Round(12, 0.05), Round(12, 0.03), Round(12, 0.02)]
 SETTLING_ROUND = Round(10, 0.01)
-CORRECTIONS = [Round(10, 0.0)] * 6
+CORRECTING_ROUND = Round(10, 0.0)
+OPTIMUM_CORRECTING_ROUND = Round(4, 0.0)  # it has only its volume and its isotropy to put right
+MOST_CORRECTIONS = 10
 TRIMMING_REFINEMENT = 2  # of the grid on which the cell was shaped
-SURFACE_FILTER = 1.5  # voxels: the standard deviation that keeps a surface's move smooth
+# The standard deviation of a surface's move, in voxels. With 1.5 it cut grooves, which the grid bridges.
+SURFACE_FILTER = 2.2
 FRACTIONS = (Interpolation(power=1),)  # stands for a stage's surface, until there is one
 
 # A stage ends when its last few steps have together gained less than shares of the misfit and of the price.
@@ -152,7 +155,8 @@ class MadeCellRecipe(Recipe):
         finer = self.shape_with(self._trimming_edge(edge))
         trimming = [self._surface_stage(TRIMMING, finer, each) for each in TRIMMING_ROUNDS]
         settling = self._surface_stage(SETTLING, settings.grid, SETTLING_ROUND)
-        corrections = [self._surface_stage(CORRECTING, settings.grid, each) for each in CORRECTIONS]
+        correcting = OPTIMUM_CORRECTING_ROUND if settings.target is None else CORRECTING_ROUND
+        corrections = [self._surface_stage(CORRECTING, settings.grid, correcting)] * MOST_CORRECTIONS
         return [*shaping, *trimming, settling, *corrections]
 
     def _trimming_edge(self, shaping_edge: float) -> float:
@@ -226,7 +230,7 @@ class MadeCellRecipe(Recipe):
     def _scouts(self, stage: Stage) -> int:
         settings = self.settings
         work = math.prod(stage.shape) * LOADS[settings.group.kind]
-        most = OPTIMUM_SCOUTS if settings.target is None else MOST_SCOUTS
+        most = OPTIMUM_SCOUTS if settings.target is None else MOST_SCOUTS[len(stage.shape)]
         return min(SCOUTING_WORK[len(stage.shape)] // work, most, settings.max_evaluations)
 
     def _scout(self, run: DesignRun, goal: Goal, stages: list[Stage], scouts: int) -> None:
