@@ -129,6 +129,7 @@ JOBS = {
     "design": designed(target=TARGET, frames=2),
     "maximize": designed(maximize="bulk", volume=0.5, symmetry="mirror"),
     "objective": designed(objective=lambda c: ((c - 0.1 * torch.eye(3)) ** 2).sum(), volume=0.5),
+    "phase field": designed(target=TARGET, phase_field=1),
     "newton": designed(target=TARGET, phase_field=1, optimizer="newton"),
     "problem": differentiated,
 }

@@ -27,7 +27,7 @@ from cellsmith.topology.problem.jacobian import Jacobian, Slopes
 from cellsmith.topology.problem.modes import objective_for
 from cellsmith.topology.problem.objectives import Goal
 from cellsmith.topology.problem.regularization import Interface, InterfaceEnergy
-from cellsmith.topology.problem.scratch import Scratch
+from cellsmith.topology.problem.scratch import IdleFields
 from cellsmith.topology.problem.slabs import mean_product, new_field
 from cellsmith.topology.problem.symmetry import Symmetry
 from cellsmith.voxels.defaults import MOST_ITERATIONS
@@ -112,7 +112,7 @@ class GridProblem:
             Solver(grid, physics, [formulation.solid], hybrid=formulation.hybrid) for _ in range(count)
         ]
         self.objective = objective_for(formulation.goal, grid.device, count)
-        self.scratch = Scratch(self.solvers[0])
+        self.scratch = IdleFields(self.solvers[0])
         self.filter = Filter(grid, formulation.taps, self.scratch.field())
         self.symmetry = Symmetry(formulation.group, grid, physics, formulation.nodal)
         interface = formulation.interface

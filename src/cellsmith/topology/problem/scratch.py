@@ -5,7 +5,7 @@ from torch import Tensor
 from cellsmith.voxels.solver.solver import Solver
 
 
-class Scratch:
+class IdleFields:
     """Hands out fields in the solver's precision, each once. Any solve overwrites them."""
 
     def __init__(self, solver: Solver) -> None:
