@@ -26,7 +26,6 @@ ROOT = Path(__file__).parents[1]
 PANEL_INCHES = 3.2
 TITLE_LETTERS = 40
 TILES = {2: 3, 3: 2}
-COLOURS = 200  # of a picture's palette, which keeps it small
 
 
 def options_in(page):
@@ -44,7 +43,7 @@ def designed(options, folder):
 
 def outcome(cell):
     if cell.target is not None:
-        return f"{cell.volume:.0%} solid, {cell.miss:.1%} from the target"
+        return f"{cell.volume:.0%} solid, {cell.miss:.2%} from the target"
     name = {"bulk": "K", "shear": "G", "conductivity": "k"}[cell.settings.maximize]
     return f"{name} is {cell.bound_shares[name]:.1%} of the bound"
 
@@ -71,7 +70,7 @@ def main(images, folder=None):
     draw_gallery(gallery, folder)
     cellsmith.export(designed(options_in("docs/design.md")[0], folder), report, overwrite=True)
     for path in (gallery, report):
-        Image.open(path).convert("RGB").quantize(COLOURS).save(path, optimize=True)
+        Image.open(path).convert("RGB").save(path, optimize=True)
 
 
 if __name__ == "__main__":
