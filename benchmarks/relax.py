@@ -67,7 +67,7 @@ def torchsim(wbm, python, count=100):
         )
     check("FIRE over TorchSim's", runs["fire"]["seconds"] / seconds["fire"], least=2 if on_gpu else 15)
     best = min(run["seconds"] for run in runs.values())
-    check("the default over TorchSim's fastest", best / seconds["precon"], least=2 if on_gpu else 30)
+    check("the default over TorchSim's fastest", best / seconds["precon"], least=2 if on_gpu else 250)
 
 
 def scaling(wbm):

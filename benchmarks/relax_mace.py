@@ -57,7 +57,7 @@ def engines(wbm, folder, python, *names):
         print(f"{name}, 100 crystals")
         # MPA-0 has a table for each pair of elements. For 80 elements, tight ones do not fit in 8 GiB.
         ratio = contest(python, file, ase.io.read(wbm, ":100"), [1e-4, "exact" if name == "mpa-0" else 1e-7])
-        check("speed of a step over turbomace's call", ratio, least=1.5)
+        check("speed of a step over turbomace's call", ratio, least=3.5)
         print(f"{name}, 1,000 atoms")
         contest(python, file, titanate(), [1e-4, 1e-7])
 

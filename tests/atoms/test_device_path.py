@@ -12,6 +12,7 @@ from support.audit import HostWait, audit_steps
 from support.gpu_path import compile_all, interpret
 from support.make_sevennet import random_sevennet
 from support.methods import Verlet, run
+from support.space_groups import computed_atoms
 from support.structures import crystals
 
 import cellsmith
@@ -53,12 +54,14 @@ def test_the_audit_catches_a_planted_wait(model, plant):
 
 def two_steps():
     """The interpreter is slow, so the model is a tiny SevenNet, and the atoms have few neighbours."""
-    tiny = os.environ["TINY_CHECKPOINT"]
     crystal = Atoms("SiO", [(0, 0, 0), (0.7, 0.9, 1.1)], cell=[2.7, 6, 6], pbc=True)
     # In single precision, the springs' rough solves magnify rounding 1,000 times.
-    results = cellsmith.relax(
-        crystal, tiny, steps=2, fmax=1e-6, cell="free", device="cpu", precision="double"
-    )
+    tiny = cellsmith.load_model(os.environ["TINY_CHECKPOINT"], "cpu", "double")
+    results = cellsmith.relax(crystal, tiny, steps=2, fmax=1e-6, cell="free", symmetry=False)
+    bent = Atoms("SiO2", [(0, 0, 0), (0.7, 0.9, 1.1), (-0.7, -0.9, 1.1)], cell=[3.1, 6, 7], pbc=True)
+    with computed_atoms() as counts:
+        results += cellsmith.evaluate(bent * (2, 1, 1), tiny)
+    assert counts == [2]
     results += cellsmith.relax(crystal, cellsmith.Morse(r0=1.3, device="cpu"), optimizer="fire", steps=1)
     morse = cellsmith.Morse(r0=1.3, device="cpu")
     results += cellsmith.evaluate(crystal, morse)
@@ -78,7 +81,7 @@ def test_triton_path(tmp_path, monkeypatch):
     monkeypatch.setenv("TINY_CHECKPOINT", str(path))
     np.testing.assert_allclose(interpret(two_steps, tmp_path), two_steps(), rtol=1e-8, atol=1e-8)
     expected = {"search", "convolve", "convolve_back", "linear", "forces", "deform", "solve", "sweep", "part"}
-    expected |= {"finish", "agree", "hold_still"}
+    expected |= {"finish", "agree", "hold_still", "find_orbits", "keep_distinct", "rotate", "share_out"}
     assert expected <= compile_all(tmp_path)
 
 

@@ -17,6 +17,7 @@ from ase import Atoms
 from support import ROOT, command
 from support.audit import audit_steps
 from support.gpu_path import compile_all, interpret
+from support.space_groups import OF_EACH_POINT_GROUP, crystal_of, differences, disguised
 from support.structures import distorted
 
 import cellsmith
@@ -90,6 +91,14 @@ def test_refusals_name_the_cause(built, name, head, message):
         cellsmith.load_model(built / f"current/{name}.model", head=head)
 
 
+@pytest.mark.parametrize("name", ["mp-0b2-large", "mpa-0"])
+def test_symmetry_changes_nothing(built, name):
+    model = cellsmith.load_model(built / f"current/{name}.model", "cpu")
+    for group in OF_EACH_POINT_GROUP:  # one at a time, as random weights give energies of any size
+        difference, size = differences([disguised(crystal_of(group, (8, 26, 14)), group)], model)
+        assert (difference < 1e-4 * size).all(), group
+
+
 def test_loading_imports_no_model_package(built):
     script = "import sys, cellsmith as c; c.load_model(sys.argv[1]); c.load_model(); print(*sys.modules)"
     modules = subprocess.check_output(
@@ -117,7 +126,7 @@ def test_no_step_waits_for_the_host(built):
 
 def two_atoms():
     model = cellsmith.load_model(os.environ["MACE_CHECKPOINT"], "cpu")
-    (result,) = cellsmith.evaluate(Atoms("FeO", [(0, 0, 0), (0.7, 0.9, 1.1)]), model)
+    (result,) = cellsmith.evaluate(Atoms("FeO", [(0, 0, 0), (0.7, 0.9, 1.1)]), model, symmetry=False)
     return [result.get_potential_energy(), *result.get_forces().flat]
 
 

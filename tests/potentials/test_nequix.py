@@ -82,7 +82,7 @@ def test_the_card_gives_what_the_cpu_does(tiny, monkeypatch):
 
 def two_atoms():
     pair = Atoms("SiO", [(0, 0, 0), (0.7, 0.9, 1.1)])
-    (result,) = cellsmith.evaluate(pair, os.environ["NEQUIX_CHECKPOINT"], device="cpu")
+    (result,) = cellsmith.evaluate(pair, os.environ["NEQUIX_CHECKPOINT"], device="cpu", symmetry=False)
     return [result.get_potential_energy(), *result.get_forces().flat]
 
 

@@ -22,6 +22,7 @@ SHORT_VECTORS = 27
 VECTOR_LANES = 32  # one for each of those
 REDUCTIONS = 12  # four for each vector. The lattice of the neighbour search is already far from skewed
 TIE_BREAK = 0.999  # in reducing a basis, so that a tie does not go back and forth
+BOND = 4.0  # A
 ENTRY_BITS = 3  # of a packed matrix. The product of two operations has entries from -3 to 3
 ENTRY_OFFSET = 4
 
@@ -32,7 +33,7 @@ class PointGroups(NamedTuple, Generic[Array]):
     bases: Array  # [3, 3]
     counts: Array
     operations: Array  # [MOST_OPERATIONS], packed
-    misfits: Array  # [MOST_OPERATIONS]: by about how many A an operation misses the ends of the basis
+    misfits: Array  # [MOST_OPERATIONS]: the A by which an operation strains a long bond
 
 
 def pack(matrix: np.ndarray) -> Value:
@@ -77,7 +78,7 @@ def _list_operations(
         worst: Number = 0.0
         for n, row in enumerate(rows):
             change = (row @ basis) @ (rows[last] @ basis) - basis[n] @ basis[last]
-            worst = k.maximum(worst, abs(change) * (1 / (lengths[n] + lengths[last])))
+            worst = k.maximum(worst, abs(change) * (0.5 * BOND / (lengths[n] * lengths[last])))
         assert isinstance(worst, Value)
         return worst
 

@@ -35,7 +35,7 @@ MARK_TOLERANCE = 1e-3  # far above what those tolerances and rounding do to a ma
 MOST_PASSES = 128
 SPARE_RUNS = 256
 SKIPPED_RUNS = 64  # after an operation has failed, which take as long as one that is tried
-MOST_ATOMS_ON_A_GPU = 2_000  # there one warp searches a structure, while the whole card would compute it
+MOST_ATOMS_ON_A_GPU = 512  # there one warp searches a structure, while the whole card would compute it
 SEARCH_BYTES = 1_400  # for each atom, with its share of a slot
 
 
