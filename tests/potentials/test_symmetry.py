@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import bulk, fcc111, molecule
+from ase.calculators.harmonic import SpringCalculator
 from ase.constraints import FixAtoms, FixedLine
 from support import data
 from support.audit import audit_steps
@@ -171,6 +172,28 @@ def test_a_relaxation_takes_the_same_path_and_uses_the_symmetry_that_is_left(mod
     assert reduced.info["force_calls"] == whole.info["force_calls"]
     np.testing.assert_allclose(reduced.positions, whole.positions, atol=1e-4)
     np.testing.assert_allclose(reduced.cell, whole.cell, atol=1e-4)
+
+
+def test_the_optimizers_rounding_does_not_break_it(model):
+    hole = (bulk("Si", a=5.46, cubic=True) * 4)[1:]
+    with computed_atoms() as counts:
+        cellsmith.relax(hole, model, fmax=0.001)
+    assert len(counts) > 3 and set(counts) == {spglib_orbits(hole, mirrors=False)}
+
+
+def test_a_weak_outside_load_does_break_it(model):
+    """Its first moves are a thousandth of the others."""
+    atoms = rutile()
+    anchors = atoms.positions + np.array([0.3, 0.1, 0.2]) * (np.arange(6) == 2)[:, None]
+    loaded = model + SpringCalculator(anchors, 0.01)
+    reduced, whole = (
+        cellsmith.relax(atoms, loaded, cell="fixed", fmax=1e-4, symmetry=symmetry)[0]
+        for symmetry in (True, False)
+    )
+    assert reduced.info["status"] == "converged" and computed(reduced, model) == len(atoms)
+    np.testing.assert_allclose(
+        reduced.positions - reduced.positions[0], whole.positions - whole.positions[0], atol=5e-5
+    )
 
 
 def test_the_studies_use_it_and_agree(model):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cellsmith.core.device import Device
 from cellsmith.core.kernels.launch import Array, blocks
+from cellsmith.potentials.symmetry.orbits import Orbits
 
 TILE = 12  # atoms that share one pass over a weight matrix; rows come in whole tiles
 CLOSEST = 0.4  # A. Closer atoms overlap: H2 has 0.74, and no model is trained there
@@ -95,6 +96,7 @@ class Batch:
         self.outside_results: dict[tuple[int, object], OutsideResults] = {}  # by slot and term
         self.reports_stress = True  # false where stress is wanted only to move a cell
         self.uses_symmetry = False  # a term may take atoms as equal that differ by no more than its rounding
+        self.orbits: dict[object, Orbits[Tensor]] = {}  # what each such term found in the last evaluation
 
     @property
     def members(self) -> Membership[Tensor]:

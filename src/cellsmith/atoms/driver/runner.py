@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Generic
 
 import numpy as np
@@ -194,7 +195,7 @@ class Runner(Generic[Preparation]):
 
     def _plan_batch(self) -> tuple[Capacity, float]:
         """The size and quota of a batch for the groups that come next, from their edges and the memory."""
-        room = PLANNED_SHARE * self.potential.device.free_bytes()
+        free_bytes = cache(self.potential.device.free_bytes)  # a lone group need not wait for it
         capacity = Capacity(atoms=0, width=NARROWEST)
         count = 0
         edges = 0.0
@@ -203,7 +204,7 @@ class Runner(Generic[Preparation]):
             group = self._waiting[count]
             rows = max(group.size, ROWS_A_SLOT * len(group.entries))
             larger = Capacity(capacity.atoms + rows, max(capacity.width, _width(group)))
-            if count and (group.alone or self._bytes(*larger) > room):
+            if count and (group.alone or self._bytes(*larger) > PLANNED_SHARE * free_bytes()):
                 break
             capacity = larger
             count += 1

@@ -224,7 +224,9 @@ class Model(Additive, Term):
             return EveryAtom(batch, neighbours)
         turns = [turn for launch in self._launches for turn in launch.before + launch.after]
         irreps = sorted({irrep for turn in turns for irrep in turn.layout.space})
-        return Representatives(batch, neighbours, weights, tuple(irreps), mirrors=self._has_parity)
+        selection = Representatives(batch, neighbours, weights, tuple(irreps), mirrors=self._has_parity)
+        batch.orbits[self] = selection.orbits
+        return selection
 
     def bind(self, batch: Batch, neighbours: Neighbours) -> Call:
         """Binding prepares every kernel before the first is launched, so a GPU's compile side by side."""

@@ -47,7 +47,7 @@ class Representatives:
         self, batch: Batch, neighbours: Neighbours, weights: Tensor, irreps: tuple[Irrep, ...], mirrors: bool
     ) -> None:
         self._search = OrbitSearch(batch, neighbours, mirrors)
-        orbits = self._search.orbits
+        self.orbits = orbits = self._search.orbits
         self._distinct = DistinctEdges(neighbours, orbits, weights)
         self._rotations = Rotations(replace(batch.device, dtype=weights.dtype), orbits, irreps)
         self.edges = self._distinct.edges
@@ -58,7 +58,7 @@ class Representatives:
         self._search()
         self._distinct()
         self._rotations()
-        return self._search.orbits.is_computed
+        return self.orbits.is_computed
 
     def bind(self, turns: Iterable[Turn], buffers: Mapping[Buffer, Tensor]) -> list[Call]:
         return [self._rotations.bind(buffers[turn.buffer], turn.layout, turn.spreads) for turn in turns]

@@ -50,9 +50,10 @@ def _own_edges(
             partner = edges.partners.load(edge, exists)
             sums.debtors.store(edge, orbits.representatives.load(partner, exists), exists)
             operation = bit_length(k, orbits.cosets.load(partner, exists)) - 1
+            rotation = orbits.rotation(orbits.slot[atom], operation, exists)
             places = [edges.component(atom, edge, axis) for axis in range(3)]
             gradient = array(share * term.gradients.load(place, exists) for place in places)
-            for place, item in zip(places, gradient @ orbits.rotation(atom, operation, exists), strict=True):
+            for place, item in zip(places, gradient @ rotation, strict=True):
                 term.gradients.store(place, item, exists)
 
 
@@ -101,9 +102,8 @@ def _share_out(
         virial = load_matrix(sums.virials, source)
         means = [k.variable(0, torch.float64, wide=True) for _ in range(3 + 9)]
         for operation, exists in span(k, 0, orbits.orders[orbits.slot[atom]]):
-            rotation = orbits.rotation(
-                atom, operation, exists & ((orbits.cosets[atom] >> operation) & 1 == 1)
-            )
+            is_in_coset = exists & ((orbits.cosets[atom] >> operation) & 1 == 1)
+            rotation = orbits.rotation(orbits.slot[atom], operation, is_in_coset)
             rotated = [*(rotation @ force), *(rotation @ virial @ rotation.T).flat]
             for mean, item in zip(means, rotated, strict=True):
                 mean += item

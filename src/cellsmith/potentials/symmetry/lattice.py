@@ -16,8 +16,8 @@ from cellsmith.core.kernels.launch import Array, blocks, kernel
 from cellsmith.core.kernels.matrices import array, load_matrix, scaled
 from cellsmith.core.kernels.trace import Number, Pointer, Trace, Value
 from cellsmith.potentials.batch import Batch
+from cellsmith.potentials.symmetry.orbits import MOST_OPERATIONS
 
-MOST_OPERATIONS = 48  # those of a cube
 SHORT_VECTORS = 27
 VECTOR_LANES = 32  # one for each of those
 REDUCTIONS = 12  # four for each vector. The lattice of the neighbour search is already far from skewed

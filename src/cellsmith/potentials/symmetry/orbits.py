@@ -10,13 +10,12 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cellsmith.core.kernels.launch import Array
 from cellsmith.core.kernels.matrices import array
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.potentials.batch import Batch
-from cellsmith.potentials.symmetry.lattice import MOST_OPERATIONS
+
+MOST_OPERATIONS = 48  # those of a cube, beside pure translations
 
 
 class Orbits(NamedTuple, Generic[Array]):
@@ -34,16 +33,17 @@ class Orbits(NamedTuple, Generic[Array]):
     orders: Array  # [slots]: the number of operations, pure translations apart; 0 without symmetry
     rotations: Array  # [slots, 9, MOST_OPERATIONS]: R
 
-    def rotation(self: "Orbits[Any]", atom: Value, operation: Value, mask: Value | None = None) -> np.ndarray:
-        first = self.slot[atom] * (9 * MOST_OPERATIONS) + operation
+    def rotation(self: "Orbits[Any]", slot: Value, operation: Value, mask: Value | None = None) -> np.ndarray:
+        first = slot * (9 * MOST_OPERATIONS) + operation
         return array(self.rotations.load(first + n * MOST_OPERATIONS, mask) for n in range(9)).reshape(3, 3)
 
     def coset(self: "Orbits[Any]", k: Trace, atom: Value, dtype: torch.dtype) -> Iterator[np.ndarray]:
         """Walk the rotations of an atom's coset, one at a time."""
         bits = self.cosets[atom]
-        for operation in k.range(0, self.orders[self.slot[atom]]):
+        slot = self.slot[atom]
+        for operation in k.range(0, self.orders[slot]):
             with k.when((bits >> operation) & 1):
-                yield array(item.to(dtype) for item in self.rotation(atom, operation).flat).reshape(3, 3)
+                yield array(item.to(dtype) for item in self.rotation(slot, operation).flat).reshape(3, 3)
 
     def is_symmetric(self: "Orbits[Any]", atom: Value) -> Value:
         """Whether its structure is."""
@@ -55,17 +55,3 @@ def start_alone(orbits: Orbits[Pointer], atom: Value, is_active: Value) -> None:
     orbits.representatives[atom] = atom
     orbits.originals[atom] = atom
     orbits.site_orders[atom] = 1
-
-
-def new_orbits(batch: Batch) -> Orbits[Tensor]:
-    zeros = batch.device.zeros
-    return Orbits(
-        is_computed=zeros(batch.atoms, dtype=torch.bool),
-        representatives=zeros(batch.atoms, dtype=torch.int32),
-        originals=zeros(batch.atoms, dtype=torch.int32),
-        cosets=zeros(batch.atoms, dtype=torch.int64),
-        site_orders=zeros(batch.atoms, dtype=torch.int32),
-        slot=batch.slot,
-        orders=zeros(batch.slots, dtype=torch.int64),
-        rotations=zeros(batch.slots, 9, MOST_OPERATIONS, dtype=torch.float64),
-    )

@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, blocks, kernel
@@ -22,8 +23,8 @@ from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.core.kernels.walks import span
 from cellsmith.potentials.batch import Batch, Membership
 from cellsmith.potentials.neighbours import Neighbours, bit_length
-from cellsmith.potentials.symmetry.lattice import MOST_OPERATIONS, LatticeSearch, PointGroups, pack, unpack
-from cellsmith.potentials.symmetry.orbits import Orbits, new_orbits
+from cellsmith.potentials.symmetry.lattice import LatticeSearch, PointGroups, pack, unpack
+from cellsmith.potentials.symmetry.orbits import MOST_OPERATIONS, Orbits
 from cellsmith.potentials.symmetry.sites import Sites, SiteSurvey, boxes_along
 
 # In A, between an atom's image and the atom there. What less does to the forces is like the model's rounding.
@@ -260,6 +261,20 @@ def _find_orbits(
     orbits.orders[slot] = used
 
 
+def _new_orbits(batch: Batch) -> Orbits[Tensor]:
+    zeros = batch.device.zeros
+    return Orbits(
+        is_computed=zeros(batch.atoms, dtype=torch.bool),
+        representatives=zeros(batch.atoms, dtype=torch.int32),
+        originals=zeros(batch.atoms, dtype=torch.int32),
+        cosets=zeros(batch.atoms, dtype=torch.int64),
+        site_orders=zeros(batch.atoms, dtype=torch.int32),
+        slot=batch.slot,
+        orders=zeros(batch.slots, dtype=torch.int64),
+        rotations=zeros(batch.slots, 9, MOST_OPERATIONS, dtype=torch.float64),
+    )
+
+
 class OrbitSearch:
     """A call fills `orbits`, to the precision of the edges. Without `mirrors`, it takes only rotations."""
 
@@ -267,7 +282,7 @@ class OrbitSearch:
         self._batch = batch
         zeros = batch.device.zeros
         tolerance = TOLERANCE[neighbours.vectors.dtype]
-        self.orbits = new_orbits(batch)
+        self.orbits = _new_orbits(batch)
         self._searched = zeros(batch.slots, dtype=torch.bool)
         self._most_atoms = MOST_ATOMS_ON_A_GPU if batch.device.triton else batch.atoms
         self._lattices = LatticeSearch(batch, self._searched, tolerance, mirrors)
