@@ -91,6 +91,27 @@ def test_minimal_surfaces_have_their_published_areas():
     assert primitive.pore == pytest.approx(3**0.5 / 2, rel=0.02)
 
 
+@pytest.mark.parametrize("shape", [(12, 12, 12), (13, 9, 10)])
+def test_symmetry_changes_no_measure(shape):
+    values = ndimage.gaussian_filter(np.random.default_rng(3).normal(size=shape), 1.5, mode="wrap")
+    for axis in range(3):
+        values = values + np.flip(values, axis)
+    part = LevelSet(values - np.median(values), (1.0, 1.0, 1.0))
+    whole, corner = (vars(measure(part, group)) for group in (ANY_3D, MIRRORED))
+    assert corner.pop("cavities") == whole.pop("cavities")
+    assert corner == pytest.approx(whole, rel=0.01)
+
+
+@pytest.mark.parametrize("group", [ANY_3D, CUBIC])
+@pytest.mark.parametrize("value", [-1.0, 1.0])
+def test_a_cell_without_a_surface_stays_as_it_is(group, value):
+    limits = Limits(2, 2, open=True)
+    made = conformed(LevelSet(np.full((6, 6, 6), value), (1.0, 1.0, 1.0)), limits, group)
+    assert made.volume == (value < 0)
+    assert np.isinf(room(made, limits, group)).all()
+    assert measure(made, group).joined == (value < 0)
+
+
 def test_a_triangular_hole_is_as_wide_as_its_inscribed_circle():
     angles = 0.3 + 2 * np.pi * np.arange(3) / 3
     part = part_of(lambda x, y: 5 - np.max([np.cos(a) * x + np.sin(a) * y for a in angles], 0), (40, 40))
@@ -142,7 +163,9 @@ def test_a_joint_that_has_just_parted_is_mended_and_an_island_goes(gap):
 def test_closed_cells_are_drained_through_the_gap_that_was_asked(group):
     part = closed_cubes(wall=3)
     limits = Limits(2, 5, open=True)
-    assert len(measure(part, CUBIC).cavities) == 1
+    closed = measure(part, CUBIC)
+    assert len(closed.cavities) == 1
+    assert closed.gap == pytest.approx(17, abs=0.1)  # its sharp corners are no gaps
     made = conformed(part, limits, group)
     assert breaches(measure(made, group), limits) == []
     assert passes(made, 1, 4.6) == (3 if group is CUBIC else 1)

@@ -11,9 +11,9 @@ import numpy as np
 from cellsmith.topology.making.distances import around, as_distance
 from cellsmith.topology.making.drains import channels
 from cellsmith.topology.making.form import Limits
-from cellsmith.topology.making.necks import TINY, Side, medial_balls
+from cellsmith.topology.making.necks import TINY, Side, medial_balls, without_tips
 from cellsmith.topology.making.shapes import main_piece, sealed_pieces
-from cellsmith.topology.making.surface_points import Surface, fine_splits, periodic_tree
+from cellsmith.topology.making.surface_points import Surface, fine_splits, periodic_tree, shortest
 from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.voxels.connectivity import find_pieces
 from cellsmith.voxels.geometry.level_set import LevelSet
@@ -55,13 +55,15 @@ def _with_joints(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelS
     """Join what nearly touches. If that leaves the cell apart, also join it where it comes nearest."""
     voxel = max(part.spacing)
     radius = _radius(part, limits, Side.SOLID)
-    contacts = medial_balls(Surface.of(part), Side.VOID, voxel, group).necks_under(CONTACT * voxel)
+    surface = Surface.of(part, group)
+    contacts = medial_balls(surface, Side.VOID, voxel).necks_under(CONTACT * voxel)
+    contacts = without_tips(surface, Side.VOID, contacts)
     values = _union(part.values, _guard(part, contacts.centres, radius, group), voxel)
     for growth in GROWTHS:
         if _runs_on_everywhere(values < 0):
             break
-        grown = Surface.of(LevelSet(part.values - growth * voxel, part.spacing))
-        centres = medial_balls(grown, Side.SOLID, radius + (growth + 1) * voxel, group).centres
+        grown = Surface.of(LevelSet(part.values - growth * voxel, part.spacing), group)
+        centres = medial_balls(grown, Side.SOLID, radius + (growth + 1) * voxel).centres
         values = _union(values, _guard(part, centres[part.at(centres) > -radius], radius, group), voxel)
     return LevelSet(values, part.spacing)
 
@@ -69,9 +71,8 @@ def _with_joints(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelS
 def _without(part: LevelSet, voxels: np.ndarray, group: SymmetryGroup) -> LevelSet:
     """With these whole pieces on the surface's other side."""
     turned = np.where(part.solid, 0.5, -0.5) * max(part.spacing)
-    return as_distance(
-        LevelSet(np.where(voxels, turned, part.values).astype(np.float32), part.spacing), group
-    )
+    values = np.where(voxels, turned.astype(np.float32), part.values)
+    return as_distance(LevelSet(values, part.spacing), group)
 
 
 def _tidied(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelSet:
@@ -103,8 +104,7 @@ def _apart(part: LevelSet, centres: dict[Side, np.ndarray], distance: float) -> 
             others = centres[Side(-side)]
             _, nearest = periodic_tree(others, part.lengths).query(own, distance_upper_bound=distance)
             near = nearest < len(others)
-            away = own[near] - others[nearest[near]]
-            away -= part.lengths * np.round(away / part.lengths)
+            away = shortest(own[near] - others[nearest[near]], part.lengths)
             apart = np.maximum(np.linalg.norm(away, axis=1, keepdims=True), TINY)
             moved[side] = own.copy()
             moved[side][near] += away * (distance / apart - 1) / 2
@@ -117,15 +117,18 @@ def _widened(
 ) -> LevelSet:
     """With balls in the necks that are too narrow, if one of these `sides` has any. If not, itself."""
     voxel = max(part.spacing)
-    surface = Surface.of(part, splits)
+    surface = Surface.of(part, group, splits)
     radii = {side: _radius(part, limits, side) for side in sides}
-    necks = {}
-    for side, radius in radii.items():
-        balls = medial_balls(surface, side, radius + voxel, group)
-        necks[side] = balls.necks_under(radius + MARGIN * voxel, TAPER)
-    if all(necks[side].radii.min(initial=np.inf) >= radii[side] + SPARE * voxel for side in sides):
+    balls = {side: medial_balls(surface, side, radii[side] + voxel) for side in sides}
+
+    def necks(side: Side, spare: float) -> np.ndarray:
+        return without_tips(
+            surface, side, balls[side].necks_under(radii[side] + spare * voxel, TAPER)
+        ).centres
+
+    if not any(len(necks(side, SPARE)) for side in sides):
         return part
-    centres = {side: balls.centres for side, balls in necks.items()}
+    centres = {side: necks(side, MARGIN) for side in sides}
     if len(sides) == len(Side):
         centres = _apart(part, centres, sum(radii.values()) + 2 * MARGIN * voxel)
     values = part.values
@@ -157,12 +160,12 @@ def room(part: LevelSet, limits: Limits, group: SymmetryGroup) -> tuple[np.ndarr
     They are balls of the least width along the middle of every gap and member, and infinite far from these.
     """
     voxel = max(part.spacing)
-    surface = Surface.of(part, fine_splits(part))
+    surface = Surface.of(part, group, fine_splits(part))
     guards = {}
     for side in Side:
         radius = _radius(part, limits, side)
-        balls = medial_balls(surface, side, radius + (TRAVEL + 2 * MARGIN) * voxel, group)
-        guards[side] = _guard(
-            part, balls.centres[(balls.tapers <= TAPER) | (balls.radii >= radius)], radius, group
-        )
+        balls = medial_balls(surface, side, radius + (TRAVEL + 2 * MARGIN) * voxel)
+        # Smaller balls lie in the tips of corners, where a guard would be a bulge.
+        middle = balls.centres[balls.radii >= radius - MARGIN * voxel]
+        guards[side] = _guard(part, middle, radius, group)
     return np.minimum(-guards[Side.VOID], guards[Side.SOLID]), guards[Side.SOLID]

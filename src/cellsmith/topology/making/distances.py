@@ -12,6 +12,7 @@ BAND = 4  # in voxels, beyond which a distance is not followed
 DISC = 0.7  # the radius of the tangent disc that a point of the surface stands for, in the surface's steps
 BLUR = 0.6  # in voxels; it rounds the distance's ridges, near which a spline would ring
 CORRECTIONS = 3  # each takes the surface most of the way back to where it was
+MOST_CORRECTION = 0.08  # in voxels: enough for the thinnest rod, while a crease stays rounded
 RIDGE = 1.0  # in voxels: the distance from a ball's centre is rounded within this
 
 
@@ -35,19 +36,21 @@ def _spread(part: LevelSet, voxels: np.ndarray, values: np.ndarray, group: Symme
 
 def as_distance(part: LevelSet, group: SymmetryGroup) -> LevelSet:
     """The same part, with values that are smooth and near the signed distance from its surface."""
-    surface = Surface.of(part)
+    surface = Surface.of(part, group)
     band = BAND * max(part.spacing)
     voxels, centres = _voxels_near(part, surface.points, band, wedge_voxels(part, group))
-    near, points, apart = surface.nearest(centres, band)
-    heights = np.einsum("pa,pa->p", apart, surface.normals[points])
-    aside = np.linalg.norm(apart - heights[:, None] * surface.normals[points], axis=1)
+    near, points, vectors, normals = surface.nearest(centres, band)
+    heights = np.einsum("pa,pa->p", vectors, normals)
+    aside = np.linalg.norm(vectors - heights[:, None] * normals, axis=1)
     distances = np.hypot(heights, np.maximum(aside - DISC * surface.step, 0))
     unsigned = np.minimum(_spread(part, voxels[near], distances, group), band)
     values = ndimage.gaussian_filter(np.where(part.solid, -unsigned, unsigned), BLUR, mode="wrap")
     used, back = np.unique(points, return_inverse=True)
     fading = np.clip(2 - 2 * distances / band, 0, 1)
+    most = MOST_CORRECTION * max(part.spacing)
     for _ in range(CORRECTIONS):
-        errors = fading * LevelSet(values, part.spacing).at(surface.points[used])[back]
+        errors = LevelSet(values, part.spacing).at(surface.points[used])
+        errors = fading * errors.clip(-most, most)[back]
         values = values - np.nan_to_num(_spread(part, voxels[near], errors, group), posinf=0)
     return LevelSet(least_image(values, group), part.spacing)
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-ACCURACY = 0.005  # of a measured width, by which it may fall short of its limit
-
 
 class Limits(NamedTuple):
     min_feature: float
@@ -55,8 +53,8 @@ def breaches(form: Form, limits: Limits) -> list[str]:
         "narrowest gap": (form.gap, limits.min_gap),
     }
     for name, (width, least) in widths.items():
-        if width is not None and least is not None and width < (1 - ACCURACY) * least:
-            found.append(f"The {name} is {width:.3g} wide, and must be at least {least:g}.")
+        if width is not None and least is not None and width < least:
+            found.append(f"The {name} is {width:.4g} wide, and must be at least {least:g}.")
     if limits.open and form.cavities:
         found.append(f"The cell is not open: {sum(form.cavities):.2%} of it is sealed.")
     return found

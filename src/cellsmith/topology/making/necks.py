@@ -15,10 +15,11 @@ import numpy as np
 
 from cellsmith.topology.making.surface_points import Surface
 from cellsmith.topology.making.wedge import in_wedge
-from cellsmith.topology.problem.group import SymmetryGroup
 
 NECK_TAPER = 0.3  # faces that meet at up to 35 degrees bound a neck, and at more, a corner
 CORNER_TAPER = 0.65  # a blunter corner, of over 80 degrees, leads to no neck
+TIP_TAPER = 0.6  # by central differences; a neck with a flare on only one side has up to 0.5
+NECKS_AT_ONCE = 256  # of the narrowest, that are checked for being tips
 MOST_SHRINKINGS = 8  # nearly all balls take under four
 TOUCH = 0.01  # of the surface's step: a point that is no deeper in a ball only touches it
 SNUG = 0.8  # a contact still counts when the ball has shrunk to this share, as in a neck that is not round
@@ -60,8 +61,9 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("pa,pa->p", a, b)
 
 
-def _shrunk(surface: Surface, side: Side, chosen: np.ndarray, reach: float) -> _Pairs:
-    """The balls at the chosen points that touch the surface again. Each keeps its most opposite contact."""
+def _shrunk(surface: Surface, side: Side, reach: float) -> _Pairs:
+    """The balls at the wedge's points that touch the surface again. Each keeps its most opposite contact."""
+    chosen = in_wedge(list((surface.points / surface.lengths).T), surface.group)
     points = surface.points[chosen]
     first = side * surface.normals[chosen]
     second = first.copy()
@@ -71,13 +73,11 @@ def _shrunk(surface: Surface, side: Side, chosen: np.ndarray, reach: float) -> _
     touch = TOUCH * surface.step
     for _ in range(MOST_SHRINKINGS):
         to_centres = radii[active, None] * first[active]
-        near, found, apart = surface.nearest(
-            points[active] + to_centres, radii[active].max(initial=0) - touch
-        )
-        deep = np.linalg.norm(apart, axis=1) < radii[active[near]] - touch
-        active = active[near[deep]]
-        chords = to_centres[near[deep]] + apart[deep]
-        normals = side * surface.normals[found[deep]]
+        nearest = surface.nearest(points[active] + to_centres, radii[active].max(initial=0) - touch)
+        deep = np.linalg.norm(nearest.vectors, axis=1) < radii[active[nearest.places]] - touch
+        active = active[nearest.places[deep]]
+        chords = to_centres[nearest.places[deep]] + nearest.vectors[deep]
+        normals = side * nearest.normals[deep]
         radii[active] = _dot(chords, chords) / (2 * _dot(chords, first[active]))
         cosines = _dot(first[active], normals)
         better = (cosines < _dot(first[active], second[active])) | (radii[active] < SNUG * fitted[active])
@@ -92,9 +92,9 @@ def _wedged(surface: Surface, side: Side, corners: _Pairs) -> Balls:
     """The balls that three faces hold, as in a triangular window. Each slides out of its corner."""
     balls, first, second = corners
     ways = (first + second) / (2 * balls.tapers[:, None])
-    _, found, apart = surface.nearest(balls.centres + surface.step * ways, np.inf)
-    third = side * surface.normals[found]
-    clearances = -_dot(third, apart + surface.step * ways) - balls.radii
+    nearest = surface.nearest(balls.centres + surface.step * ways, np.inf)
+    third = side * nearest.normals
+    clearances = -_dot(third, nearest.vectors + surface.step * ways) - balls.radii
     closing = -_dot(third, ways)
     slides = clearances / np.maximum(balls.tapers + closing, TINY)
     # The taper is the distance of the plane through the three normals from the origin.
@@ -104,23 +104,34 @@ def _wedged(surface: Surface, side: Side, corners: _Pairs) -> Balls:
     return slid.only((closing > NECK_TAPER) & (-TOUCH * surface.step < slides) & (slides < surface.step))
 
 
-def medial_balls(surface: Surface, side: Side, reach: float, group: SymmetryGroup) -> Balls:
+def medial_balls(surface: Surface, side: Side, reach: float) -> Balls:
     """Those in necks and sharp corners, up to the radius `reach`, that touch the group's wedge."""
-    pairs = _shrunk(surface, side, in_wedge(list((surface.points / surface.lengths).T), group), reach)
+    pairs = _shrunk(surface, side, reach)
     pairs = pairs.only(pairs.balls.tapers <= CORNER_TAPER)
     wedged = _wedged(surface, side, pairs.only(pairs.balls.tapers > NECK_TAPER))
-    return Balls(
-        *map(np.concatenate, zip(pairs.balls, wedged.only(wedged.tapers <= CORNER_TAPER), strict=True))
-    )
+    wedged = wedged.only(wedged.tapers <= CORNER_TAPER)
+    return Balls(*map(np.concatenate, zip(pairs.balls, wedged, strict=True)))
 
 
-def narrowest(surface: Surface, side: Side, group: SymmetryGroup) -> float | None:
+def without_tips(surface: Surface, side: Side, balls: Balls) -> Balls:
+    """A ripple can make the tip of a sharp corner look like a neck, but not over a whole radius."""
+    dimension = len(surface.lengths)
+    steps = balls.radii[:, None, None, None] * [np.eye(dimension), -np.eye(dimension)]
+    nearest = surface.nearest((balls.centres[:, None, None] + steps).reshape(-1, dimension), np.inf)
+    ahead, behind = (-side * _dot(nearest.normals, nearest.vectors)).reshape(-1, 2, dimension).swapaxes(0, 1)
+    return balls.only(np.linalg.norm(ahead - behind, axis=1) / (2 * balls.radii) < TIP_TAPER)
+
+
+def narrowest(surface: Surface, side: Side) -> float | None:
     """The least diameter of any neck, if there is one."""
     reach = surface.step
     while reach < np.linalg.norm(surface.lengths):
         reach *= 2
         points = surface.thinned(reach / STEPS_A_REACH)
-        necks = medial_balls(points, side, reach + points.step, group).necks_under(reach)
-        if len(necks.radii):
-            return 2 * float(necks.radii.min())
+        necks = medial_balls(points, side, reach + points.step).necks_under(reach)
+        order = necks.radii.argsort()
+        for first in range(0, len(order), NECKS_AT_ONCE):
+            radii = without_tips(points, side, necks.only(order[first : first + NECKS_AT_ONCE])).radii
+            if len(radii):
+                return 2 * float(radii[0])
     return None

@@ -1,19 +1,25 @@
-"""A part's surface as points with normals: where it crosses the lines between a grid's samples."""
+"""A part's surface as points with normals: where it crosses the lines between a grid's samples.
+
+Of a part with mirrors, only the corner between them is sampled. The surface nearest to any place there lies
+there too.
+"""
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
+from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.voxels.geometry.level_set import LevelSet
 from cellsmith.voxels.geometry.levels import LEAST_SLOPE
 
 MOST_SPLITS = 4  # of a long voxel, which bounds the work on a grid with very unequal spacing
 FINE_SPLITS = {2: 4, 3: 2}  # of a voxel's edge, where a part is measured,
 MOST_SAMPLES = 128**3  # as far as the samples number no more than this
-NEWTON_STEPS = 2  # from a linear guess, which leave a point within 0.001 voxels of the surface
+NEWTON_STEPS = 2  # from a linear guess to the surface
 
 
 def periodic_tree(points: np.ndarray, lengths: np.ndarray) -> KDTree:
@@ -21,10 +27,15 @@ def periodic_tree(points: np.ndarray, lengths: np.ndarray) -> KDTree:
     return KDTree(points % lengths % lengths, boxsize=lengths, balanced_tree=False)
 
 
+def shortest(vectors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Among those that differ by whole cells."""
+    return vectors - lengths * np.round(vectors / lengths)
+
+
 def even_grid(part: LevelSet, splits: int = 1) -> tuple[int, ...]:
-    """A grid of nearly cubic voxels, with so many to the part's shortest edge."""
+    """An even number of nearly cubic voxels along each axis, with so many to the part's shortest edge."""
     own = np.minimum(np.round(np.divide(part.spacing, min(part.spacing))), MOST_SPLITS)
-    return tuple((splits * own * part.shape).astype(int).tolist())
+    return tuple((2 * np.ceil(splits * own * part.shape / 2)).astype(int).tolist())
 
 
 def fine_splits(part: LevelSet) -> int:
@@ -32,34 +43,48 @@ def fine_splits(part: LevelSet) -> int:
     return max((split for split in splits if math.prod(even_grid(part, split)) <= MOST_SAMPLES), default=1)
 
 
-def _crossings(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _crossings(samples: np.ndarray, periodic: bool) -> tuple[np.ndarray, np.ndarray]:
     """By linear interpolation: their places in samples, and the axis of each one's line."""
     inside = samples < 0
     found = []
     for axis, unit in enumerate(np.eye(samples.ndim, dtype=int)):
-        lower = np.transpose(
-            np.unravel_index(np.flatnonzero(inside != np.roll(inside, -1, axis)), inside.shape)
-        )
+        crossed = inside != np.roll(inside, -1, axis)
+        np.moveaxis(crossed, axis, 0)[-1] &= periodic
+        lower = np.transpose(np.unravel_index(np.flatnonzero(crossed), inside.shape))
         near = samples[*lower.T]
         far = samples[*((lower + unit) % samples.shape).T]
         found.append(lower + 0.5 + (near / (near - far))[:, None] * unit)
     return np.concatenate(found), np.repeat(np.arange(samples.ndim), [len(places) for places in found])
 
 
+class Nearest(NamedTuple):
+    """For those of some places that have a point within reach."""
+
+    places: np.ndarray  # their numbers
+    points: np.ndarray  # the nearest one's
+    vectors: np.ndarray  # to it, or to its image
+    normals: np.ndarray  # there
+
+
 @dataclass(frozen=True, eq=False)
 class Surface:
     points: np.ndarray  # [point, axis]
     normals: np.ndarray  # out of the solid
-    area: float
+    area: float  # in the whole cell
     lengths: np.ndarray  # of the cell
     step: float  # no place on the surface is much further than half of this from a point
+    group: SymmetryGroup
 
     @classmethod
-    def of(cls, part: LevelSet, splits: int = 1) -> "Surface":
+    def of(cls, part: LevelSet, group: SymmetryGroup, splits: int = 1) -> "Surface":
         shape = even_grid(part, splits)
         edges = part.lengths / shape
         step = float(edges.max())
-        places, axes = _crossings(part.values if shape == part.shape else part.samples(shape))
+        counts = [count // 2 if group.mirrors else count for count in shape]
+        samples = part.on_grid(
+            [(np.arange(count) + 0.5) * edge for count, edge in zip(counts, edges, strict=True)]
+        )
+        places, axes = _crossings(samples, periodic=not group.mirrors)
         points = places * edges
         for _ in range(NEWTON_STEPS):
             values, gradients = part.tangents(points)
@@ -68,7 +93,7 @@ class Surface:
             points -= np.clip(values / slopes, -step / 2, step / 2)[:, None] * normals
         # The lines along an axis see the share n^2 of each patch, and its shadow is n times its area.
         areas = abs(normals[np.arange(len(axes)), axes]) * edges.prod() / edges[axes]
-        return cls(points, normals, float(areas.sum()), part.lengths, step)
+        return cls(points, normals, 2 ** len(group.mirrors) * float(areas.sum()), part.lengths, step, group)
 
     def thinned(self, step: float) -> "Surface":
         """With one point in each box of this edge, if that is more than its own step."""
@@ -81,11 +106,15 @@ class Surface:
 
     @cached_property
     def _tree(self) -> KDTree:
+        if self.group.mirrors:
+            return KDTree(self.points, balanced_tree=False)
         return periodic_tree(self.points, self.lengths)
 
-    def nearest(self, places: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Which of the places have a point within reach; for those, the nearest one and the vector to it."""
-        _, points = self._tree.query(places, distance_upper_bound=reach)
+    def nearest(self, places: np.ndarray, reach: float) -> Nearest:
+        places = shortest(places, self.lengths)
+        signs = np.where((places < 0) & bool(self.group.mirrors), -1, 1)  # that take a place into the corner
+        _, points = self._tree.query(signs * places, distance_upper_bound=reach)
         near = np.flatnonzero(points < len(self.points))
-        apart = self.points[points[near]] - places[near]
-        return near, points[near], apart - self.lengths * np.round(apart / self.lengths)
+        points = points[near]
+        vectors = shortest(signs[near] * self.points[points] - places[near], self.lengths)
+        return Nearest(near, points, vectors, signs[near] * self.normals[points])
