@@ -247,6 +247,29 @@ def test_bars_in_a_mesh_conduct_by_their_section(tmp_path):
     np.testing.assert_allclose(result.tortuosity, [1, np.inf, 1], rtol=1e-5)
 
 
+@pytest.mark.parametrize("refine", [1, 2])
+@pytest.mark.parametrize("offset", [0.2, 0.5])
+def test_crossing_bars_whose_faces_cut_voxels_lie_within_the_stated_error(tmp_path, offset, refine):
+    bar = np.arange(80) < 20
+    exact = homogenize(bar | bar[:, None], INSULATING, refine=2, boundary="periodic").tensor[0, 0]
+    low, high = 5 + offset, 10 + offset
+    corners = [[(0, low), (20, high)], [(low, 0), (high, low)], [(low, high), (high, 20)]]
+    bars = [trimesh.creation.box(bounds=[(*first, 0), (*last, 2)]) for first, last in corners]
+    trimesh.util.concatenate(bars).export(tmp_path / "cross.stl")
+    cross = voxelize(tmp_path / "cross.stl", grid=20)
+    result = homogenize(cross, {1: "k=1"}, refine=refine, boundary="periodic")
+    error = abs(result.tensor[0, 0] - exact) * 2**0.5 / np.linalg.norm(result.tensor)
+    assert error < result.grid_error < 4 * error
+
+
+@pytest.mark.parametrize("contrast", [10, 25])
+def test_a_refined_chessboard_lies_within_the_stated_error_of_dykhnes_value(contrast):
+    board = (np.indices((16, 16)) // 8).sum(0) % 2
+    result = homogenize(board, {0: "k=1", 1: {"k": contrast}}, refine=2, boundary="periodic")
+    error = result.tensor[0, 0] / contrast**0.5 - 1
+    assert 0 < error < result.grid_error < 4 * error
+
+
 @pytest.mark.parametrize("crop", ["2:9, :7", "[2:9,0:7]", "2: 9 0 : 7", [(2, 9), (None, 7)], np.s_[2:9, :7]])
 def test_a_crop_is_that_block(crop):
     labels = grains((12, 10), 9, seed=0) % 2

@@ -17,21 +17,25 @@ from cellsmith.voxels.geometry.levels import block_means
 from cellsmith.voxels.physics.physics import Conduction, Physics
 from cellsmith.voxels.result import in_percent
 from cellsmith.voxels.solver.cg import Convergence
+from cellsmith.voxels.specimens import Interface
 
 # The error over the higher modes' share, such that nine cells in ten are covered. Its median was under 3.
 SMOOTH_FACTOR = 6  # from the smooth shape
 SHARP_FACTOR = 7  # from the voxels' own
+CREASED_FACTOR = 11  # beside void, at the most: a crease within a voxel is filled, and has less such energy
+CREASED_REFINED_FACTOR = 2.5  # after extrapolating, as it lies otherwise in the finer grid's voxels
 REBUILT_FACTOR = 8  # after extrapolating, as a boundary that is rebuilt from labels is not the true one
 REBUILT_BONDED_FACTOR = 4  # likewise between solids, whose mixtures swell the share
 DOUBT = 0.3  # the share of its own correction by which an extrapolation may be off
+CREASED_DOUBT = 1  # as the finer grid may happen to fit the creases
 FALLS = (2, 4)  # of the error from grid to grid: at first order, and at second
-SMOOTH_FALL = (
-    3.75  # of a surface without creases: fitted on designed parts, against grids up to 8 times finer
-)
+SMOOTH_FALL = 3.75  # without creases: fitted on designed parts, against grids up to 8 times finer
 # A staircase's higher modes fall too slowly at first, so its rate is fixed: that of three grids, on average.
 SHARP_FALL = 2.3
 SHARP_CONDUCTION_FALL = 2.6
 MOST_CHANGE = 4  # of a mode's stiffness between two grids, that is still taken for a trend
+SLOW_MARGIN = 2  # on what is left if the error falls only as the higher modes do
+SLOWEST_FALL = 1.1  # a slower one is no more certain
 SINGULAR = 1e-12  # eigenvalues below this share of the largest belong to loads that nothing resists
 SOFT_EXCESS = 3  # a load gets a note if its own error is so many times the tensor's,
 SOFT_ERROR = 0.02  # and at least this
@@ -71,9 +75,12 @@ def _assessed(answer: Answer, error: float, physics: Physics) -> Assessed:
     return Assessed(answer, max(error, relative_size(answer.on_contacts, answer.tensor, physics)))
 
 
-def on_one_grid(answer: Answer, physics: Physics, sharp: bool) -> Assessed:
+def on_one_grid(answer: Answer, physics: Physics, sharp: bool, interface: Interface) -> Assessed:
     share = _higher_share(answer, physics)
-    return _assessed(answer, SHARP_FACTOR * share if sharp else SMOOTH_FACTOR * share + answer.blur, physics)
+    if sharp:
+        return _assessed(answer, SHARP_FACTOR * share, physics)
+    factor = CREASED_FACTOR if interface is Interface.CREASED and not answer.blur else SMOOTH_FACTOR
+    return _assessed(answer, factor * share + answer.blur, physics)
 
 
 def extrapolated(coarse: np.ndarray, fine: np.ndarray, fall: float) -> np.ndarray:
@@ -91,17 +98,43 @@ def extrapolated(coarse: np.ndarray, fine: np.ndarray, fall: float) -> np.ndarra
     return (limit + limit.T) / 2
 
 
-def _fall(coarse: Answer, fine: Answer, physics: Physics, sharp: bool) -> float:
+def _observed_fall(coarse: Answer, fine: Answer) -> float:
+    return float(coarse.higher.sum() / (fine.higher.sum() or 1))
+
+
+def _fall(coarse: Answer, fine: Answer, physics: Physics, sharp: bool, interface: Interface) -> float:
     if sharp:
         return SHARP_CONDUCTION_FALL if isinstance(physics, Conduction) else SHARP_FALL
-    return float(np.clip(coarse.higher.sum() / (fine.higher.sum() or 1), *FALLS))
+    if interface is Interface.SMOOTH and not coarse.blur:
+        return SMOOTH_FALL
+    return float(np.clip(_observed_fall(coarse, fine), *FALLS))
+
+
+def _doubt(coarse: Answer, fine: Answer, fall: float, interface: Interface) -> float:
+    """The share of its correction by which an extrapolation at this `fall` may be off.
+
+    Corners where solids meet may converge more slowly than that. Steps in void only seem to.
+    """
+    if fine.has_void:
+        return CREASED_DOUBT if interface is Interface.CREASED else DOUBT
+    observed = max(_observed_fall(coarse, fine), SLOWEST_FALL)
+    return DOUBT + SLOW_MARGIN * max((fall - 1) / (observed - 1) - 1, 0)
+
+
+def _least_error(coarse: Answer, physics: Physics, interface: Interface) -> float:
+    """What no extrapolation removes."""
+    factors = {
+        Interface.REBUILT: REBUILT_BONDED_FACTOR if coarse.blur else REBUILT_FACTOR,
+        Interface.CREASED: 0 if coarse.blur else CREASED_REFINED_FACTOR,
+    }
+    return factors.get(interface, 0) * _higher_share(coarse, physics)
 
 
 def on_two_grids(
-    coarse: Answer, fine: Answer, physics: Physics, sharp: bool, rebuilt: bool, smooth: bool
+    coarse: Answer, fine: Answer, physics: Physics, sharp: bool, interface: Interface
 ) -> Assessed:
     """Extrapolated. The fields are the finer grid's, as means over the coarser's voxels."""
-    fall = SMOOTH_FALL if smooth else _fall(coarse, fine, physics, sharp)
+    fall = _fall(coarse, fine, physics, sharp, interface)
     tensor = extrapolated(coarse.tensor, fine.tensor, fall)
     expansion = fine.expansion
     if expansion is not None and coarse.expansion is not None:
@@ -114,10 +147,8 @@ def on_two_grids(
     fields = {}
     for name, field in fine.fields.items():
         fields[name] = block_means(field, [count // 2 for count in field.shape[:-1]])
-    error = DOUBT * relative_size(tensor - fine.tensor, tensor, physics)
-    if rebuilt:
-        factor = REBUILT_BONDED_FACTOR if coarse.blur else REBUILT_FACTOR
-        error = max(error, factor * _higher_share(coarse, physics))
+    correction = relative_size(tensor - fine.tensor, tensor, physics)
+    error = max(_doubt(coarse, fine, fall, interface) * correction, _least_error(coarse, physics, interface))
     answer = fine._replace(
         tensor=tensor, expansion=expansion, convergence=convergence, fields=fields, fractions=coarse.fractions
     )

@@ -27,6 +27,7 @@ class Answer(NamedTuple):
     tensor: np.ndarray
     higher: np.ndarray  # the part of each diagonal entry that is in the elements' higher modes
     blur: float  # see `LabelledCell`
+    has_void: bool
     on_contacts: np.ndarray  # the part of the tensor that may rest on contacts at edges or corners
     expansion: np.ndarray | None  # [axis, axis], with NaN where nothing holds the cell together
     convergence: Convergence
@@ -82,6 +83,7 @@ class Question:
             tensor=tensor[users],
             higher=higher[cell.cases],
             blur=cell.blur,
+            has_void=cell.has_void,
             on_contacts=contacts.carried(tensor)[users],
             expansion=expansion,
             convergence=Convergence(*(part[cell.cases] for part in solved.convergence)),

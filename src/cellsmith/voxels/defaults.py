@@ -9,5 +9,6 @@ BOUNDARY = "auto"
 BOUNDARIES = ("auto", "periodic", "mirror")
 REFINE = 1
 RAW_DTYPE = "uint8"
-LATTICES = ("gyroid", "diamond", "schwarz-p", "octet", "bcc", "kelvin")
+SHEET_LATTICES = ("gyroid", "diamond", "schwarz-p")
+LATTICES = (*SHEET_LATTICES, "octet", "bcc", "kelvin")
 GRID = 64  # voxels along the longest edge of a lattice or a mesh: a gyroid is then within 1%

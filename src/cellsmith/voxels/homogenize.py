@@ -169,12 +169,14 @@ def _solve(specimen: Specimen, question: Question, progress: Progress | None) ->
     if asked.refine == 1:
         with question.timers("geometry"):
             image = specimen.image()
-        return on_one_grid(question.answer(image, asked.load, progress), physics, asked.sharp)
+        return on_one_grid(
+            question.answer(image, asked.load, progress), physics, asked.sharp, specimen.interface
+        )
     with question.timers("geometry"):
         grids = specimen.refined(question.boundary)
     coarse = question.answer(grids.coarse, None, progress)
     fine = question.answer(grids.fine, asked.load, progress)
-    return on_two_grids(coarse, fine, physics, asked.sharp, grids.rebuilt, grids.smooth)
+    return on_two_grids(coarse, fine, physics, asked.sharp, grids.interface)
 
 
 def _homogenize(specimen: Specimen, question: Question, progress: Progress | None) -> Homogenized:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,14 +25,23 @@ VoxelImage = np.ndarray | MixedImage
 FRACTION_ROUNDING = 1e-5  # by which fractions may pass 0 and 1
 
 
+class Interface(Enum):
+    """What is known of the boundaries between the phases."""
+
+    STEPS = auto()  # the voxels' own, or labels that only sample a shape
+    REBUILT = auto()  # fractions that were inferred from labels
+    CREASED = auto()  # the true fractions of a shape that may have creases
+    SMOOTH = auto()  # and of one that has none
+
+
 class TwoGrids(NamedTuple):
     coarse: VoxelImage
     fine: VoxelImage
-    rebuilt: bool = False  # whether their boundary was inferred from labels
-    smooth: bool = False  # whether it is known to have no creases
+    interface: Interface
 
 
 class Specimen(ABC):
+    interface = Interface.STEPS  # in `image`
     spacing: tuple[float, ...] | None = None  # its own, if it has one
     crop: Crop | None = None  # that was taken
     is_cut: bool = False  # whether that left something out, which was no repeat of it
@@ -79,13 +89,15 @@ class _Segmented(Specimen):
         check_values(count_labels(self.voxels)[0])
         smooth = None if self.sharp else smoothed(self.voxels, boundary)
         if smooth is None:
-            return TwoGrids(self.voxels, split(self.voxels))
-        return TwoGrids(*smooth, rebuilt=True)
+            return TwoGrids(self.voxels, split(self.voxels), Interface.STEPS)
+        return TwoGrids(*smooth, Interface.REBUILT)
 
 
 @dataclass
 class _Graded(Specimen):
     """Arrays of fractions. Each voxel is taken to be a uniform mixture."""
+
+    interface = Interface.CREASED
 
     names: np.ndarray  # the labels
     fractions: np.ndarray  # [label, x, ...]
@@ -104,7 +116,7 @@ class _Graded(Specimen):
 
     def refined(self, boundary: Boundary) -> TwoGrids:
         image = self.image()
-        return TwoGrids(image, image._replace(voxels=split(image.voxels)))
+        return TwoGrids(image, image._replace(voxels=split(image.voxels)), Interface.STEPS)
 
 
 class _Sampled(Specimen):
@@ -116,6 +128,7 @@ class _Sampled(Specimen):
         self.solid = solid
         self.spacing = solid.spacing
         self.periodic = solid.periodic
+        self.interface = Interface.SMOOTH if solid.smooth else Interface.CREASED
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -129,7 +142,7 @@ class _Sampled(Specimen):
 
     def refined(self, boundary: Boundary) -> TwoGrids:
         finer = self.solid.sample([2 * count for count in self.shape])
-        return TwoGrids(self.image(), _graded({1: finer}).image(), smooth=self.solid.smooth)
+        return TwoGrids(self.image(), _graded({1: finer}).image(), self.interface)
 
 
 def _ends(given: GivenCrop | None, block: tuple[slice, ...]) -> Crop | None:

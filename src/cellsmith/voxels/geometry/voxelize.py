@@ -127,4 +127,5 @@ def voxelize(
     needed = SAMPLE_BYTES * math.prod(mesh_samples(shape) if lattice is None else samples_for(shape))
     check_fits(f"a grid of {' x '.join(map(str, shape))}", needed, free_host_bytes(), "give a coarser grid")
     spacing = tuple((lengths / shape).tolist())
-    return Voxelized(lattice or str(geometry), shape, spacing, lattice is not None, sample)
+    smooth = lattice in defaults.SHEET_LATTICES
+    return Voxelized(lattice or str(geometry), shape, spacing, lattice is not None, sample, smooth)
