@@ -69,7 +69,7 @@ CASES = {
     "3d-48-orthotropic": ((48, 48, 48), {"target": ORTHOTROPIC}),
     "3d-64-auxetic": ((64, 64, 64), {"target": "E=0.08,nu=-0.3"}),
     "3d-64-light": ((64, 64, 64), {"target": "K=0.06,G=0.04"}),
-    "3d-64-soft-shear": ((64, 64, 64), {"target": "K=0.015,G=0.0005"}),
+    "3d-64-soft-shear": ((64, 64, 64), {"target": "K=0.003,G=0.0001"}),
     "3d-64-conducting": ((64, 64, 64), {"target": [[0.3, 0.04, 0], [0.04, 0.2, 0], [0, 0, 0.1]]}),
     "3d-96-stiff": ((96, 96, 96), {"target": "E=0.25,nu=0.25"}),
 }
@@ -96,7 +96,7 @@ class Verdict(NamedTuple):
         return (
             f"{self.miss:6.2%} (claims {self.claimed_miss:.2%}, {'met' if self.claims_success else 'MISSED'};"
             f" {self.from_claim:.2%} apart; extrapolated by {self.correction:.2%}), {self.volume:.1%} solid,"
-            f" {self.attempts} starts, {self.design_seconds:.1f} s + {self.check_seconds:.1f} s to check"
+            f" {self.attempts} attempts, {self.design_seconds:.1f} s + {self.check_seconds:.1f} s to check"
             f" {', '.join(self.faults)}"
         )
 

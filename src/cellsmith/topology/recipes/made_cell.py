@@ -21,7 +21,7 @@ from cellsmith.topology.problem.filters import Taps, gaussian
 from cellsmith.topology.problem.goals import mode_goal
 from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.topology.problem.interpolation import Interpolation
-from cellsmith.topology.problem.objectives import Goal
+from cellsmith.topology.problem.objectives import LEAST_VOLUME, Goal
 from cellsmith.topology.problem.slabs import to_host
 from cellsmith.topology.recipes.finishing import CORRECTING, SETTLING, TRIMMING, Finishing
 from cellsmith.topology.recipes.recipe import Recipe, Stage, filtered
@@ -44,10 +44,10 @@ class Round(NamedTuple):
 
 
 SHAPING = [
-    Projection(2, 0.1, 15, 0.2),
-    Projection(4, 0.1, 15, 0.2),
-    Projection(8, 0.1, 20, 0.2),
-    Projection(16, 0.08, 20, 0.1),
+    Projection(2, 0.1, 12, 0.2),
+    Projection(4, 0.1, 10, 0.2),
+    Projection(8, 0.1, 14, 0.2),
+    Projection(16, 0.08, 14, 0.1),
     Projection(32, 0.04, 15, 0.05),
 ]
 SHAPING_POWER = 3  # SIMP's usual one, under which an intermediate density does not pay
@@ -60,10 +60,10 @@ MOST_REFINEMENTS = 50  # more than any grid allows, and few enough that the powe
 LATE_THRIFT = 0.3  # after two misses, the target matters more than the weight
 OPTIMUM_PRICE = 0.1  # of those above, for a goal other than a target; it only clears away what is idle
 
-SCOUTED_STAGES = 3  # sooner than that, the leader is not yet clear
+SCOUTED_STAGES = 4  # sooner than that, the leader is not yet clear
 SCOUTING_WORK = {2: 100_000, 3: 140_000}  # voxels, times the scouts, times the loads that take a solve
 LOADS = {"none": 6, "mirror": 3, "square": 2, "cubic": 1}  # in 3D; in 2D, time is about in this proportion
-MOST_SCOUTS = {2: 8, 3: 4}
+MOST_SCOUTS = {2: 12, 3: 4}
 OPTIMUM_SCOUTS = 2  # the most; a step toward an optimum takes longer
 LIGHT_ENOUGH = 1.15  # a scout that is worth this multiple of the bound's volume ends the search
 
@@ -85,7 +85,7 @@ OPTIMUM_SIZE = 0.1  # stands for the objective of goals other than a target, whi
 CLOSE = 0.05  # of the tolerance: an error that needs no more steps
 
 
-class Plan(NamedTuple):
+class AttemptPlan(NamedTuple):
     """How an attempt differs from the others."""
 
     symmetry: str
@@ -106,10 +106,10 @@ class MadeCellRecipe(Recipe):
 
     name = "design"
 
-    def __init__(self, settings: DesignSettings, plan: Plan | None = None) -> None:
+    def __init__(self, settings: DesignSettings, plan: AttemptPlan | None = None) -> None:
         super().__init__(settings)
         self.attempts = settings.attempts
-        self.plan = plan or Plan(settings.symmetry, self._first_width())
+        self.plan = plan or AttemptPlan(settings.symmetry, self._first_width())
 
     def _least_width(self) -> float:
         settings = self.settings
@@ -121,7 +121,7 @@ class MadeCellRecipe(Recipe):
             return self._least_width()  # an optimum gains from the finest members allowed
         return max(self._least_width(), FILTER_VOXELS * self.coarsest_edge)
 
-    def _plan(self, attempt: int, start: np.ndarray | None) -> Plan:
+    def _plan(self, attempt: int, start: np.ndarray | None) -> AttemptPlan:
         """Attempts alternate between the most symmetry and none, and every second has finer members."""
         settings = self.settings
         kinds = [settings.symmetry]
@@ -135,7 +135,7 @@ class MadeCellRecipe(Recipe):
             kind = kinds[-1]
         else:  # without finer members, there is only the mirror left to try
             kind = "mirror" if attempt and width == first and "mirror" in kinds else kinds[0]
-        return Plan(kind, width, LATE_THRIFT if attempt > 1 else 1.0)
+        return AttemptPlan(kind, width, LATE_THRIFT if attempt > 1 else 1.0)
 
     def stages(self, attempt: int, started: bool) -> list[Stage]:
         settings = self.settings
@@ -195,7 +195,7 @@ class MadeCellRecipe(Recipe):
         price = optimizer.problem.objective.price
         misfit = OPTIMUM_SIZE
         if self.settings.target is not None:
-            misfit = optimizer.value - price * math.log(max(optimizer.response[-1], 1e-6))
+            misfit = optimizer.value - price * math.log(max(optimizer.response[-1], LEAST_VOLUME))
             if not price and misfit < (CLOSE * self.settings.tolerance) ** 2:
                 return True
         values = run.logbook.objectives(run.state.attempt, run.state.stage)
