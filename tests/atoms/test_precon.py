@@ -4,14 +4,17 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms
-from ase.build import bulk, molecule, mx2
+from ase.build import add_adsorbate, bulk, fcc111, molecule, mx2
 from ase.constraints import FixAtoms
 from ase.lattice.hexagonal import Graphite
 from ase.neighborlist import neighbor_list
+from ase.spacegroup import crystal
 from support import data
 from support.structures import attached, crystals, distorted, residual, scattered
 
 import cellsmith
+from cellsmith.atoms.space.space_group import space_group
+from cellsmith.potentials.pairs import PairPotential
 
 
 def calls(results):
@@ -26,7 +29,7 @@ def energies(results):
 def test_public_crystals_that_it_was_not_tuned_on(model, sevenn):
     stored = np.genfromtxt(data("wbm-100-reference.tsv"), names=True, dtype=None)
     results = cellsmith.relax(ase.io.read(data("wbm-500.extxyz"), ":100"), model)
-    assert calls(results) <= min(5.5, stored["fire_calls"].mean() / 4, stored["lbfgs_calls"].mean() / 2.5)
+    assert calls(results) <= min(5, stored["fire_calls"].mean() / 4, stored["lbfgs_calls"].mean() / 2.5)
     assert abs(np.median(energies(results) - stored["fire_eV_per_atom"])) < 5e-4
     assert max(residual(attached(atoms, sevenn)) for atoms in results[::5]) < 0.0502
 
@@ -107,3 +110,66 @@ def test_an_overlap_that_is_not_opened_up_fails(model, options):
     atoms = Atoms("O2", [(0, 0, 0), (0, 0, 0.2)], constraint=options.pop("constraint", None))
     with pytest.warns(cellsmith.NotConverged, match="overlap"):
         cellsmith.relax(atoms, model, **options)
+
+
+@pytest.mark.parametrize("symbol", ["X", "H", "K"])
+@pytest.mark.parametrize("sigma", [1.0, 2.3])
+def test_a_pair_potential_need_not_suit_the_elements(symbol, sigma):
+    atoms = distorted(bulk(symbol, "fcc", a=1.55 * sigma, cubic=True) * 2, 0, rattle=0.03 * sigma)
+    potential = cellsmith.LennardJones(epsilon=0.5, sigma=sigma, device="cpu")
+    assert calls(cellsmith.relax(atoms, potential, fmax=0.001, cell="free")) < 30
+
+
+def test_a_molecule_turns_on_a_slab_in_few_calls(model):
+    slab = fcc111("Pt", (2, 2, 3), vacuum=7, periodic=True)
+    ammonia = molecule("NH3")
+    ammonia.rotate(140, "x")
+    add_adsorbate(slab, ammonia, 2.3)
+    slab.set_constraint(FixAtoms(range(8)))
+    ours, plain = (cellsmith.relax(slab, model, optimizer=o, fmax=0.02) for o in ("precon", "lbfgs"))
+    assert calls(ours) < calls(plain) / 2
+    np.testing.assert_allclose(energies(ours), energies(plain), atol=1e-3)
+
+
+def test_steps_keep_symmetry_and_turn_with_the_structure(model):
+    """Without the engine's use of symmetry, which would hide a fault."""
+    sites = [(0.47, 0, 2 / 3), (0.40, 0.28, 0.78)]
+    quartz = crystal(["Si", "O"], sites, spacegroup=154, cellpar=[4.8, 4.8, 5.6, 90, 90, 120])
+    turned = quartz[::-1]
+    turned.rotate(50, (1, 2, 3), rotate_cell=True)
+    ours, other = cellsmith.relax([quartz, turned], model, symmetry=False)
+    assert ours.info["force_calls"] == other.info["force_calls"] > 3
+    assert space_group(ours, 1e-3).number == space_group(other, 1e-3).number == 154
+    np.testing.assert_allclose(
+        ours.get_scaled_positions(False), other.get_scaled_positions(False)[::-1], atol=1e-4
+    )
+
+
+class Holed(PairPotential):
+    """A soft bond of 3 A. Inside 2.9 A the energy falls without end, if the bond pulls that far."""
+
+    name = "holed"
+    learned = True
+
+    def pair(self, r):
+        stretch = r - self.parameters["length"]
+        depth = (abs(2.9 - r) + (2.9 - r)) / 2
+        return 10 * stretch**2 - 2000 * depth**3, 20 * stretch + 6000 * depth**2
+
+
+def holed_dimer(length):
+    potential = Holed(cutoff=5.0, device="cpu", precision="double", parameters={"length": length})
+    return Atoms("Cu2", [(0, 0, 0), (0, 0, 3.4)]), potential
+
+
+def test_a_step_into_a_hole_is_taken_back(tmp_path):
+    (result,) = cellsmith.relax(*holed_dimer(3.0), trajectory=tmp_path / "steps.traj")
+    lengths = [atoms.get_distance(0, 1) for atoms in ase.io.read(tmp_path / "steps.traj", ":")]
+    assert lengths[1] < 2.8 and lengths[2] == pytest.approx(3.4)
+    assert result.info["status"] == "converged" and lengths[-1] == pytest.approx(3.0, abs=0.01)
+
+
+def test_a_slope_that_leads_into_a_hole_fails_and_says_so():
+    with pytest.warns(cellsmith.NotConverged, match="hole of the model"):
+        (result,) = cellsmith.relax(*holed_dimer(2.5))
+    assert result.info["status"] == "failed"

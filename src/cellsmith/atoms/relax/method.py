@@ -16,6 +16,7 @@ from cellsmith.atoms.driver.method import LARGEST_NUMBER, Context, Ended, Method
 from cellsmith.atoms.driver.results import extents, volumes
 from cellsmith.atoms.driver.state import Values
 from cellsmith.atoms.relax.crowding import Crowding
+from cellsmith.atoms.relax.holes import HOLE, MOST_TRIES, Holes
 from cellsmith.atoms.relax.minima import describe_minima
 from cellsmith.atoms.relax.optimizers import Optimizer
 from cellsmith.atoms.relax.optimizers.fire import Fire
@@ -45,12 +46,16 @@ class Ending(IntEnum):
     STEP_LIMIT = 0
     CONVERGED = 1
     ISOLATED = 2  # its cell is free, and it came to rest with an atom that has no neighbour
+    IN_HOLE = 3
 
 
-STATUSES = {Ending.STEP_LIMIT: "step_limit", Ending.CONVERGED: "converged", Ending.ISOLATED: "failed"}
 ISOLATION = (
     "an atom has no neighbour within the model's cutoff, so nothing holds the crystal together; "
     "start denser, or take a model that reaches further"
+)
+FAILURES = {Ending.ISOLATED: ISOLATION, Ending.IN_HOLE: HOLE}
+STATUSES = {Ending.STEP_LIMIT: "step_limit", Ending.CONVERGED: "converged"} | dict.fromkeys(
+    FAILURES, "failed"
 )
 
 
@@ -64,6 +69,7 @@ class _Findings(NamedTuple, Generic[Array]):
     """Of each slot, at this step."""
 
     calls: Array
+    returns: Array  # from holes
     residual: Array
     growth: Array
     value: Array
@@ -89,6 +95,7 @@ def _conclude(
     slot = k.program * k.lanes + k.lane
     running = verdicts.active.load(slot, slot < slots)
     out_of_steps = found.calls.load(slot, running) > steps
+    out_of_tries = found.returns.load(slot, running) == MOST_TRIES
     growth = found.growth.load(slot, running)
     overlap = found.closest.load(slot, running) < CLOSEST
     at_rest = (found.residual.load(slot, running) < fmax) & ~overlap
@@ -99,7 +106,7 @@ def _conclude(
 
     status = verdicts.status.load(slot, running)
     for candidate, holds in (  # a later one overrules an earlier one
-        (Status.DONE, out_of_steps | at_rest),
+        (Status.DONE, out_of_steps | out_of_tries | at_rest),
         (Status.OVERLAP, out_of_steps & overlap),
         (Status.EXPLODED, growth > LARGEST_GROWTH),
         (Status.COLLAPSED, growth < 1 / LARGEST_GROWTH),
@@ -107,7 +114,8 @@ def _conclude(
     ):
         status = k.where(holds, candidate, status)
     rested = k.where(isolated, k.constant(Ending.ISOLATED, torch.int64), Ending.CONVERGED)
-    verdicts.ending.store(slot, k.where(at_rest, rested, Ending.STEP_LIMIT), running)
+    stopped = k.where(out_of_tries, k.constant(Ending.IN_HOLE, torch.int64), Ending.STEP_LIMIT)
+    verdicts.ending.store(slot, k.where(at_rest, rested, stopped), running)
     verdicts.status.store(slot, status, running)
     verdicts.active.store(slot, status == Status.RUNNING, running)
 
@@ -117,6 +125,7 @@ class Minimizer(Stepper[Posed]):
         self._context = context
         self._settings = settings
         self._ending = context.state.by_slot("ending", dtype=torch.int64)
+        self._returns = context.state.by_slot("returns", dtype=torch.int64)
         self.problem = Problem(
             Vectors(context),
             pressure=float(settings.pressure_gpa * GPa),
@@ -125,6 +134,7 @@ class Minimizer(Stepper[Posed]):
         )
         self._springs: Springs | None = None
         self._crowding: Crowding | None = None
+        self._holes: Holes | None = None
         self._saddles: Saddles | None = None
         self._optimizer = self._make_optimizer() if settings.steps else None
 
@@ -139,11 +149,12 @@ class Minimizer(Stepper[Posed]):
         self._springs = Springs(self.problem, evaluator.neighbours)
         if evaluator.potential.learned:
             self._crowding = Crowding(self.problem, self._context.calls)
+            self._holes = Holes(self.problem, self._returns)
         if not self._settings.minimum:
-            return Precon(vectors, self._springs)
+            return Precon(vectors, self._springs, self._returns)
         history = History(vectors, PAIRS)
         self._saddles = Saddles(self.problem, self._springs, history, self._context.calls, self._settings)
-        return Precon(vectors, self._springs, history)
+        return Precon(vectors, self._springs, self._returns, history)
 
     def rebind(self) -> None:
         if self._springs:
@@ -155,7 +166,8 @@ class Minimizer(Stepper[Posed]):
     def start(self, entries: Sequence[Entry[Posed]], geometry: Values) -> Values:
         opening = np.full(len(entries), self._crowding is not None)
         of_saddles = self._saddles.start(entries) if self._saddles else {}
-        return {"opening": opening, **self.problem.start(entries, geometry), **of_saddles}
+        returns = np.zeros(len(entries), int)
+        return {"opening": opening, "returns": returns, **self.problem.start(entries, geometry), **of_saddles}
 
     def place(self) -> None:
         self.problem.place()
@@ -187,6 +199,7 @@ class Minimizer(Stepper[Posed]):
         problem = self.problem
         findings = _Findings(
             calls=self._context.calls,
+            returns=self._returns,
             residual=residual,
             growth=problem.cells.growth,
             value=problem.value,
@@ -209,11 +222,15 @@ class Minimizer(Stepper[Posed]):
     def _next_move(self, optimizer: Optimizer, moving: Tensor) -> Tensor:
         problem = self.problem
         crowding = self._crowding
+        holes = self._holes
         if self._springs:
             self._springs.update()
         # What the optimizer saw of a crowded structure tells it nothing.
-        starting = crowding.crowded if crowding else self._context.calls == 1
-        move = optimizer.step(problem.point, problem.gradient, problem.value, moving & starting, moving)
+        starting = moving & (crowding.crowded if crowding else self._context.calls == 1)
+        fresh = starting | (moving & holes.returned) if holes else starting
+        move = optimizer.step(problem.point, problem.gradient, problem.value, fresh, moving)
+        if holes:
+            holes.overrule(move, starting, moving)
         if crowding:
             crowding.overrule(move, self._context.evaluator.neighbours, moving)
         return move
@@ -290,8 +307,9 @@ class Relaxation(Method[Posed]):
                 remember_kind(atoms, kind, last_volumes[n])
         if self.settings.minimum:
             describe_minima(structures, ended)
-        for n in np.flatnonzero(endings == Ending.ISOLATED).tolist():
-            structures[n] = ended.failure(n, ISOLATION)
+        for ending, reason in FAILURES.items():
+            for n in np.flatnonzero(endings == ending).tolist():
+                structures[n] = ended.failure(n, reason)
         return structures
 
 

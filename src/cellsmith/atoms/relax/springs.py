@@ -34,7 +34,7 @@ SIDEWAYS_DECAY = 0.5
 GROUP_SLOPE = 0.14  # of log k and log s. Cations bind inside their covalent radii, and anions outside
 GROUP_CURVATURE = 0.035  # of log s. Bonds in the middle of the table are metallic, and have no direction
 ALKALI_FACTOR = 0.18  # of k, for their single electron
-LEAST_RATIO = 0.7  # of d / c. Below it, the radii say nothing about the potential
+RATIO_LIMITS = (0.7, 1.3)  # of the nearest neighbours' distance to c. Beyond, c follows that distance
 COVALENT_SHARE = 0.35  # of an atom's size. The rest is half the distance to its nearest neighbour
 REACH = 1.8  # of the two atoms' sizes; longer bonds get no spring
 FRICTION = 0.08  # the share of s that still resists when all of an atom's bonds turn together
@@ -85,25 +85,29 @@ class _End(NamedTuple):
     """Of a bond, in a kernel."""
 
     radius: Value
-    size: Value
+    half_way: Value  # to its nearest neighbour
     along: Value
     side: Value
+
+    @property
+    def size(self) -> Value:
+        return COVALENT_SHARE * self.radius + (1 - COVALENT_SHARE) * self.half_way
 
 
 def _end(known: _Atoms[Pointer], atom: Value, exists: Value) -> _End:
     dtype = known.factors.dtype
     radius = known.radii.load(atom, exists).to(dtype)
     half_way = 0.5 * known.nearest.load(atom, exists).to(dtype)
-    size = COVALENT_SHARE * radius + (1 - COVALENT_SHARE) * half_way
     return _End(
-        radius, size, *matrices.load_vector(known.factors, known.numbers.load(atom, exists), length=2)
+        radius, half_way, *matrices.load_vector(known.factors, known.numbers.load(atom, exists), length=2)
     )
 
 
 def _stiffnesses(k: Trace, d: Value, own: _End, other: _End) -> tuple[Value, Value]:
     """k and s."""
     shortness = USUAL_LENGTH / d
-    slack = k.maximum(d / (own.radius + other.radius), LEAST_RATIO) - 1
+    nearest = own.half_way + other.half_way
+    slack = d / nearest * k.clamp(nearest / (own.radius + other.radius), *RATIO_LIMITS) - 1
     along = STIFFNESS * own.along * other.along * shortness**3 * k.exp(-DECAY * slack)
     side = SIDEWAYS * own.side * other.side * shortness**5 * k.exp(-SIDEWAYS_DECAY * slack)
     return along, side
