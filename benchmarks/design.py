@@ -3,7 +3,7 @@
 python benchmarks/design.py peer PYTHON START.npy   against muTopOpt, estimated with that Python's muGrid
 python benchmarks/design.py optimizers START.npy...  both optimizers on the phase-field problem
 python benchmarks/design.py hard 2D.npy 3D.npy      the phase field on hard targets
-python benchmarks/design.py bounds                  the stiffest cells against Hashin and Shtrikman
+python benchmarks/design.py bounds                  stiff and light cells against Hashin and Shtrikman
 python benchmarks/design.py sizes                   time and peak memory of the command, up to 128^3
 torchrun --nproc-per-node 2 benchmarks/design.py ranks    two ranks against one, at 128^3
 python benchmarks/design.py commands                design, export and their functions, cold and warm
@@ -21,6 +21,7 @@ from measuring import check, command, fastest, main, scratch
 
 import cellsmith
 from cellsmith.core.ranks import join
+from cellsmith.topology.measures import MODULI
 
 TARGET = "K=0.1,G=0.05"
 GREY = ["--target", TARGET, "--phase-field", 1]
@@ -97,14 +98,19 @@ def bounds():
             grid, maximize=name, volume=volume, plane="stress" if len(grid) == 2 else None
         )
         print(grid, *result.headline(), result.converged, flush=True)
+        check("share of the bound", result.bound_shares[MODULI[name]], least=0.9)
+    for grid, target, most in [((64, 64), "E=0.08,nu=-0.3", 0.45), ((64, 64, 64), TARGET, 0.31)]:
+        result = cellsmith.design(grid, target=target)
+        print(grid, *result.headline(), f"{result.volume_over_bound:.2f} times the bound", flush=True)
+        check("solid fraction", result.volume if result.converged else 1, most=most)
 
 
 def sizes():
     for grid, args, most in [
-        ([128] * 2, ["--target", TARGET], 10),
-        ([64] * 3, ["--target", TARGET], 120),
-        ([64] * 3, ["--target", "E=0.08,nu=-0.3"], 120),
-        ([128] * 3, ["--target", TARGET], 600),
+        ([128] * 2, ["--target", TARGET], 6),
+        ([64] * 3, ["--target", TARGET], 30),
+        ([64] * 3, ["--target", "E=0.08,nu=-0.3"], 30),
+        ([128] * 3, ["--target", TARGET], 180),
         ([128] * 3, GREY, 600),
     ]:
         idle = designed([32] * len(grid), *args, "--max-evaluations", 2, "--attempts", 1)  # warms the cache
@@ -112,10 +118,11 @@ def sizes():
         print(grid, *args, f"converged {run['converged']}, miss {run['miss']:.2%};", stages(run["stages"]))
         print(f"  peak {run['peak']:.0f} MiB, and {idle['peak']:.0f} for a small design")
         check("seconds", run["wall"], most=most)
-        if grid == [128] * 3:
+        check("peak MiB", run["peak"], most=4096)
+        if args is GREY:
             added = (run["peak"] - idle["peak"]) * 2**20 / (128**3 - 32**3)
             whole = run["peak"] * 2**20 / 128**3
-            check(f"bytes a voxel ({whole:.0f} with the libraries)", added, most=250 if args is GREY else 400)
+            check(f"bytes a voxel ({whole:.0f} with the libraries)", added, most=250)
 
 
 def ranks():

@@ -121,7 +121,9 @@ def seconds(counted, gpus):
 def main(size, gpus, phase_field=None):
     kernels.kernel._build = counted_kernel
     problem.QUICK_ITERATIONS = ITERATIONS  # no solve ever converges
-    options = DesignOptions((size,) * 3, target={"K": 0.1, "G": 0.05}, phase_field=phase_field)
+    options = DesignOptions(
+        (size,) * 3, target={"K": 0.1, "G": 0.05}, symmetry="none", phase_field=phase_field
+    )
     recipe = recipe_for(options.checked())
     job = recipe.problem(recipe.stages(0, started=False)[-1], choose_device("cpu"), CountedRanks(0, gpus))
     grid = job.grid

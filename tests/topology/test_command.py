@@ -9,13 +9,16 @@ import numpy as np
 import pytest
 import trimesh
 from support import ROOT
+from support.designs import true_tensor, worst_mode
 from typer.testing import CliRunner
 
 from cellsmith import Design, InputError, homogenize
 from cellsmith.cli import app
 
 SAMPLES = ROOT / "tests" / "samples"
-SAMPLE_CALL = "design --grid 32 24 --spacing 0.5 0.5 --target E=20,nu=0.1 --solid E=70,nu=0.33 --plane stress"
+PLATE = "design --grid 32 24 --spacing 0.5 0.5 --solid E=70,nu=0.33 --plane stress"
+FIRST_CALL = f"{PLATE} --target E=20,nu=0.1"  # made the samples of format 1
+SAMPLE_CALL = f"{PLATE} --target E=20,nu=0.3 --max-evaluations 6"
 
 
 def run(text, *args):
@@ -41,9 +44,8 @@ def test_design_homogenize_and_export_agree(tmp_path):
         run("homogenize --grid 64", SAMPLES / "design-1.nc")
     with h5netcdf.File(path) as file:
         assert file["solid"].dimensions == file["density"].dimensions == ("x", "y")
-        assert (file["solid"][...] == (file["level_set"][...] < 0)).all() and file.attrs[
-            "format_version"
-        ] == 2
+        assert (file["solid"][...] == (file["level_set"][...] < 0)).all()
+        assert file.attrs["format_version"] == 2
         assert len(file["frames"]) == len(file["history_miss"][::20]) > 1
         assert json.loads(file.attrs["settings"]) == summary["settings"]
     assert "48 x 36 x 2 in all" in run("export --tile 3 3 --thickness 2 -o", tmp_path / "c.stl", path).stdout
@@ -83,12 +85,34 @@ def test_a_stored_design_of_format_1_opens():
     assert stored.converged and stored.constants["E_x"] == pytest.approx(20, rel=0.01)
 
 
-def test_a_stored_checkpoint_of_format_1_resumes(tmp_path):
-    shutil.copy(SAMPLES / "design-1.nc.resume", tmp_path / "c.nc.resume")
-    assert run(f"{SAMPLE_CALL} --resume -o", tmp_path / "c.nc").exit_code == 0
-    earlier = json.loads(np.load(SAMPLES / "design-1.nc.resume")["about"].tobytes())["state"]["history"]
-    objectives = Design.load(tmp_path / "c.nc").history["objective"]
+def test_a_stored_design_of_format_2_opens():
+    stored = Design.load(SAMPLES / "design-2.nc")
+    assert stored.converged and stored.symmetry == "mirror" and stored.form.feature >= 1
+    assert worst_mode(true_tensor(stored), stored.target) <= stored.miss + stored.uncertainty + 0.003
+
+
+@pytest.mark.parametrize(("sample", "call"), [("design-1", FIRST_CALL), ("design-2", SAMPLE_CALL)])
+def test_a_stored_checkpoint_resumes(sample, call, tmp_path):
+    shutil.copy(SAMPLES / f"{sample}.nc.resume", tmp_path / "c.nc.resume")
+    assert run(f"{call} --resume -o", tmp_path / "c.nc").exit_code == 0
+    earlier = json.loads(np.load(SAMPLES / f"{sample}.nc.resume")["about"].tobytes())["state"]["history"]
+    result = Design.load(tmp_path / "c.nc")
+    objectives = result.history["objective"]
     assert len(earlier) > 10 and objectives[: len(earlier)].tolist() == [row["objective"] for row in earlier]
+    assert result.part is not None
+
+
+def test_a_finished_job_of_format_1_keeps_its_staircase(tmp_path):
+    saved = shutil.copy(SAMPLES / "design-1-finished.nc.resume", tmp_path / "c.nc.resume")
+    held = np.load(saved)["best_solid"]
+    for _ in ("from the checkpoint", "from the result"):
+        done = run(f"{FIRST_CALL} --resume -o", tmp_path / "c.nc")
+        result = Design.load(tmp_path / "c.nc")
+        assert done.exit_code == 0 and "a finer solve finds it softer" in done.stdout
+        assert result.part is None and (result.solid == held).all()
+    shutil.copy(SAMPLES / "design-1.nc", tmp_path / "c.nc")
+    with pytest.raises(InputError, match="symmetry was none"):
+        run(f"{FIRST_CALL} --resume --symmetry mirror -o", tmp_path / "c.nc")
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -11,6 +11,8 @@ from support.designs import stage_problem
 
 from cellsmith import DesignProblem, InputError, design
 from cellsmith.topology.problem.slabs import new_field
+from cellsmith.topology.problem.surface import MovedSurface, Room
+from cellsmith.voxels.geometry.level_set import LevelSet
 
 GRIDS = {2: ((7, 19), (1.0, 0.7)), 3: ((4, 3, 5), (1.0, 1.5, 0.8))}
 TARGETS = {"stiffness": "K=0.1,G=0.05", "conductivity": "k=0.3"}
@@ -141,6 +143,19 @@ def test_derivatives_through_the_filter_and_both_projections(goal):
     assert float(problem.mean(gradient, v)) == pytest.approx(float(above - below) / 2e-4, rel=1e-5)
     if "target" not in goal:  # a target's Hessian is Gauss and Newton's
         assert_near(problem.product(x, v, new_field(grid), 1e-16), (steeper - flatter) / 2e-4, 1e-4)
+
+
+def test_derivatives_of_a_surface_that_rests_on_a_guard():
+    problem = stage_problem((14, 12), stage=-1, precision="double", target="K=0.2,G=0.1", symmetry="none")
+    grid = problem.grid
+    hole = 4.1 - np.hypot(*np.indices(grid.shape) - 5.7)
+    highest = np.where(np.arange(12) < 6, hole - 0.2, np.inf)
+    problem.realizations = [MovedSurface(grid, Room(LevelSet(hole, (1, 1)), hole - np.inf, highest))]
+    x, v = (torch.from_numpy(field) for field in fields(grid.shape)[:2])
+    above, below, _ = (float(problem.evaluate(x + h * v, 1e-16)) for h in (1e-5, -1e-5, 0))
+    problem.linearize(x)
+    problem.model(x, None, gradient := new_field(grid))
+    assert float(problem.mean(gradient, v)) == pytest.approx((above - below) / 2e-5, rel=1e-4)
 
 
 @pytest.mark.parametrize(

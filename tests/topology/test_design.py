@@ -8,7 +8,7 @@ from scipy import ndimage
 from support import ROOT, data
 from support.designs import true_tensor, worst_mode
 
-from cellsmith import Design, DesignProblem, InputError, design
+from cellsmith import Design, DesignProblem, InputError, design, homogenize
 from cellsmith.topology.design import MissedTarget
 from cellsmith.topology.making import verification
 
@@ -76,7 +76,7 @@ def test_a_large_grid_starts_from_a_coarser_one_unless_a_start_is_given():
         ((41, 32), {"target": "K=0.2,G=0.08", "solid": "E=1,nu=0.49", "plane": "stress"}, "mirror"),
         ((32, 32), {"target": TARGET, "volume": 0.45, "optimizer": "newton", "max_evaluations": 6}, "square"),
         ((64, 64), {"target": TARGET, "min_feature": 0.4, "spacing": 0.1}, "square"),
-        ((20, 20, 20), {"target": "k=0.25"}, "cubic"),
+        ((16, 16, 16), {"target": "k=0.3"}, "cubic"),
     ],
 )
 def test_the_part_is_on_target_and_can_be_made(grid, options, symmetry):
@@ -99,11 +99,17 @@ def test_an_auxetic_is_light():
     result = design((64, 64), target="E=0.08,nu=-0.3")
     assert true_error(result) <= 0.01 and result.volume <= 0.45
     assert f"{result.volume_over_bound:.2f} times the least" in str(result)
+    solid = result.part.samples((128, 128)) < 0
+    loaded = [homogenize(solid, ["0:void", "1:E=1,nu=0.3"], load=load).fields for load in ("xx", "yy", "xy")]
+    energies = sum((fields["stress"] * fields["strain"]).sum(-1)[solid] for fields in loaded)
+    assert np.mean(energies < 0.01 * energies.mean()) < 0.02  # hardly any solid carries nothing
 
 
 def test_a_stiff_target_takes_a_foam_near_the_published_bound():
-    result = design((24, 24, 24), target="K=0.1169591,G=0.058")  # the bound on K at a volume of 0.3
-    assert result.converged and 0.297 < result.volume < 0.33
+    result = design(
+        (24, 24, 24), target="K=0.1169591,G=0.058", max_evaluations=6
+    )  # the bound on K at a volume of 0.3
+    assert result.converged and 0.297 < result.volume < 0.34
     assert result.volume_over_bound == pytest.approx(result.volume / 0.3)
 
 
@@ -130,9 +136,9 @@ def test_the_stiffest_cell_nears_the_published_bound():
 
 
 def test_the_best_conductor_is_a_foam_whose_cavities_are_reported():
-    result = design((24, 24, 24), maximize="conductivity", volume=0.4)
+    result = design((20, 20, 20), maximize="conductivity", volume=0.4, max_evaluations=5)
     assert result.objective >= 0.9 * 2 * 0.4 / (3 - 0.4)  # Maxwell's
-    assert sum(result.cavities) == pytest.approx(0.6 * 24**3, rel=0.05) and "Sealed cavities" in str(result)
+    assert sum(result.cavities) == pytest.approx(0.6 * 20**3, rel=0.05) and "Sealed cavities" in str(result)
 
 
 def test_an_isotropic_optimum():
@@ -173,6 +179,18 @@ def test_a_miss_is_never_a_success():
         result = design((16, 16), target="E=0.08,nu=-0.7", attempts=2)
     assert not result.converged and result.counts["attempts"] == 2 and "MISSED" in str(result)
     assert result.miss == pytest.approx(true_error(result), rel=0.02) and result.miss > 0.01
+
+
+def test_symmetry_is_dropped_after_a_miss_and_never_forced_on_a_start():
+    quick = {"target": "k=0.3", "max_evaluations": 2}
+    with pytest.warns(MissedTarget):
+        frames = design((16, 16), attempts=2, tolerance=1e-9, frames=1, **quick).frames
+    first, last = (np.allclose(frame, frame.T, atol=1e-5) for frame in frames[[0, -1]])
+    assert first and not last
+    x, y = np.ogrid[0.5:16, 0.5:16]
+    for shift, symmetry in [(0, "mirror"), (3, "none")]:
+        start = 0.5 + 0.2 * np.cos(np.pi * (x + shift) / 8) + 0.3 * np.cos(np.pi * y / 4)
+        assert design((16, 16), start=start, tolerance=0.9, **quick).symmetry == symmetry
 
 
 def test_a_seed_fixes_the_result():

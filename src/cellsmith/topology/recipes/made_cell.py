@@ -57,7 +57,7 @@ FILTER_FEATURES = 0.75  # and at least, over a least feature or gap that was ask
 GRAIN = 1.5  # of the noise to start from, over the filter's width
 REFINEMENT = 1.5  # from one attempt's grid to the next's
 MOST_REFINEMENTS = 50  # more than any grid allows, and few enough that the power is finite
-LATE_THRIFT = 0.3  # after two misses, the target matters more than the weight
+LATE_THRIFT = 0.3  # with each miss from the second on, as the target matters more than the weight
 OPTIMUM_PRICE = 0.1  # of those above, for a goal other than a target; it only clears away what is idle
 
 SCOUTED_STAGES = 4  # sooner than that, the leader is not yet clear
@@ -135,7 +135,7 @@ class MadeCellRecipe(Recipe):
             kind = kinds[-1]
         else:  # without finer members, there is only the mirror left to try
             kind = "mirror" if attempt and width == first and "mirror" in kinds else kinds[0]
-        return AttemptPlan(kind, width, LATE_THRIFT if attempt > 1 else 1.0)
+        return AttemptPlan(kind, width, LATE_THRIFT ** max(attempt - 1, 0))
 
     def stages(self, attempt: int, started: bool) -> list[Stage]:
         settings = self.settings

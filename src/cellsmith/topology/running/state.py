@@ -20,10 +20,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Leader:
-    """The best of the starts so far."""
+    """The best of the scouts so far."""
 
     value: float
-    field: np.ndarray  # its design variable, or its part's values
+    field: np.ndarray  # its design variable
 
 
 @dataclass(frozen=True)
