@@ -26,6 +26,7 @@ from cellsmith.atoms.relax.preconditioner import Springs
 from cellsmith.atoms.relax.problem import Posed, Problem
 from cellsmith.atoms.relax.saddles import PAIRS, REPORTED, Saddles
 from cellsmith.atoms.relax.settings import Settings
+from cellsmith.atoms.relax.symmetric_moves import SymmetricMoves
 from cellsmith.atoms.space.constraints import Operations, read_constraints, symmetrized
 from cellsmith.atoms.space.freedom import cell_freedom, remember_kind
 from cellsmith.atoms.space.vacuum import surely_bulk
@@ -133,6 +134,7 @@ class Minimizer(Stepper[Posed]):
             tests_filter_forces=settings.conventions.tests_filter_forces,
         )
         self._springs: Springs | None = None
+        self._symmetric_moves = SymmetricMoves(self.problem)
         self._crowding: Crowding | None = None
         self._holes: Holes | None = None
         self._saddles: Saddles | None = None
@@ -231,6 +233,8 @@ class Minimizer(Stepper[Posed]):
         move = optimizer.step(problem.point, problem.gradient, problem.value, fresh, moving)
         if holes:
             holes.overrule(move, starting, moving)
+        if self._springs:
+            self._symmetric_moves.clean(move, moving)
         if crowding:
             crowding.overrule(move, self._context.evaluator.neighbours, moving)
         return move
@@ -244,9 +248,7 @@ class Relaxation(Method[Posed]):
     def __init__(self, settings: Settings, needs_stress: bool = False) -> None:
         self.settings = settings
         self.needs_stress = needs_stress
-        self.uses_symmetry = (
-            not settings.minimum
-        )  # a probe's forces are compared with those at rest, to rounding
+        self.uses_symmetry = not settings.minimum  # its probes compare forces to their last digits
         self.most_calls = settings.steps + 1
         self.reported = ("ending", *REPORTED) if settings.minimum else ("ending",)
 
