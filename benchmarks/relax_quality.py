@@ -1,6 +1,8 @@
 """Accuracy and force calls, with SevenNet-0. docs/performance-relax.md holds the results.
 
 python benchmarks/relax_quality.py accuracy FILE...   energy, forces and stress against sevenn's calculator
+python benchmarks/relax_quality.py untuned WBM [NAME] force calls on the half that tuning did not see
+python benchmarks/relax_quality.py holes WBM          failures among 5,000 slightly rattled copies
 python benchmarks/relax_quality.py crystals WBM       force calls against ASE's optimizers, plain and rattled
 python benchmarks/relax_quality.py kinds FILE         the same for each `kind` of a file of hard structures
 python benchmarks/relax_quality.py moduli FILE        elastic moduli against ASE with sevenn, and DFT
@@ -16,7 +18,7 @@ import numpy as np
 from ase.filters import FrechetCellFilter
 from ase.optimize import FIRE, LBFGS
 from ase.units import GPa
-from measuring import check, compare_energies, converged, energies, main
+from measuring import campaign, check, compare_energies, converged, energies, main
 
 import cellsmith
 
@@ -104,18 +106,25 @@ def compare(title, structures, fmax, targets, confirm=False):
             calls(theirs)[both].sum() / calls(ours)[both].sum(),
             least,
         )
-    return ours
+
+
+def untuned(wbm, model=MODEL):
+    structures = ase.io.read(wbm, ":")
+    results = cellsmith.relax(structures[: len(structures) // 2], model)
+    check("not converged", len(results) - converged(results), most=0)
+    check("mean calls", calls(results).mean(), most=4.7)
+
+
+def holes(wbm):
+    results = cellsmith.relax(campaign(wbm, 5000), MODEL, cell="free")
+    print(f"{calls(results).mean():.2f} calls, and {calls(results).max()} at most")
+    print(f"the lowest energy is {np.nanmin(energies(results)) / 1000:.2f} eV/atom")
+    check("not converged", len(results) - converged(results), most=0)
 
 
 def crystals(wbm):
     structures, rng = ase.io.read(wbm, ":"), np.random.default_rng(1)
-    ours = compare("as given", structures, 0.05, {LBFGS: 2.5, FIRE: 4}, confirm=True)
-    check("mean calls", calls(ours).mean(), most=5.5)
-    check(
-        "mean calls in the first half, which tuning did not see",
-        calls(ours)[: len(ours) // 2].mean(),
-        most=5.5,
-    )
+    compare("as given", structures, 0.05, {LBFGS: 2.5, FIRE: 4}, confirm=True)
     for atoms in structures:
         atoms.rattle(0.05, rng=rng)
     compare("rattled by 0.05 A, fmax 0.02", structures, 0.02, {LBFGS: 2})
@@ -165,4 +174,4 @@ def moduli(path):
 
 
 if __name__ == "__main__":
-    main([accuracy, crystals, kinds, moduli], __doc__)
+    main([accuracy, untuned, holes, crystals, kinds, moduli], __doc__)
