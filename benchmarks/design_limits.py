@@ -4,7 +4,7 @@ python benchmarks/design_limits.py [NAME...] [--seeds 0 1 2] [--bone FILE]
 
 A name may be a pattern, as in '2d-*'. FILE is the 6 x 6 stiffness of a trabecular bone, in GPa.
 
-The check uses none of the design's own measures. It samples the part finely, and erodes the solid and the void.
+The check uses none of the design's own measures. It erodes the solid and the void of fine samples.
 Wherever a member or a gap is too narrow, that breaks a piece or a loop, or opens a wall.
 """
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+import cellsmith
 from cellsmith.topology.making.conforming import conformed, room
 from cellsmith.topology.making.form import Limits, breaches
 from cellsmith.topology.making.measuring import measure
@@ -187,3 +188,19 @@ def test_random_parts_keep_their_limits_and_still_do_when_they_move(seed):
     eroded = LevelSet(np.clip(made.values + 1.5, lowest, highest), made.spacing)
     assert passes(eroded, -1, 2.8) == 2
     assert eroded.volume < 0.9 * made.volume
+
+
+def test_a_design_keeps_its_members_and_gaps():
+    cell = cellsmith.design((32, 32), target="K=0.2,G=0.09", min_feature=4, min_gap=5, attempts=1)
+    assert cell.converged
+    assert cell.form.feature >= 4 and cell.form.gap >= 5
+    assert passes(cell.part, -1, 3.9) == 2
+
+
+def test_the_stiffest_open_cell_drains_and_is_still_nearly_as_stiff_as_can_be():
+    options = {"maximize": "bulk", "volume": 0.35, "max_evaluations": 6, "attempts": 1}
+    cell = cellsmith.design((20, 20, 20), open=True, min_gap=3, **options)
+    assert cell.converged and "No sealed cavities." in str(cell)
+    assert passes(cell.part, 1, 2.7) == 3
+    assert not find_pieces(cell.part.samples((40, 40, 40)) > 0, faces=True).floating().any()
+    assert cell.bound_shares["K"] > 0.8

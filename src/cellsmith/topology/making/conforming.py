@@ -113,7 +113,7 @@ def _apart(part: LevelSet, centres: dict[Side, np.ndarray], distance: float) -> 
 
 
 def _widened(
-    part: LevelSet, limits: Limits, group: SymmetryGroup, splits: int, sides: list[Side]
+    part: LevelSet, limits: Limits, group: SymmetryGroup, splits: float, sides: list[Side]
 ) -> LevelSet:
     """With balls in the necks that are too narrow, if one of these `sides` has any. If not, itself."""
     voxel = max(part.spacing)
@@ -145,7 +145,7 @@ def conformed(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelSet:
     part = _with_joints(as_distance(part, group), limits, group)
     both = [Side.VOID, Side.SOLID]
     # A rough look comes first, and then that of `measure`, for the limits that were asked for.
-    for splits, sides in [(1, both), (fine_splits(part), both if limits.min_gap else [Side.SOLID])]:
+    for splits, sides in [(1, both), (fine_splits(part, group), both if limits.min_gap else [Side.SOLID])]:
         for _ in range(MOST_PASSES):
             before = part
             part = _widened(_tidied(part, limits, group), limits, group, splits, sides)
@@ -160,7 +160,7 @@ def room(part: LevelSet, limits: Limits, group: SymmetryGroup) -> tuple[np.ndarr
     They are balls of the least width along the middle of every gap and member, and infinite far from these.
     """
     voxel = max(part.spacing)
-    surface = Surface.of(part, group, fine_splits(part))
+    surface = Surface.of(part, group, fine_splits(part, group))
     guards = {}
     for side in Side:
         radius = _radius(part, limits, side)

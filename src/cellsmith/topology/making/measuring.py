@@ -49,7 +49,7 @@ def measure(part: LevelSet, group: SymmetryGroup | None = None) -> Form:
     """A `group` under which the part is symmetric only saves time."""
     dimension = len(part.shape)
     group = group or SymmetryGroup("none", dimension)
-    splits = fine_splits(part)
+    splits = fine_splits(part, group)
     surface = Surface.of(part, group, splits)
     # The samples are at corners, as pores and throats often have their centres on the cell's mirrors.
     axes = zip(part.lengths, even_grid(part, splits), strict=True)

@@ -24,6 +24,7 @@ MOST_SHRINKINGS = 8  # nearly all balls take under four
 TOUCH = 0.01  # of the surface's step: a point that is no deeper in a ball only touches it
 SNUG = 0.8  # a contact still counts when the ball has shrunk to this share, as in a neck that is not round
 STEPS_A_REACH = 12  # are enough for wide necks; with all points, a round pore would take quadratic time
+FIRST_REACH = 4  # in steps: the radius up to which the narrowest neck is first sought
 TINY = 1e-12  # keeps a quotient finite
 
 
@@ -124,9 +125,8 @@ def without_tips(surface: Surface, side: Side, balls: Balls) -> Balls:
 
 def narrowest(surface: Surface, side: Side) -> float | None:
     """The least diameter of any neck, if there is one."""
-    reach = surface.step
-    while reach < np.linalg.norm(surface.lengths):
-        reach *= 2
+    reach = FIRST_REACH * surface.step
+    while True:
         points = surface.thinned(reach / STEPS_A_REACH)
         necks = medial_balls(points, side, reach + points.step).necks_under(reach)
         order = necks.radii.argsort()
@@ -134,4 +134,6 @@ def narrowest(surface: Surface, side: Side) -> float | None:
             radii = without_tips(points, side, necks.only(order[first : first + NECKS_AT_ONCE])).radii
             if len(radii):
                 return 2 * float(radii[0])
-    return None
+        if reach > np.linalg.norm(surface.lengths):
+            return None
+        reach *= 2
