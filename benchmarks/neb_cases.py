@@ -1,4 +1,4 @@
-"""Pairs of ends for neb.py, not yet relaxed. Tuning saw `tuning` and `harder`, and not `unseen`."""
+"""Pairs of ends for neb.py, not yet relaxed. Tuning saw all but `unseen`."""
 
 import numpy as np
 from ase import Atoms
@@ -140,7 +140,7 @@ def harder():
     }
 
 
-def unseen():
+def varied():
     hydroxyl = [("O", 1.3, "fcc", (0, 0)), ("H", 2.3, "fcc", (0, 0))]
     moved_hydroxyl = [("O", 1.3, "hcp", (0, 0)), ("H", 2.3, "hcp", (0, 0))]
     imide = [("N", 1.1, "fcc", (0, 0)), ("H", 2.1, "fcc", (0, 0))]
@@ -172,4 +172,45 @@ def unseen():
         "methylamine turns": twisted("H3CNH2", [0, 1], [2, 3, 4], 120),
         "hydrogen peroxide turns": twisted("H2O2", [0, 1], [2], 115),
         "disilane turns": twisted("Si2H6", [0, 1], [2, 3, 4], 120),
+    }
+
+
+def split(metal, first, second, heights, offset=(1, 0)):
+    """A molecule that stands in a hollow of the (111) face leaves its upper atom in another."""
+    foot, head, apart = heights
+    whole = [(first, foot, "fcc", (0, 0)), (second, head, "fcc", (0, 0))]
+    return on_surface(fcc111, metal, whole, [whole[0], (second, apart, "fcc", offset)])
+
+
+def unseen():
+    small = (3, 3, 2)
+    pair = [("H", 2.9, "ontop", (0.37, 0)), ("H", 2.9, "ontop", (0.63, 0))]
+    apart = [("H", 0.9, "fcc", (0, 0)), ("H", 0.9, "fcc", (1, 0))]
+    return {
+        "vacancy in Pt": vacancy(cubic("Pt", a=3.97)),
+        "vacancy in Pb": vacancy(cubic("Pb", a=5.05)),
+        "vacancy in V": vacancy(bulk("V", a=2.99) * 3),
+        "vacancy in Ti": vacancy(bulk("Ti") * small),
+        "vacancy in CuPdAu": vacancy(alloy("Cu Pd Au", "fcc", 3.93, 6)),
+        "Na vacancy in NaF": vacancy(bulk("NaF", "rocksalt", a=4.7) * small, "Na"),
+        "N vacancy in ZrN": vacancy(bulk("ZrN", "rocksalt", a=4.61) * small, "N"),
+        "Zn vacancy in ZnS": vacancy(bulk("ZnS", "zincblende", a=5.45) * small, "Zn"),
+        "Na vacancy in Na2O": vacancy(bulk("ONa2", "fluorite", a=5.6) * (3, 2, 2), "Na"),
+        "H in Al": interstitial(cubic("Al", a=4.04), "H", (2.02, 0, 0), (1.01, 1.01, 1.01)),
+        "H in Mo": interstitial(cubic("Mo", repeat=small), "H", (1.58, 0.79, 0), (1.58, 0, 0.79)),
+        "C in Nb": interstitial(cubic("Nb", repeat=small), "C", (1.65, 0, 0), (1.65, 1.65, 0)),
+        "N in Pd": interstitial(cubic("Pd", a=3.94), "N", (1.97, 0, 0), (0, 1.97, 0)),
+        "O in Cu": interstitial(cubic("Cu"), "O", (1.805, 0, 0), (0.9, 0.9, 0.9)),
+        "Pd on Pd(100)": hop(fcc100, "Pd", "Pd", 1.7, "hollow", "hollow", (1, 0)),
+        "Ag on Ag(110)": hop(fcc110, "Ag", "Ag", 1.3, "hollow", "hollow", (0, 1)),
+        "O on Ni(111)": hop(fcc111, "Ni", "O", 1.1, "fcc", "hcp"),
+        "N on Cu(100)": hop(fcc100, "Cu", "N", 0.5, "hollow", "hollow", (1, 0)),
+        "CH splits on Ni(111)": split("Ni", "C", "H", (1.1, 2.2, 0.9)),
+        "OH splits on Pd(111)": split("Pd", "O", "H", (1.4, 2.4, 0.8)),
+        "NO splits on Rh(111)": split("Rh", "N", "O", (1.3, 2.5, 1.2), (1, 1)),
+        "H2 splits on Ag(111)": on_surface(fcc111, "Ag", pair, apart),
+        "acetaldehyde turns": twisted("CH3CHO", [1, 3], [4, 5, 6], 120),
+        "methanethiol turns": twisted("CH3SH", [0, 1], [3, 4, 5], 120),
+        "ethanol turns": twisted("CH3CH2OH", [1, 2], [3], 115),
+        "nitrogen trifluoride inverts": mirrored("NF3"),
     }
