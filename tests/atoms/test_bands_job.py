@@ -62,13 +62,16 @@ def test_an_odd_number_of_structures_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("output", "format"), [("out.db", None), ("out.cif", None), ("out", "poscar")])
-def test_other_formats_hold_the_bands_too(output, format):
+def test_other_formats_hold_the_bands_too(output, format, tmp_path):
     ase.io.write("in.extxyz", [*adatom(), *small(0)])
     first, again = (
         cellsmith.neb_files("in.extxyz", output, MORSE, images=2, output_format=format, resume=True)
         for _ in range(2)
     )
     assert again.finished_before and again.bands == first.bands and len(first.bands) == 2
+    if format:
+        names = [f"band{band}_0{image}.vasp" for band in range(2) for image in range(4)]
+        assert sorted(path.name for path in (tmp_path / output).glob("*.vasp")) == names
 
 
 def test_a_stopped_job_goes_on_with_the_bands_that_it_lacks(tmp_path, monkeypatch):

@@ -1,13 +1,17 @@
 """Bands as a task, with the trial that a GPU must pass."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from ase import Atoms
 from ase.data import atomic_numbers
 
 from cellsmith.atoms.bands.search import BandSearch, Ends
 from cellsmith.atoms.bands.settings import BandSettings
-from cellsmith.atoms.jobs.tasks import Task
+from cellsmith.atoms.files import StructureWriter
+from cellsmith.atoms.jobs.outputs import Outputs
+from cellsmith.atoms.jobs.tasks import ResultWriter, Task
 from cellsmith.atoms.placement import STEPS, trial_crystals, trial_potential
 from cellsmith.core.device import Device
 from cellsmith.core.trust import Trial
@@ -27,6 +31,12 @@ def _try_band(device: Device) -> list[np.ndarray]:
     return [band.energies, *(image.positions for image in band.images)]
 
 
+class _ImageWriter(StructureWriter):
+    def name_of(self, atoms: Atoms, index: int) -> str:
+        """Not the start's name, since several bands may share their start."""
+        return f"band{atoms.info['band']}_{atoms.info['image']:02}"
+
+
 @dataclass(frozen=True)
 class Banding(Task):
     name = "neb"
@@ -42,3 +52,8 @@ class Banding(Task):
     @property
     def trials(self) -> list[Trial]:
         return [Trial("a band", _try_band)]
+
+    def writer(
+        self, outputs: Outputs, format: str | None, overwrite: bool, origin: Mapping[str, object]
+    ) -> ResultWriter:
+        return _ImageWriter(outputs.results, format, overwrite)

@@ -154,6 +154,10 @@ class StructureWriter:
             self._lost.update(constraints)
             atoms.info[UNSAVED_KEY] = sorted(constraints.union(atoms.info.get(UNSAVED_KEY, ())))
 
+    def name_of(self, atoms: Atoms, index: int) -> str:
+        """Of its file in a folder."""
+        return str(atoms.info.get("id", index)) or str(index)
+
     def _write_folder(self, folder: Path, structures: Iterable[Atoms]) -> None:
         suffix = f".{self.format}"
         earlier = self.path.iterdir() if self.path.is_dir() else ()
@@ -162,7 +166,7 @@ class StructureWriter:
         }
         repeats: dict[str, int] = {}
         for index, atoms in enumerate(structures):
-            stem = file_stem(str(atoms.info.get("id", index)) or str(index))
+            stem = file_stem(self.name_of(atoms, index))
             name = stem + suffix
             while name.casefold() in taken:
                 repeats[stem] = repeats.get(stem, 1) + 1
