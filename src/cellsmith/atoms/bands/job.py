@@ -79,7 +79,6 @@ class BandJob(Job):
         )
         if outcome.finished_before:
             return outcome
-        self._working = True
         campaign = Campaign(sources, self.journal, self.ranks, self._timers, None)
 
         def fill(appender: Appender) -> None:
@@ -88,15 +87,13 @@ class BandJob(Job):
                     image.info[JOB_KEY] = identity.id
                 appender.append(key, note_of(band.images[0].info), _packed(band))
 
-        if self.ranks.rank > 0:
-            campaign.journalled(fill, lambda done: None)
-        else:
-            with progress(total) as show:
-                count = campaign.journalled(fill, show)
-            with self._timers("writing"):
-                sources.check_unchanged()
-                self._publish(identity, count)
-        self._working = False
+        self._work(
+            sources,
+            progress,
+            total=lambda: total,
+            share=lambda show: campaign.journalled(fill, show),
+            publish=lambda count: self._publish(identity, count),
+        )
         return outcome
 
     def _share(self, campaign: Campaign, appender: Appender) -> Iterator[tuple[int, Ends]]:

@@ -84,6 +84,10 @@ class Sources:
         item = self.inputs[number]
         return files.read_frames(item.path, self.format, self.types, wanted, shown_as=item.name)
 
+    def count(self) -> int | None:
+        """Of the structures, where that is quick to tell."""
+        return files.count_structures([item.path for item in self.inputs], self.format)
+
     def check_unchanged(self, numbers: Iterable[int] | None = None) -> None:
         for number in range(len(self.inputs)) if numbers is None else numbers:
             self.inputs[number].check_unchanged()

@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import TracebackType
+from typing import TypeVar
 
 import torch
 from ase import Atoms
@@ -39,7 +40,9 @@ from cellsmith.core.ranks import join
 from cellsmith.core.timers import Timers
 from cellsmith.potentials.potential import Potential
 
-Progress = Callable[[int | None], AbstractContextManager[Callable[[int], None]]]  # from the total, if known
+Show = Callable[[int], None]  # takes how much is done
+Progress = Callable[[int | None], AbstractContextManager[Show]]  # from the total, if known
+Done = TypeVar("Done")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +80,7 @@ class Outcome:
         return dict(self.tally.statuses)
 
 
-def _silence(total: int | None) -> AbstractContextManager[Callable[[int], None]]:
+def _silence(total: int | None) -> AbstractContextManager[Show]:
     return nullcontext(lambda done: None)
 
 
@@ -141,13 +144,30 @@ class Job:
         outcome = Outcome(identity.provenance, skipped)
         finished = on_first_rank(self.ranks, lambda: self._begin(identity, sources))
         if finished is None:
-            self._working = True
-            self._work(streamer, sources, identity, outcome, progress)
-            self._working = False
+            self._stream(streamer, sources, identity, outcome, progress)
         else:
             outcome.tally = finished
             outcome.finished_before = True
         return outcome
+
+    def _work(
+        self,
+        sources: Sources,
+        progress: Progress,
+        total: Callable[[], int | None],
+        share: Callable[[Show], Done],
+        publish: Callable[[Done], None],
+    ) -> None:
+        """Every rank does its share. Rank 0 shows the progress toward the total, and writes the outputs."""
+        self._working = True
+        is_first = self.ranks.rank == 0
+        with progress(total()) if is_first else _silence(None) as show:
+            done = share(show)
+        if is_first:
+            with self._timers("writing"):
+                sources.check_unchanged()
+                publish(done)
+        self._working = False
 
     def _load_model(self, paths: list[Path]) -> Potential:
         """A model that is given by its name or file goes to this rank's device. Another stays where it is."""
@@ -241,7 +261,7 @@ class Job:
     def _recount(self, earlier: EarlierRun, sources: Sources) -> Tally:
         return earlier.tally(sources)
 
-    def _work(
+    def _stream(
         self, streamer: Streamer, sources: Sources, identity: Identity, outcome: Outcome, progress: Progress
     ) -> None:
         def stream(structures: Iterable[tuple[int, Atoms]]) -> Iterator[tuple[int, Atoms]]:
@@ -254,18 +274,20 @@ class Job:
         writer = self.task.writer(self.outputs, self.request.output_format, True, identity.provenance)
         steps = self._steps if self.outputs.trajectory else None
         campaign = Campaign(sources, self.journal, self.ranks, self._timers, steps)
-        if self.ranks.rank > 0:
-            campaign.run(stream, writer.encode, lambda done: None)
-            return
-        total = files.count_structures([item.path for item in sources.inputs], self.request.format)
-        with progress(total) as show:
-            count = campaign.run(stream, writer.encode, show)
-        with self._timers("writing"):
-            sources.check_unchanged()
+
+        def publish(count: int) -> None:
             records = self.journal.records(identity.description, count)
             writer.write(self._results(records, identity.id, outcome.tally))
             self.journal.remove()
-        outcome.remarks = writer.remarks
+            outcome.remarks = writer.remarks
+
+        self._work(
+            sources,
+            progress,
+            total=sources.count,
+            share=lambda show: campaign.run(stream, writer.encode, show),
+            publish=publish,
+        )
 
     def _results(self, records: Iterable[JournalRecord], job: str, tally: Tally) -> Iterator[bytes]:
         """Pass the results on to their writer, count them, and write the trajectory."""

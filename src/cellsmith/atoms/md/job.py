@@ -86,21 +86,18 @@ class DynamicsJob(Job):
         outcome.finished_before = on_first_rank(self.ranks, lambda: self._begin_runs(identity, outcome))
         if outcome.finished_before:
             return outcome
-        self._working = True
         worker = Worker(runner, recorder, self.ranks, self._timers)
-        if self.ranks.rank > 0:
-            worker.run(self._structures(sources), lambda steps: None)
-        else:
-            with progress(self._total_steps(sources)) as show:
-                worker.run(self._structures(sources), show)
-            with self._timers("writing"):
-                sources.check_unchanged()
-                self._publish(identity, outcome)
-        self._working = False
+        self._work(
+            sources,
+            progress,
+            total=lambda: self._total_steps(sources),
+            share=lambda show: worker.run(self._structures(sources), show),
+            publish=lambda _: self._publish(identity, outcome),
+        )
         return outcome
 
     def _total_steps(self, sources: Sources) -> int | None:
-        count = files.count_structures([item.path for item in sources.inputs], self.request.format)
+        count = sources.count()
         return count and count * self.task.dynamics.replicas * self._steps_wanted
 
     def _structures(self, sources: Sources) -> Iterator[tuple[int, Atoms]]:
