@@ -103,6 +103,18 @@ def test_the_curved_path_in_zno_is_found(model):
     assert band.status == "converged" and band.barrier == pytest.approx(1.470, abs=0.005)  # ASE's L-BFGS
 
 
+def test_a_carbon_vacancy_in_tic_ends_on_passes_and_not_on_the_ridge_between_them(model):
+    start = bulk("TiC", "rocksalt", a=4.34, cubic=True) * 2
+    end = start.copy()
+    end.positions[3] = start.positions[1]
+    del start[1], end[1]
+    (band,) = cellsmith.neb([(start, end)], model)
+    assert band.status == "converged" and band.barrier < 2.7  # ASE's band stays on the ridge, at 2.99 eV
+    assert band.intermediate_minima == [3]
+    centres = positions(band)[1:-1].mean(axis=1)
+    assert np.ptp(centres, axis=0).max() < 1e-4
+
+
 def test_a_band_does_not_depend_on_its_company(monkeypatch):
     pairs = [vacancy(seed=1), adatom(), vacancy((2, 2, 3), seed=2), vacancy(seed=3)]
     together = cellsmith.neb(pairs, MORSE, images=3)
@@ -139,6 +151,14 @@ def test_a_molecules_barrier_does_not_depend_on_how_its_end_lies(model):
     assert [band.barrier for band in bands] == pytest.approx([bands[0].barrier] * 3, abs=1e-3)
     flat = bands[1].saddle.positions
     assert abs(np.linalg.det(flat[1:] - flat[0])) < 0.05
+
+
+def test_a_short_and_steep_band_converges(model):
+    start = molecule("NF3")
+    end = start.copy()
+    end.positions[:, 2] *= -1
+    (band,) = cellsmith.neb([(start, end)], model, fmax=0.03, steps=30)
+    assert band.status == "converged" and band.barrier == pytest.approx(2.402, abs=0.005)  # ASE's
 
 
 @pytest.mark.parametrize("ends", [adatom(), vacancy(seed=0)], ids=["slab", "bulk"])

@@ -1,5 +1,7 @@
 """The GPU path of bands: audited, tried on the pretend card, interpreted and compiled."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from ase import Atoms
@@ -10,6 +12,7 @@ from support.card import pretend_card
 from support.gpu_path import TARGETS, compile_all, interpret
 
 import cellsmith
+from cellsmith.atoms.bands import method
 from cellsmith.atoms.driver import runner
 from cellsmith.core import trust
 
@@ -44,7 +47,8 @@ def every_kernel():
     start = Atoms("Cu4", [(0, 0, 0), (2.6, 0, 0), (0, 4.6, 0), (1.3, 1.2, 2)], constraint=FixAtoms([0, 1, 2]))
     end = start.copy()
     end.positions[3] = (1.2, 3, 1.9)
-    return flat(cellsmith.neb([(start, end)], morse(precision="double"), images=1, fmax=9, steps=2))
+    with mock.patch.object(method, "PASSES", 1):
+        return flat(cellsmith.neb([(start, end)], morse(precision="double"), images=1, fmax=9, steps=2))
 
 
 def check_that_our_shortcut_keeps_tritons_binary(source):
@@ -64,7 +68,7 @@ def test_triton_path(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "compiled"))
     monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
     check_that_our_shortcut_keeps_tritons_binary(next(tmp_path.glob("triton/dot_*.py")))
-    kernels = {"survey", "step_images"}
+    kernels = {"survey", "update_models", "improve_plan", "step_images"}
     for source in (tmp_path / "triton").glob("*.py"):
         if source.stem.rpartition("_")[0] not in kernels:  # other tests compile those
             source.unlink()

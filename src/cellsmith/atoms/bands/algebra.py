@@ -41,6 +41,27 @@ class Expression:
         """Without its part along a unit vector."""
         return self - direction * (self @ direction)
 
+    def mean(self) -> "Expression":
+        """The mean of the atoms' parts, for each atom."""
+        k = self.k
+        totals = [k.variable(0, torch.float64, wide=True) for _ in range(3)]
+        for atom, exists in span(k, 0, self.size):
+            for axis in range(3):
+                totals[axis] += k.where(exists, self.items(3 * atom + axis, exists), 0.0)
+        x, y, z = (k.sum(total) / self.size.to(torch.float64) for total in totals)
+        return Expression(
+            k, self.size, lambda item, _: k.where(item % 3 == 0, x, k.where(item % 3 == 1, y, z))
+        )
+
+    def weighted(self, other: "Expression") -> "Expression":
+        """Each atom's part, times the squared length of its part in `other`."""
+
+        def items(item: Value, exists: Value) -> Value:
+            first = item // 3 * 3
+            return self.items(item, exists) * sum(other.items(first + axis, exists) ** 2 for axis in range(3))
+
+        return Expression(self.k, self.size, items)
+
     def longest(self) -> Value:
         """The length of the longest atom's part."""
         k = self.k

@@ -9,9 +9,12 @@ import torch
 from ase import Atoms
 from ase.data import covalent_radii
 
+from cellsmith.atoms.bands.ends import free_directions, is_held
 from cellsmith.atoms.bands.hessian import MEMORY, WORK_VECTORS, Workshop
+from cellsmith.atoms.bands.image import Record
+from cellsmith.atoms.bands.plan import FIRST_RADIUS, PASSES, improve_plan, update_models
 from cellsmith.atoms.bands.settings import BandSettings
-from cellsmith.atoms.bands.step import FIRST_RADIUS, Record, step_images
+from cellsmith.atoms.bands.step import step_images
 from cellsmith.atoms.bands.survey import Chain, Outlook, survey
 from cellsmith.atoms.driver.entries import Entry, EntryMaker, Intake
 from cellsmith.atoms.driver.method import Context, Ended, Method, Stepper
@@ -21,12 +24,33 @@ from cellsmith.atoms.relax.springs import Bonds
 from cellsmith.atoms.space.constraints import Constraints, read_constraints
 from cellsmith.atoms.space.projector import Projector
 from cellsmith.atoms.space.vectors import GPU_LANES
-from cellsmith.potentials.batch import Status
+from cellsmith.potentials.batch import Batch, Status
 
 
 class BandMember(NamedTuple):
     constraints: Constraints | None
     energy: float  # of an end
+    floats: bool  # a shift of all its atoms changes nothing
+
+
+def _new_outlook(batch: Batch) -> Outlook[torch.Tensor]:
+    def by_slot(dtype: torch.dtype = torch.float64) -> torch.Tensor:
+        return batch.device.zeros(batch.slots, dtype=dtype)
+
+    return Outlook(
+        is_live=by_slot(torch.bool),
+        climbs=by_slot(torch.bool),
+        may_climb=by_slot(torch.bool),
+        residual=by_slot(),
+        behind=by_slot(),
+        ahead=by_slot(),
+        curvature=by_slot(),
+        turning=by_slot(),
+        awaits_kick=by_slot(torch.bool),
+        is_reeling=by_slot(torch.bool),
+        tangents=torch.zeros_like(batch.positions),
+        courses=torch.zeros_like(batch.positions),
+    )
 
 
 class BandStepper(Stepper[BandMember]):
@@ -51,35 +75,30 @@ class BandStepper(Stepper[BandMember]):
             places=state.by_slot("place", dtype=torch.int64),
             calls=context.calls,
             kicked_at=state.by_slot("kicked_at", dtype=torch.int64),
-            free=self._projector.free,
             images=settings.images,
         )
-        self._outlook = Outlook(
-            is_live=by_slot(torch.bool),
-            climbs=by_slot(torch.bool),
-            may_climb=by_slot(torch.bool),
-            residual=by_slot(),
-            behind=by_slot(),
-            ahead=by_slot(),
-            curvature=by_slot(),
-            turning=by_slot(),
-            awaits_kick=by_slot(torch.bool),
-            is_reeling=by_slot(torch.bool),
-            tangents=vectors(),
-            kicks=vectors(),
-        )
+        self._plan = self._chain._replace(positions=vectors(), gradients=vectors(), energies=by_slot())
+        self._outlook = _new_outlook(batch)
+        self._prospect = _new_outlook(batch)
         self._record = Record(
             moves=vectors(MEMORY),
-            changes=vectors(MEMORY),
+            misfits=vectors(MEMORY),
             forecasts=state.by_atom("forecasts", 3),
+            at_stake=state.by_slot("at_stake"),
             radius=state.by_slot("radius"),
             is_settled=state.by_slot("is_settled", dtype=torch.bool),
             steps=state.by_slot("steps", dtype=torch.int64),
             has_converged=state.by_slot("has_converged", dtype=torch.bool),
         )
         state.declare("moves", self._record.moves.movedim(1, 0), by_atom=True)
-        state.declare("changes", self._record.changes.movedim(1, 0), by_atom=True)
-        self._shop = Workshop(self._projector.free, vectors(WORK_VECTORS), batch.atoms)
+        state.declare("misfits", self._record.misfits.movedim(1, 0), by_atom=True)
+        self._shop = Workshop(
+            free=self._projector.free,
+            floats=state.by_slot("floats", dtype=torch.bool),
+            vectors=vectors(WORK_VECTORS),
+            corrections=by_slot(torch.int64),
+            atoms=batch.atoms,
+        )
         self._resting = by_slot(torch.bool)
         self._lanes = GPU_LANES if batch.device.triton else None
         self.rebind()
@@ -97,6 +116,7 @@ class BandStepper(Stepper[BandMember]):
         return {
             "place": places,
             "energy": np.array([entry.preparation.energy for entry in entries]),
+            "floats": np.array([entry.preparation.floats for entry in entries]),
             "covalent_radius": covalent_radii[geometry["numbers"]],
             "radius": np.full(len(entries), FIRST_RADIUS),
             "is_settled": (places == 0) | (places == last),
@@ -122,18 +142,17 @@ class BandStepper(Stepper[BandMember]):
         torch.neg(forces, out=chain.gradients)
         survey(batch.slots, self._outlook, chain, batch.members, lanes=self._lanes)
         self._bonds.update(self._outlook.is_live)
-        step_images(
-            batch.slots,
-            self._record,
-            self._outlook,
-            chain,
-            batch.members,
-            self._bonds.network,
-            self._shop,
-            self._settings.steps,
-            self._settings.fmax,
-            lanes=self._lanes,
-        )
+        band = (self._record, self._outlook, chain, batch.members, self._bonds.network, self._shop)
+        update_models(batch.slots, *band, lanes=self._lanes)
+        plan = self._plan
+        plan.positions.copy_(chain.positions)
+        plan.gradients.copy_(chain.gradients)
+        plan.energies.copy_(chain.energies)
+        planning = (*band, self._prospect, plan, self._settings.fmax)
+        for _ in range(PASSES):
+            survey(batch.slots, self._prospect, plan, batch.members, lanes=self._lanes)
+            improve_plan(batch.slots, *planning, lanes=self._lanes)
+        step_images(batch.slots, *planning, self._settings.steps, lanes=self._lanes)
 
 
 class Nudging(Method[BandMember]):
@@ -142,18 +161,20 @@ class Nudging(Method[BandMember]):
     stage = "optimizer"
     reported = ("has_converged",)
     uses_symmetry = True
-    bytes_per_atom = 2_000
+    bytes_per_atom = 2_400
     bytes_per_edge = 40  # for the springs
 
-    def __init__(self, settings: BandSettings) -> None:
+    def __init__(self, settings: BandSettings, is_invariant: bool) -> None:
         self.settings = settings
+        self._is_invariant = is_invariant
         self.most_calls = settings.steps + 1
 
     def entry_maker(self, intake: Intake) -> EntryMaker[BandMember]:
         def prepare(n: int) -> Entry[BandMember]:
             atoms = intake.structures[n]
             constraints = read_constraints(atoms, projects_centre=False) if atoms.constraints else None
-            return intake.entry(n, BandMember(constraints, results_of(atoms).get("energy", math.nan)))
+            floats = self._is_invariant and not is_held(free_directions(atoms))
+            return intake.entry(n, BandMember(constraints, results_of(atoms).get("energy", math.nan), floats))
 
         return prepare
 

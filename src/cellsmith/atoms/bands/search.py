@@ -87,7 +87,8 @@ class BandSearch:
         self._is_invariant = potential.on_device
         self._timers = timers or Timers()
         self._relaxer = Runner(potential, Relaxation(settings.of_ends), timers=timers, origin=self.provenance)
-        self._nudger = Runner(potential, Nudging(settings), timers=timers, origin=self.provenance)
+        nudging = Nudging(settings, self._is_invariant)
+        self._nudger = Runner(potential, nudging, timers=timers, origin=self.provenance)
         self._underway: dict[int, _Underway] = {}
         self._failed: deque[tuple[int, Band]] = deque()
 
@@ -149,12 +150,18 @@ class BandSearch:
         start = band.relaxed[0]
         end = band.relaxed[1]
         free = free_directions(start)
-        if self._is_invariant and not is_held(free):
+        floats = self._is_invariant and not is_held(free)
+        if floats:
             band.drift = (end.positions - start.positions).mean(axis=0)
         way = end.positions - band.drift - start.positions
         if np.linalg.norm(way, axis=1).max() < SHORTEST_WAY:
             raise InputError("the ends relax to the same structure, so no barrier lies between them")
-        inner = [_image(start, positions) for positions in interpolate(start, way, self._images, free)]
+        path = interpolate(start, way, self._images, free)
+        if (
+            floats
+        ):  # no step moves an image's centre, so one that began aside would tilt the tangents for good
+            path -= (path - start.positions).mean(axis=1, keepdims=True)
+        inner = [_image(start, positions) for positions in path]
         last = end.copy()
         attach_results(last, results_of(end))
         return [start, *inner, _shifted(last, -band.drift)]

@@ -9,11 +9,8 @@ from typing import Generic, NamedTuple
 import torch
 
 from cellsmith.atoms.bands.algebra import ImageVector
-from cellsmith.core.kernels import matrices
 from cellsmith.core.kernels.launch import Array, Count, kernel
-from cellsmith.core.kernels.matrices import array, load_matrix, load_vector, scaled
 from cellsmith.core.kernels.trace import Pointer, Trace, Value
-from cellsmith.core.kernels.walks import span
 from cellsmith.potentials.batch import Membership, Status
 
 SPRING = 0.1  # eV/A^2, as in ASE. It only says how uneven the images' spacing may stay
@@ -21,7 +18,6 @@ PROMINENCE = 0.01  # eV. An image that is so far above both neighbours climbs to
 ON_PATH = 0.3  # eV/A across the band. Under a larger force, such an image may be only a kink
 FOLDED = -0.3  # the cosine of a turn. At a sharper one the tangent is the chord, or the image would run off
 LONGEST_SEARCH = 15  # calls. An image that is then still below an end is not the barrier, and stops climbing
-NO_AXIS = (0.0053, 0.0031, 0.0079)  # A: a bend in no special direction, for a path that has none
 TINY = 1e-12  # keeps level or coincident images from dividing by zero
 
 
@@ -34,7 +30,6 @@ class Chain(NamedTuple, Generic[Array, Count]):
     places: Array  # of each slot in its band, from 0 at the start
     calls: Array
     kicked_at: Array  # an image's calls before its kick, or 0
-    free: Array  # [atoms, 3, 3]: the projector on the directions in which each may move
     images: Count  # between the ends
 
 
@@ -52,7 +47,7 @@ class Outlook(NamedTuple, Generic[Array]):
     awaits_kick: Array
     is_reeling: Array  # it has not moved since its kick
     tangents: Array  # by atom
-    kicks: Array  # by atom: the direction of the force, where one is awaited
+    courses: Array  # by atom: the direction of the parabola through it and its neighbours
 
 
 @kernel
@@ -82,17 +77,6 @@ def _tangent_weights(k: Trace, rise_behind: Value, rise_ahead: Value) -> tuple[V
     downhill = k.where(rise_behind * rise_ahead < 0, 0.0, smaller)
     leads_up = rise_ahead > rise_behind
     return k.where(leads_up, downhill, larger), k.where(leads_up, larger, downhill)
-
-
-def _aim_kick(kick: ImageVector, tangent: ImageVector, chain: Chain[Pointer, Value]) -> None:
-    """Out of the plane in which each atom's path bends, since a mirror may hold it there."""
-    k = kick.k
-    for atom, exists in span(k, kick.row, kick.size):
-        before, here, after = (load_vector(chain.positions, atom + n * kick.size, exists) for n in (-1, 0, 1))
-        way = load_vector(tangent.array, atom, exists)
-        normal = matrices.cofactors(array([way, way, before + after - here - here + NO_AXIS]))[0]
-        aside = scaled(normal, way @ way / (k.sqrt(normal @ normal) + TINY))
-        matrices.store(kick.array, atom, load_matrix(chain.free, atom, exists) @ aside, exists)
 
 
 def _nearest_stranger(here: ImageVector, chain: Chain[Pointer, Value]) -> Value:
@@ -132,6 +116,8 @@ def _look_around(
     direction = (here - before) * weight_behind + (after - here) * weight_ahead
     length = direction.norm() + TINY**2
     tangent.set(direction * (1 / length))
+    course = (here - before) * (ahead / behind) + (after - here) * (behind / ahead)
+    ImageVector(k, size, outlook.courses, row).set(course * (1 / (course.norm() + TINY)))
     slope = gradient @ tangent
     is_on_path = (gradient - tangent * slope).longest() < ON_PATH
     rise = k.maximum(rise_behind, rise_ahead)
@@ -154,7 +140,4 @@ def _look_around(
     outlook.turning[slot] = k.where(climbs, 0.0, turning)
     kicked_at = chain.kicked_at[slot]
     outlook.is_reeling[slot] = (kicked_at > 0) & (chain.calls[slot] == kicked_at + 1)
-    awaits_kick = climbs & (kicked_at == 0)
-    outlook.awaits_kick[slot] = awaits_kick
-    with k.when(awaits_kick):
-        _aim_kick(ImageVector(k, size, outlook.kicks, row), tangent, chain)
+    outlook.awaits_kick[slot] = climbs & (kicked_at == 0)
