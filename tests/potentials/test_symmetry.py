@@ -114,6 +114,11 @@ def test_molecules_sheets_supercells_and_defects(with_parity):
     assert (difference < 1e-5 * size).all()
 
 
+def test_a_large_supercell_needs_few_trials(with_parity):
+    """Half of its atoms look like the first, but are no translation of it."""
+    assert computed(bulk("Si", cubic=True) * 16, with_parity) == 1
+
+
 def test_an_edge_that_ties_with_its_image_is_counted_once(with_parity):
     """The cell's twofold axis is turned so that no edge in the plane of the other two vectors leads."""
     atoms = Atoms("SiO", [(0, 0, 0), (0, 0, 1.6)], cell=[(2.9, 0, 0), (0.6, 3.3, 0), (0, 0, 3.6)], pbc=True)

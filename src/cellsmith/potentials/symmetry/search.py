@@ -108,9 +108,11 @@ class _GroupSearch:
         return count.get()
 
     def _targets(self) -> Iterator[Value]:
+        """Walk those that are no known translation of an earlier one, while there is patience."""
         for place in self.k.range(self.start, self.start + self.target_count):
-            with self.k.when(self.patience > 0):
-                yield self.scratch.targets[place]
+            target = self.scratch.targets[place]
+            with self.k.when((self.scratch.firsts[target] == target) & (self.patience > 0)):
+                yield target
 
     def _passes(self, matrix: np.ndarray, target: Value, row: Value | int, tolerance: Value) -> Value:
         """Try the operation that takes the anchor to `target`, and fill that row of the images."""
@@ -144,10 +146,7 @@ class _GroupSearch:
             firsts.store(atom, atom, exists)
         k.barrier()
         for target in self._targets():
-            with (
-                k.when(firsts[target] != firsts[self.anchor]),
-                k.when(self._passes(IDENTITY, target, 0, tolerance)),
-            ):
+            with k.when(target != self.anchor), k.when(self._passes(IDENTITY, target, 0, tolerance)):
                 self._add_translation()
                 found.set(1)
         return found > 0
@@ -182,8 +181,7 @@ class _GroupSearch:
             is_open = k.variable(lattices.misfits[number] < tolerance, torch.int64)
             for target in self._targets():
                 change = self.sites.moment(target) - moment
-                is_first = self.scratch.firsts[target] == target
-                is_likely = (is_open > 0) & is_first & (change @ change < MARK_TOLERANCE**2)
+                is_likely = (is_open > 0) & (change @ change < MARK_TOLERANCE**2)
                 with k.when(is_likely), k.when(self._passes(matrix, target, order.get(), tolerance)):
                     self.scratch.operations[self.first_operation + order] = packed
                     for n, item in enumerate(rotation.flat):
