@@ -184,7 +184,7 @@ def test_a_miss_is_never_a_success():
 def test_symmetry_is_dropped_after_a_miss_and_never_forced_on_a_start():
     quick = {"target": "k=0.3", "max_evaluations": 2}
     with pytest.warns(MissedTarget):
-        frames = design((16, 16), attempts=2, tolerance=1e-9, frames=1, **quick).frames
+        frames = design((16, 16), attempts=2, frames=1, **quick | {"target": "E=0.05,nu=-0.8"}).frames
     first, last = (np.allclose(frame, frame.T, atol=1e-5) for frame in frames[[0, -1]])
     assert first and not last
     x, y = np.ogrid[0.5:16, 0.5:16]

@@ -22,6 +22,7 @@ from cellsmith.core.output import is_stream
 from cellsmith.topology.inputs import defaults
 from cellsmith.topology.inputs.starts import GivenStart
 from cellsmith.topology.inputs.targets import GivenSolid, GivenTarget, check_target, parse_solid, parse_target
+from cellsmith.topology.making.verification import SURFACE_ERROR
 from cellsmith.topology.measures import MODULI, mode_error, nearest_isotropic
 from cellsmith.topology.problem.objectives import TensorFunction
 from cellsmith.topology.settings import DesignSettings
@@ -39,6 +40,7 @@ OPTIMIZERS = ("linearized", "newton")
 DENSITIES = ("nodal", "element")
 PHASE_FIELD_OPTIONS = ("density", "interface_width", "void", "penalty")
 PART_OPTIONS = ("min_feature", "min_gap", "open")
+LEAST_TOLERANCE = 2 * SURFACE_ERROR
 VOIDS = (1e-9, 0.5)
 PENALTIES = (1, 10)
 NARROWEST_INTERFACE = 0.25  # voxels; a narrower one sticks to the grid, and is likely in the wrong unit
@@ -211,7 +213,12 @@ class DesignOptions:
             )
 
     def _check_tolerance(self, settings: DesignSettings) -> None:
-        """Refuse one that nothing reads."""
+        """Refuse one that nothing reads, or that no part could be shown to keep."""
+        if settings.binding_target is not None and settings.tolerance < LEAST_TOLERANCE:
+            raise InputError(
+                f"tolerance must be at least {LEAST_TOLERANCE:g} for a part's target, as its surface alone is"
+                f" uncertain by {SURFACE_ERROR:g}"
+            )
         if self.tolerance is None or settings.reads_tolerance:
             return
         raise InputError(

@@ -40,7 +40,7 @@ class Verified(NamedTuple):
 
 
 class Verifier:
-    """`shape` is the coarser of its two grids, and no coarser than that on which the part is `resolved`."""
+    """`shape` is the coarser of its two grids, and no coarser than that on which the part was `resolved`."""
 
     def __init__(
         self, settings: DesignSettings, resolved: tuple[int, ...], device: Device, ranks: Ranks
@@ -48,11 +48,10 @@ class Verifier:
         self.settings = settings
         self.device = device
         self.ranks = ranks
-        self.shape = tuple(
-            count + count % 2 for count in resolved
-        )  # so that mirror planes lie between voxels
-        if len(resolved) == 2:  # a hinge there is a wall, whose error falls more slowly at first
-            self.shape = _doubled(self.shape)
+        self.shape = tuple(count + count % 2 for count in resolved)  # so that mirrors lie between voxels
+        # A descent exploits the errors of its last grid, and in 2D those of a hinge fall slowly at first.
+        if len(resolved) == 2 or resolved != settings.grid:
+            self.refine()
         while math.prod(self._corner(self.shape)) < CHEAP_VOXELS[len(resolved)]:
             self.shape = _doubled(self.shape)
 
@@ -60,16 +59,14 @@ class Verifier:
         """What is solved of a grid."""
         return tuple(count // 2 for count in shape) if self.settings.group.mirrors else shape
 
-    def _check_fits(self, coarser: tuple[int, ...]) -> None:
-        check_size(self._corner(_doubled(coarser)), self.settings.physics, self.device, self.ranks)
-
     def refine(self) -> bool:
         """Take grids twice as fine from now on, if they are affordable."""
         finer = _doubled(self.shape)
-        within_own = all(count <= own + 1 for count, own in zip(finer, self.settings.grid, strict=True))
-        affordable = within_own or math.prod(self._corner(_doubled(finer))) <= MOST_VOXELS
+        solved = self._corner(_doubled(finer))
+        within_own = all(count <= own + 2 for count, own in zip(finer, self.settings.grid, strict=True))
+        affordable = within_own or math.prod(solved) <= MOST_VOXELS
         try:
-            self._check_fits(finer)
+            check_size(solved, self.settings.physics, self.device, self.ranks)
         except InputError:
             affordable = False
         if not all(self.ranks.exchange(affordable)):
@@ -85,13 +82,13 @@ class Verifier:
 
     def _solved(self, fractions: np.ndarray) -> Homogenized:
         settings = self.settings
-        cell = self._corner(tuple(self.shape))
+        lengths = settings.lengths / 2 if settings.group.mirrors else settings.lengths
         small = fractions.size <= GATHERED_NODES or min(fractions.shape) < 2 * self.ranks.size
         with warnings.catch_warnings(action="ignore", category=NotConverged):
             return homogenize(
                 {1: fractions},
                 {1: settings.solid},
-                spacing=(settings.lengths / self.shape * cell / fractions.shape).tolist(),
+                spacing=(lengths / fractions.shape).tolist(),
                 plane=settings.plane if settings.physics.planar else None,
                 boundary="mirror" if settings.group.mirrors else "periodic",
                 tolerance=self._tolerance(),

@@ -1,8 +1,8 @@
 """From a shaped density to a smooth part that is on target.
 
 In each round of *trimming*, the part is made to keep its limits, and its surface then moves by up to a voxel
-and a half. In 3D, a lattice takes the shaped cell's place if it suits the goal better. The
-last round is on the full grid. Then the part is verified on finer grids, and *corrected*: the difference
+and a half. In 3D, a lattice first takes the shaped cell's place if it suits the goal better. The last round,
+*settling*, is on the full grid. Then the part is verified on finer grids, and *corrected*: the difference
 between those and the design's own is held fixed, while the surface moves on to the goal.
 """
 
@@ -65,10 +65,8 @@ class Finishing:
     @property
     def _part(self) -> LevelSet:
         """That which the stage moves."""
-        assert self.state.part is not None
-        return self._as_part(self.state.part)
-
-    def _as_part(self, values: np.ndarray) -> LevelSet:
+        values = self.state.part
+        assert values is not None
         return LevelSet(values, tuple((self.settings.lengths / values.shape).tolist()))
 
     def follow(self, tries_lattices: bool, last_attempt: bool) -> None:
@@ -121,7 +119,8 @@ class Finishing:
         state.part = surface.part(filtered(optimizer)).values
         error = logbook.history[-1].miss
         gain = logbook.objectives(state.attempt, state.stage - 2)[-1] - optimizer.value
-        if gain < TRIMMED_GAIN if error is None else error < TRIMMED_ERROR:
+        trimmed = gain < TRIMMED_GAIN if error is None else error < TRIMMED_ERROR
+        if trimmed:
             state.stage = [stage.name for stage in self.stages].index(SETTLING)
 
     def _settle(self) -> None:

@@ -205,7 +205,10 @@ class MadeCellRecipe(Recipe):
     def _attempt(self, run: DesignRun, goal: Goal, start: np.ndarray | None) -> None:
         state = run.state
         plan = self._plan(state.attempt, start)
-        if any(plan[:2] == self._plan(earlier, start)[:2] for earlier in range(state.attempt)):
+        earlier = [
+            self._plan(attempt, start)._replace(thrift=plan.thrift) for attempt in range(state.attempt)
+        ]
+        if plan in earlier:
             start = None  # it would only repeat that attempt
         state.symmetry = state.symmetry or plan.symmetry
         MadeCellRecipe(replace(self.settings, symmetry=state.symmetry), plan)._make(run, goal, start)
@@ -219,13 +222,11 @@ class MadeCellRecipe(Recipe):
         else:
             self._enter(run, start)
         if state.stage < len(SHAPING):
-            state.part = (0.5 - filtered(self._optimize(run, goal, stages[: len(SHAPING)]))).astype(
-                np.float32
-            )
+            density = filtered(self._optimize(run, goal, stages[: len(SHAPING)]))
+            state.part = 0.5 - density
         tries_lattices = start is None and len(self.settings.grid) == 3
-        Finishing(self, run, goal, stages).follow(
-            tries_lattices, last_attempt=state.attempt + 1 == self.attempts
-        )
+        last_attempt = state.attempt + 1 == self.attempts
+        Finishing(self, run, goal, stages).follow(tries_lattices, last_attempt)
 
     def _scouts(self, stage: Stage) -> int:
         settings = self.settings
@@ -254,9 +255,8 @@ class MadeCellRecipe(Recipe):
         attempt = run.state.attempt
         scout.move_to(stages[0].shape, first_density(self.settings, self._grain(attempt), attempt, number))
         value = self._optimize(scout, goal, stages).value
-        return Scouted(
-            Leader(value, to_host(*scout.variable)), scout.state, scout.logbook.history, scout.logbook.frames
-        )
+        end = Leader(value, to_host(*scout.variable))
+        return Scouted(end, scout.state, scout.logbook.history, scout.logbook.frames)
 
     def _good_enough(self, leader: Leader | None, stage: Stage) -> bool:
         least = self.settings.least_volume
