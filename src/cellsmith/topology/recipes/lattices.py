@@ -101,7 +101,7 @@ def _first_volume(settings: DesignSettings) -> float:
     return min(OVER_THE_BOUND * settings.least_volume, MOST_VOLUME)
 
 
-class _Outcome(NamedTuple):
+class _Tried(NamedTuple):
     value: float
     number: int  # of the lattice, or one past the last for the shaped cell
     error: float  # from the target, if there is one
@@ -126,7 +126,7 @@ def _shaped_room(settings: DesignSettings, shaped: LevelSet, shape: tuple[int, .
     return Room(as_distance(shaped.resampled(shape), settings.group), -free, free)
 
 
-def _tried(settings: DesignSettings, problem: GridProblem, number: int, room: Room) -> _Outcome:
+def _tried(settings: DesignSettings, problem: GridProblem, number: int, room: Room) -> _Tried:
     problem.realizations = [MovedSurface(problem.grid, room)]
     problem.solvers[0].u.zero_()  # so that a trial does not depend on the rank's last
     optimizer = Linearized(problem, new_field(problem.grid).fill_(AT_REST))
@@ -135,7 +135,7 @@ def _tried(settings: DesignSettings, problem: GridProblem, number: int, room: Ro
         optimizer.step()
     tensor, volume = measured(settings, optimizer.response)
     error = 0.0 if settings.target is None else mode_error(tensor, settings.target)
-    return _Outcome(optimizer.value, number, error, volume)
+    return _Tried(optimizer.value, number, error, volume)
 
 
 def best_start(
