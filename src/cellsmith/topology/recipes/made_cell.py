@@ -53,7 +53,8 @@ SHAPING = [
 SHAPING_POWER = 3  # SIMP's usual one, under which an intermediate density does not pay
 OPEN_MARGIN = 0.1  # where ever thinner hinges would always pay, the two thresholds stay this far from 1/2
 FILTER_VOXELS = 1.2  # the filter's standard deviation, on the grid where a cell is shaped
-FILTER_FEATURES = 0.75  # and at least, over a least feature or gap that was asked for
+FILTER_FEATURES = 0.75  # and at least, over a least feature that was asked for
+FILTER_GAPS = 0.4  # and over a least gap: with more, members are too thick, and with less, gaps are cut
 GRAIN = 1.5  # of the noise to start from, over the filter's width
 REFINEMENT = 1.5  # from one attempt's grid to the next's
 MOST_REFINEMENTS = 50  # more than any grid allows, and few enough that the power is finite
@@ -113,8 +114,8 @@ class MadeCellRecipe(Recipe):
 
     def _least_width(self) -> float:
         settings = self.settings
-        asked = max(settings.min_feature or 0, settings.min_gap or 0)
-        return max(FILTER_VOXELS * min(settings.spacing), FILTER_FEATURES * asked)
+        asked = max(FILTER_FEATURES * (settings.min_feature or 0), FILTER_GAPS * (settings.min_gap or 0))
+        return max(FILTER_VOXELS * min(settings.spacing), asked)
 
     def _first_width(self) -> float:
         if self.settings.target is None and self.settings.min_feature:
