@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 import torch
 from support import command
-from support.make_sevennet import random_sevennet
+from support.make_sevennet import newer_sevennet, random_sevennet
 
 import cellsmith
 from cellsmith.potentials import downloads
@@ -27,6 +27,7 @@ from cellsmith.potentials.catalogue import ALIASES, MODELS, holds_dispersion, lo
 from cellsmith.potentials.downloads import Hosted, MaceFile
 
 NAME = "2023-12-10-a_b.model"
+RADON = 86
 
 
 @pytest.fixture
@@ -153,6 +154,15 @@ def test_dispersion_is_known_by_checksum_and_head():
     assert holds_dispersion(MODELS["sevennet-omni"].sha256, "odac23")
     assert not holds_dispersion(MODELS["sevennet-omni"].sha256, "mpa")
     assert not holds_dispersion(MODELS["sevennet-0"].sha256, None)
+
+
+def test_a_published_file_refuses_an_element_that_it_was_not_trained_on(tmp_path, monkeypatch):
+    path = newer_sevennet(tmp_path / "ompa.pth", "sevennet-mf-ompa", narrowing=32)
+    assert RADON in cellsmith.load_model(path, head="mpa").numbers
+    sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+    monkeypatch.setitem(MODELS, "sevennet-mf-ompa", replace(MODELS["sevennet-mf-ompa"], sha256=sha256))
+    with pytest.raises(cellsmith.InputError, match="lacks the element Rn"):
+        cellsmith.load_model(path, head="mpa").admit(np.array([RADON]))
 
 
 def test_mace_mh_1_is_refused_before_any_download():

@@ -23,7 +23,7 @@ def models(context: typer.Context, as_json: common.JsonOption = False) -> None:
     rows = [
         {
             "name": name,
-            "elements": model.elements,
+            "elements": str(model.elements),
             "licence": model.licence,
             "cached": str(model.cached() or ""),
         }

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from cellsmith.core.errors import InputError
-from cellsmith.potentials.downloads import Hosted, MaceFile, NequixFile, Packaged, SevenNetFile
+from cellsmith.potentials.downloads import Elements, Hosted, MaceFile, NequixFile, Packaged, SevenNetFile
 
 SEVENNET_SOURCE = (
     "https://raw.githubusercontent.com/MDIL-SNU/SevenNet/8d9905cc4f4b7ca93be02b37a263785add53c759"
@@ -18,7 +18,7 @@ MACE_MP = "https://github.com/ACEsuit/mace-mp/releases/download/"
 FOUNDATIONS = "https://github.com/ACEsuit/mace-foundations/releases/download/"
 MACE_OFF = "https://raw.githubusercontent.com/ACEsuit/mace-off/main/mace_off23/"
 ASL = "ASL (non-commercial)"
-ORGANIC = "10: H C N O F P S Cl Br I"
+ORGANIC = Elements("H C N O F P S Cl Br I", (1, 6, 7, 8, 9, 15, 16, 17, 35, 53))
 
 MODELS: dict[str, Hosted] = {
     "sevennet-0": Packaged(
@@ -201,6 +201,12 @@ REFUSED = ("mace-mh-1", "mh-1")  # its radial networks take both elements, in th
 def holds_dispersion(sha256: str, head: str | None) -> bool:
     """Whether this head of a published file was trained on energies with dispersion, whatever its name."""
     return any(model.sha256 == sha256 and head in model.with_dispersion for model in MODELS.values())
+
+
+def trained_elements(sha256: str, numbers: list[int]) -> list[int]:
+    """Of those that a file has weights for. A published one may have them for every element."""
+    published = [model.elements.numbers for model in MODELS.values() if model.sha256 == sha256]
+    return [number for number in numbers if all(number in trained for trained in published)]
 
 
 def check_not_damaged(name: str, sha256: str) -> None:

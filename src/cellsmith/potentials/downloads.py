@@ -6,11 +6,23 @@ import re
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from cellsmith.core.cache import cache_folder
 from cellsmith.core.errors import InputError
 
-MATERIALS = "89: H-Bi, Ac-Pu"
+
+class Elements(NamedTuple):
+    """Those of a model's training data."""
+
+    symbols: str
+    numbers: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{len(self.numbers)}: {self.symbols}"
+
+
+MATERIALS = Elements("H-Bi, Ac-Pu", (*range(1, 84), *range(89, 95)))
 PATIENCE_SECONDS = 30  # with a silent server; a node without a network should not hang
 
 
@@ -21,7 +33,7 @@ class Hosted:
     url: str
     licence: str
     sha256: str
-    elements: str = MATERIALS
+    elements: Elements = MATERIALS
     with_dispersion: tuple[str | None, ...] = ()  # the heads that learned it. None stands for the only head
 
     @property

@@ -12,7 +12,7 @@ from cellsmith.core.defaults import MODEL, PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
 from cellsmith.core.trust import place
-from cellsmith.potentials.catalogue import check_not_damaged, locate
+from cellsmith.potentials.catalogue import check_not_damaged, locate, trained_elements
 from cellsmith.potentials.checkpoints.readers import reader_for
 from cellsmith.potentials.checkpoints.unpickle import is_script
 from cellsmith.potentials.dispersion.d3 import D3
@@ -48,7 +48,9 @@ def _build(data: bytes, name: str, head: str | None, device: Device) -> Model:
         identity["head"] = heads[number]
     rebuild = partial(_build, data, name, head)
     with torch.inference_mode(False):  # tensors made in that mode could not be filled outside it
-        return Model(reader.read(number), chosen, identity, rebuild)
+        network = reader.read(number)
+        numbers = trained_elements(identity["model_sha256"], network.numbers)
+        return Model(network, numbers, chosen, identity, rebuild)
 
 
 def _refuse_script(data: bytes, path: Path) -> None:

@@ -148,13 +148,18 @@ class Model(Additive, Term):
     learned = True
 
     def __init__(
-        self, network: Network, device: Device, identity: dict[str, str], rebuild: Callable[[Device], "Model"]
+        self,
+        network: Network,
+        numbers: list[int],
+        device: Device,
+        identity: dict[str, str],
+        rebuild: Callable[[Device], "Model"],
     ) -> None:
         self.name = identity["model"]
         self.head = identity.get("head")
         self.device = device
         self.cutoff = network.cutoff
-        self.numbers = network.numbers
+        self.numbers = numbers  # the network's elements that it was trained on
         self._identity = identity
         self._rebuild = rebuild
         self._twin: Model | None = None
@@ -166,7 +171,7 @@ class Model(Additive, Term):
         self._tables = Tables(device, network, [stage.radial for stage in stages if stage.radial is not None])
         self._edges = Edges(device, network, stages, self._tables.order)
         self._elements = np.full(len(chemical_symbols), -1)
-        self._elements[network.numbers] = range(len(network.numbers))
+        self._elements[self.numbers] = [network.numbers.index(number) for number in self.numbers]
         self._device_elements = device.tensor(self._elements.clip(0), torch.int32)
         plan = self._edges.plan
         edge_items = plan.fields + plan.adjoints + OTHER_EDGE_ITEMS + DISTINCT_EDGE_ITEMS
