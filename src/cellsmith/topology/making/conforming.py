@@ -8,12 +8,13 @@ import math
 
 import numpy as np
 
-from cellsmith.topology.making.distances import around, as_distance
+from cellsmith.topology.making.cloud import Cloud
+from cellsmith.topology.making.distances import around, as_distance, grown, holding
 from cellsmith.topology.making.drains import channels
 from cellsmith.topology.making.form import Limits
 from cellsmith.topology.making.necks import TINY, Side, medial_balls, without_tips
 from cellsmith.topology.making.shapes import main_piece, sealed_pieces
-from cellsmith.topology.making.surface_points import Surface, fine_splits, periodic_tree, shortest
+from cellsmith.topology.making.surface_points import Surface, fine_splits
 from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.voxels.connectivity import find_pieces
 from cellsmith.voxels.geometry.level_set import LevelSet
@@ -27,6 +28,7 @@ GROWTHS = (0.5, 1.0, 1.5)  # by which a part that has come apart is grown, to fi
 TRAVEL = 1.5  # the furthest that the surface may move within its `room`
 
 TAPER = 0.4  # more than a neck's, so that a small move of the surface turns no thin corner into one
+SLIT_TAPER = 0.15  # where no gap is asked for, only slits are widened, and pointed pores stay
 PARTINGS = 3  # rounds in which overlapping balls move apart
 MOST_PASSES = 8  # thickening a member may narrow a gap, and the reverse
 DRAIN = 1 / 12  # the least diameter with which a channel is drilled, over the cell's shortest edge
@@ -62,8 +64,8 @@ def _with_joints(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelS
     for growth in GROWTHS:
         if _runs_on_everywhere(values < 0):
             break
-        grown = Surface.of(LevelSet(part.values - growth * voxel, part.spacing), group)
-        centres = medial_balls(grown, Side.SOLID, radius + (growth + 1) * voxel).centres
+        swollen = Surface.of(LevelSet(part.values - growth * voxel, part.spacing), group)
+        centres = medial_balls(swollen, Side.SOLID, radius + (growth + 1) * voxel).centres
         values = _union(values, _guard(part, centres[part.at(centres) > -radius], radius, group), voxel)
     return LevelSet(values, part.spacing)
 
@@ -101,29 +103,30 @@ def _apart(part: LevelSet, centres: dict[Side, np.ndarray], distance: float) -> 
     for _ in range(PARTINGS):
         moved = {}
         for side, own in centres.items():
-            others = centres[Side(-side)]
-            _, nearest = periodic_tree(others, part.lengths).query(own, distance_upper_bound=distance)
-            near = nearest < len(others)
-            away = shortest(own[near] - others[nearest[near]], part.lengths)
-            apart = np.maximum(np.linalg.norm(away, axis=1, keepdims=True), TINY)
+            near, _, vectors = Cloud(centres[Side(-side)], part.lengths).nearest(own, distance)
+            apart = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), TINY)
             moved[side] = own.copy()
-            moved[side][near] += away * (distance / apart - 1) / 2
+            moved[side][near] -= vectors * (distance / apart - 1) / 2
         centres = moved
     return centres
 
 
 def _widened(
-    part: LevelSet, limits: Limits, group: SymmetryGroup, splits: float, sides: list[Side]
+    part: LevelSet, surface: Surface, limits: Limits, sides: list[Side], doubtful: np.ndarray
 ) -> LevelSet:
-    """With balls in the necks that are too narrow, if one of these `sides` has any. If not, itself."""
+    """With balls in the necks that are too narrow, if these `sides` have any near the `doubtful` voxels.
+
+    If not, itself.
+    """
     voxel = max(part.spacing)
-    surface = Surface.of(part, group, splits)
     radii = {side: _radius(part, limits, side) for side in sides}
-    balls = {side: medial_balls(surface, side, radii[side] + voxel) for side in sides}
+    among = grown(part, doubtful, 2 * max(radii.values()) + voxel)[holding(part, surface.points)]
+    balls = {side: medial_balls(surface, side, radii[side] + voxel, among) for side in sides}
 
     def necks(side: Side, spare: float) -> np.ndarray:
+        taper = SLIT_TAPER if side is Side.VOID and limits.min_gap is None else TAPER
         return without_tips(
-            surface, side, balls[side].necks_under(radii[side] + spare * voxel, TAPER)
+            surface, side, balls[side].necks_under(radii[side] + spare * voxel, taper)
         ).centres
 
     if not any(len(necks(side, SPARE)) for side in sides):
@@ -133,8 +136,26 @@ def _widened(
         centres = _apart(part, centres, sum(radii.values()) + 2 * MARGIN * voxel)
     values = part.values
     for side in sides:
-        values = -side * _union(-side * values, _guard(part, centres[side], radii[side], group), voxel)
+        values = -side * _union(
+            -side * values, _guard(part, centres[side], radii[side], surface.group), voxel
+        )
     return LevelSet(values, part.spacing)
+
+
+def _in_passes(
+    part: LevelSet, limits: Limits, group: SymmetryGroup, splits: float, sides: list[Side]
+) -> LevelSet:
+    """Each pass after the first looks only near what has changed."""
+    voxel = max(part.spacing)
+    seen = np.full(part.shape, np.inf, np.float32)
+    for _ in range(MOST_PASSES):
+        part = _tidied(part, limits, group)
+        changed = (part.values != seen) & (np.minimum(abs(part.values), abs(seen)) < 2 * voxel)
+        if not changed.any():
+            break
+        seen = part.values
+        part = _widened(part, Surface.of(part, group, splits), limits, sides, changed)
+    return part
 
 
 def conformed(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelSet:
@@ -145,13 +166,8 @@ def conformed(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelSet:
     part = _with_joints(as_distance(part, group), limits, group)
     both = [Side.VOID, Side.SOLID]
     # A rough look comes first, and then that of `measure`, for the limits that were asked for.
-    for splits, sides in [(1, both), (fine_splits(part, group), both if limits.min_gap else [Side.SOLID])]:
-        for _ in range(MOST_PASSES):
-            before = part
-            part = _widened(_tidied(part, limits, group), limits, group, splits, sides)
-            if part is before:
-                break
-    return part
+    part = _in_passes(part, limits, group, 1, both)
+    return _in_passes(part, limits, group, fine_splits(part, group), both if limits.min_gap else [Side.SOLID])
 
 
 def room(part: LevelSet, limits: Limits, group: SymmetryGroup) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,8 @@
 import numpy as np
 from scipy import ndimage
 
-from cellsmith.topology.making.surface_points import Surface, periodic_tree
+from cellsmith.topology.making.cloud import Cloud
+from cellsmith.topology.making.surface_points import Surface
 from cellsmith.topology.making.wedge import least_image, wedge_voxels
 from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.voxels.geometry.level_set import LevelSet
@@ -16,14 +17,24 @@ MOST_CORRECTION = 0.08  # in voxels: enough for the thinnest rod, while a crease
 RIDGE = 1.0  # in voxels: the distance from a ball's centre is rounded within this
 
 
+def grown(part: LevelSet, voxels: np.ndarray, reach: float) -> np.ndarray:
+    """A mask of the voxels in a box of this reach around any place in these."""
+    sizes = [2 * round(reach / edge + 0.5) + 1 for edge in part.spacing]
+    return ndimage.maximum_filter(voxels, sizes, mode="wrap")
+
+
+def holding(part: LevelSet, places: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The index of the voxels that hold these places."""
+    return tuple((np.floor(places / part.spacing).astype(int) % part.shape).T)
+
+
 def _voxels_near(
     part: LevelSet, places: np.ndarray, reach: float, wanted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The flat indices and the centres of the `wanted` voxels in a box of this reach around any place."""
     near = np.zeros(part.shape, bool)
-    near[*(np.floor(places / part.spacing).astype(int) % part.shape).T] = True
-    sizes = [2 * round(reach / edge + 0.5) + 1 for edge in part.spacing]
-    voxels = np.flatnonzero(ndimage.maximum_filter(near, sizes, mode="wrap") & wanted)
+    near[holding(part, places)] = True
+    voxels = np.flatnonzero(grown(part, near, reach) & wanted)
     return voxels, (np.transpose(np.unravel_index(voxels, part.shape)) + 0.5) * part.spacing
 
 
@@ -61,7 +72,8 @@ def around(part: LevelSet, centres: np.ndarray, radius: float, group: SymmetryGr
         return np.full(part.shape, np.inf, np.float32)
     reach = radius + BAND * max(part.spacing)
     voxels, places = _voxels_near(part, centres, reach, np.True_)
-    distances, _ = periodic_tree(centres, part.lengths).query(places, distance_upper_bound=reach)
+    near, _, vectors = Cloud(centres, part.lengths).nearest(places, reach)
+    distances = np.linalg.norm(vectors, axis=1)
     ridge = RIDGE * max(part.spacing)
     rounded = distances + np.square(np.maximum(ridge - distances, 0)) / (2 * ridge)
-    return _spread(part, voxels, rounded - radius, group)
+    return _spread(part, voxels[near], rounded - radius, group)

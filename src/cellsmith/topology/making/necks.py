@@ -25,6 +25,7 @@ TOUCH = 0.01  # of the surface's step: a point that is no deeper in a ball only 
 SNUG = 0.8  # a contact still counts when the ball has shrunk to this share, as in a neck that is not round
 STEPS_A_REACH = 12  # are enough for wide necks; with all points, a round pore would take quadratic time
 FIRST_REACH = 4  # in steps: the radius up to which the narrowest neck is first sought
+ALL = np.array(True)
 TINY = 1e-12  # keeps a quotient finite
 
 
@@ -62,9 +63,9 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("pa,pa->p", a, b)
 
 
-def _shrunk(surface: Surface, side: Side, reach: float) -> _Pairs:
+def _shrunk(surface: Surface, side: Side, reach: float, among: np.ndarray) -> _Pairs:
     """The balls at the wedge's points that touch the surface again. Each keeps its most opposite contact."""
-    chosen = in_wedge(list((surface.points / surface.lengths).T), surface.group)
+    chosen = among & in_wedge(list((surface.points / surface.lengths).T), surface.group)
     points = surface.points[chosen]
     first = side * surface.normals[chosen]
     second = first.copy()
@@ -89,11 +90,16 @@ def _shrunk(surface: Surface, side: Side, reach: float) -> _Pairs:
     return _Pairs(balls, first, second).only((fitted > SNUG * radii) & (radii > SNUG * fitted))
 
 
+def _beyond(surface: Surface, distances: np.ndarray) -> float:
+    """Further than these, and than a ball may have slid from its first contact."""
+    return float(distances.max(initial=0)) + 3 * surface.step
+
+
 def _wedged(surface: Surface, side: Side, corners: _Pairs) -> Balls:
     """The balls that three faces hold, as in a triangular window. Each slides out of its corner."""
     balls, first, second = corners
     ways = (first + second) / (2 * balls.tapers[:, None])
-    nearest = surface.nearest(balls.centres + surface.step * ways, np.inf)
+    nearest = surface.nearest(balls.centres + surface.step * ways, _beyond(surface, balls.radii))
     third = side * nearest.normals
     clearances = -_dot(third, nearest.vectors + surface.step * ways) - balls.radii
     closing = -_dot(third, ways)
@@ -105,9 +111,9 @@ def _wedged(surface: Surface, side: Side, corners: _Pairs) -> Balls:
     return slid.only((closing > NECK_TAPER) & (-TOUCH * surface.step < slides) & (slides < surface.step))
 
 
-def medial_balls(surface: Surface, side: Side, reach: float) -> Balls:
-    """Those in necks and sharp corners, up to the radius `reach`, that touch the group's wedge."""
-    pairs = _shrunk(surface, side, reach)
+def medial_balls(surface: Surface, side: Side, reach: float, among: np.ndarray = ALL) -> Balls:
+    """Those in necks and sharp corners, up to the radius `reach`, at the wedge's points `among`."""
+    pairs = _shrunk(surface, side, reach, among)
     pairs = pairs.only(pairs.balls.tapers <= CORNER_TAPER)
     wedged = _wedged(surface, side, pairs.only(pairs.balls.tapers > NECK_TAPER))
     wedged = wedged.only(wedged.tapers <= CORNER_TAPER)
@@ -118,7 +124,9 @@ def without_tips(surface: Surface, side: Side, balls: Balls) -> Balls:
     """A ripple can make the tip of a sharp corner look like a neck, but not over a whole radius."""
     dimension = len(surface.lengths)
     steps = balls.radii[:, None, None, None] * [np.eye(dimension), -np.eye(dimension)]
-    nearest = surface.nearest((balls.centres[:, None, None] + steps).reshape(-1, dimension), np.inf)
+    nearest = surface.nearest(
+        (balls.centres[:, None, None] + steps).reshape(-1, dimension), _beyond(surface, 2 * balls.radii)
+    )
     ahead, behind = (-side * _dot(nearest.normals, nearest.vectors)).reshape(-1, 2, dimension).swapaxes(0, 1)
     return balls.only(np.linalg.norm(ahead - behind, axis=1) / (2 * balls.radii) < TIP_TAPER)
 

@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial import KDTree
 
+from cellsmith.topology.making.cloud import Cloud, shortest
 from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.voxels.geometry.level_set import LevelSet
 from cellsmith.voxels.geometry.levels import LEAST_SLOPE
@@ -20,18 +20,7 @@ MOST_SPLITS = 4  # of a long voxel, which bounds the work on a grid with very un
 FINE_SPLITS = {2: 4, 3: 2}  # of a voxel's edge, where a part is measured,
 MOST_SAMPLES = 96**3  # as far as the samples number no more than this,
 MOST_MIRRORED_SAMPLES = 128**3  # or than this where an eighth of them is searched
-LEAF_POINTS = 32  # of a tree; a search then takes up to a third less time than with SciPy's 10
 NEWTON_STEPS = 2  # from a linear guess to the surface
-
-
-def periodic_tree(points: np.ndarray, lengths: np.ndarray) -> KDTree:
-    # The remainder of a tiny negative number rounds to the length itself, which a second one takes to zero.
-    return KDTree(points % lengths % lengths, LEAF_POINTS, boxsize=lengths, balanced_tree=False)
-
-
-def shortest(vectors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Among those that differ by whole cells."""
-    return vectors - lengths * np.round(vectors / lengths)
 
 
 def even_grid(part: LevelSet, splits: float = 1) -> tuple[int, ...]:
@@ -109,16 +98,11 @@ class Surface:
         return replace(self, points=self.points[kept], normals=self.normals[kept], step=step)
 
     @cached_property
-    def _tree(self) -> KDTree:
-        if self.group.mirrors:
-            return KDTree(self.points, LEAF_POINTS, balanced_tree=False)
-        return periodic_tree(self.points, self.lengths)
+    def _cloud(self) -> Cloud:
+        return Cloud(self.points, self.lengths, periodic=not self.group.mirrors)
 
     def nearest(self, places: np.ndarray, reach: float) -> Nearest:
         places = shortest(places, self.lengths)
         signs = np.where((places < 0) & bool(self.group.mirrors), -1, 1)  # that take a place into the corner
-        _, points = self._tree.query(signs * places, distance_upper_bound=reach)
-        near = np.flatnonzero(points < len(self.points))
-        points = points[near]
-        vectors = shortest(signs[near] * self.points[points] - places[near], self.lengths)
-        return Nearest(near, points, vectors, signs[near] * self.normals[points])
+        near, points, vectors = self._cloud.nearest(signs * places, reach)
+        return Nearest(near, points, signs[near] * vectors, signs[near] * self.normals[points])
