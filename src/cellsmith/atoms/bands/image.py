@@ -11,7 +11,7 @@ from cellsmith.core.kernels.trace import Pointer, Trace, Value
 from cellsmith.potentials.batch import Membership
 
 
-class Record(NamedTuple, Generic[Array]):
+class ImageRecord(NamedTuple, Generic[Array]):
     """What an image carries from step to step."""
 
     moves: Array  # [MEMORY, atoms, 3]: a ring, whose latest item follows from the image's force calls
@@ -54,7 +54,7 @@ class InnerImage:
         """Images that drifted apart as wholes would make a long band, with few of them left for its humps."""
         return move - move.mean() * self.k.where(self._floats, 1.0, 0.0)
 
-    def lesson(self, record: Record[Pointer], number: Value) -> tuple[ImageVector, ImageVector]:
+    def lesson(self, record: ImageRecord[Pointer], number: Value) -> tuple[ImageVector, ImageVector]:
         """The move after so many earlier ones, and its misfit."""
         place = number % MEMORY
         return self.vector(record.moves, place), self.vector(record.misfits, place)

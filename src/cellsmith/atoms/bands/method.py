@@ -11,7 +11,7 @@ from ase.data import covalent_radii
 
 from cellsmith.atoms.bands.ends import free_directions, is_held
 from cellsmith.atoms.bands.hessian import MEMORY, WORK_VECTORS, Workshop
-from cellsmith.atoms.bands.image import Record
+from cellsmith.atoms.bands.image import ImageRecord
 from cellsmith.atoms.bands.plan import FIRST_RADIUS, PASSES, improve_plan, update_models
 from cellsmith.atoms.bands.settings import BandSettings
 from cellsmith.atoms.bands.step import step_images
@@ -80,7 +80,7 @@ class BandStepper(Stepper[BandMember]):
         self._plan = self._chain._replace(positions=vectors(), gradients=vectors(), energies=by_slot())
         self._outlook = _new_outlook(batch)
         self._prospect = _new_outlook(batch)
-        self._record = Record(
+        self._record = ImageRecord(
             moves=vectors(MEMORY),
             misfits=vectors(MEMORY),
             forecasts=state.by_atom("forecasts", 3),

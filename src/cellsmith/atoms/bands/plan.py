@@ -12,7 +12,7 @@ import torch
 
 from cellsmith.atoms.bands.algebra import Expression, ImageVector
 from cellsmith.atoms.bands.hessian import MEMORY, Workshop
-from cellsmith.atoms.bands.image import InnerImage, Record
+from cellsmith.atoms.bands.image import ImageRecord, InnerImage
 from cellsmith.atoms.bands.survey import SPRING, Chain, Outlook
 from cellsmith.atoms.relax.springs import SpringNetwork
 from cellsmith.core.kernels.launch import kernel
@@ -39,7 +39,7 @@ LEAST_BEND = 0.6  # of the band's own curvature, for that of a climbing image's 
 FLATTEST_TOP = -0.2  # eV/A^2. On a flatter one an image would slide far for nothing, and disturb its bonds
 
 
-def _adjust_radius(k: Trace, record: Record[Pointer], error: Value, moved: Value) -> None:
+def _adjust_radius(k: Trace, record: ImageRecord[Pointer], error: Value, moved: Value) -> None:
     radius = record.radius[k.program]
     calming = k.minimum(CALM / record.steps[k.program].to(torch.float64), 1.0)
     ceiling = k.maximum(calming * LARGEST_RADIUS, SMALLEST_RADIUS)
@@ -52,7 +52,7 @@ def _adjust_radius(k: Trace, record: Record[Pointer], error: Value, moved: Value
 @kernel
 def update_models(
     k: Trace,
-    record: Record[Pointer],
+    record: ImageRecord[Pointer],
     outlook: Outlook[Pointer],
     chain: Chain[Pointer, Value],
     members: Membership[Pointer],
@@ -143,7 +143,7 @@ def _newton_move(
 @kernel
 def improve_plan(
     k: Trace,
-    record: Record[Pointer],
+    record: ImageRecord[Pointer],
     outlook: Outlook[Pointer],
     chain: Chain[Pointer, Value],
     members: Membership[Pointer],

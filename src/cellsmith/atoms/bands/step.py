@@ -11,7 +11,7 @@ import torch
 
 from cellsmith.atoms.bands.algebra import Expression, ImageVector
 from cellsmith.atoms.bands.hessian import Workshop
-from cellsmith.atoms.bands.image import InnerImage, Record
+from cellsmith.atoms.bands.image import ImageRecord, InnerImage
 from cellsmith.atoms.bands.plan import CALM
 from cellsmith.atoms.bands.survey import TINY, Chain, Outlook
 from cellsmith.atoms.driver.method import LARGEST_NUMBER
@@ -62,7 +62,7 @@ def _kick(image: InnerImage, tangent: ImageVector, positions: Pointer, free: Poi
     return (aside + tangent * KICK_ALONG) * k.minimum(LONGEST_KICK * image.spacing, KICK_ASIDE)
 
 
-def _foresee(image: InnerImage, record: Record[Pointer], gradient: ImageVector, made: Value) -> None:
+def _foresee(image: InnerImage, record: ImageRecord[Pointer], gradient: ImageVector, made: Value) -> None:
     """Note what the springs and the whole model expect of the move after so many."""
     k = image.k
     move, misfit = image.lesson(record, made)
@@ -135,7 +135,7 @@ def _decide(
 @kernel
 def step_images(
     k: Trace,
-    record: Record[Pointer],
+    record: ImageRecord[Pointer],
     outlook: Outlook[Pointer],
     chain: Chain[Pointer, Value],
     members: Membership[Pointer],
