@@ -17,7 +17,7 @@ from cellsmith.voxels.geometry.levels import block_means
 from cellsmith.voxels.physics.physics import Conduction, Physics
 from cellsmith.voxels.result import in_percent
 from cellsmith.voxels.solver.cg import Convergence
-from cellsmith.voxels.specimens import Interface
+from cellsmith.voxels.specimens import Outline
 
 # The error over the higher modes' share, such that nine cells in ten are covered. Its median was under 3.
 SMOOTH_FACTOR = 6  # from the smooth shape
@@ -75,11 +75,11 @@ def _assessed(answer: Answer, error: float, physics: Physics) -> Assessed:
     return Assessed(answer, max(error, relative_size(answer.on_contacts, answer.tensor, physics)))
 
 
-def on_one_grid(answer: Answer, physics: Physics, sharp: bool, interface: Interface) -> Assessed:
+def on_one_grid(answer: Answer, physics: Physics, sharp: bool, outline: Outline) -> Assessed:
     share = _higher_share(answer, physics)
     if sharp:
         return _assessed(answer, SHARP_FACTOR * share, physics)
-    factor = CREASED_FACTOR if interface is Interface.CREASED and not answer.blur else SMOOTH_FACTOR
+    factor = CREASED_FACTOR if outline is Outline.CREASED and not answer.blur else SMOOTH_FACTOR
     return _assessed(answer, factor * share + answer.blur, physics)
 
 
@@ -102,39 +102,37 @@ def _observed_fall(coarse: Answer, fine: Answer) -> float:
     return float(coarse.higher.sum() / (fine.higher.sum() or 1))
 
 
-def _fall(coarse: Answer, fine: Answer, physics: Physics, sharp: bool, interface: Interface) -> float:
+def _fall(coarse: Answer, fine: Answer, physics: Physics, sharp: bool, outline: Outline) -> float:
     if sharp:
         return SHARP_CONDUCTION_FALL if isinstance(physics, Conduction) else SHARP_FALL
-    if interface is Interface.SMOOTH and not coarse.blur:
+    if outline is Outline.SMOOTH and not coarse.blur:
         return SMOOTH_FALL
     return float(np.clip(_observed_fall(coarse, fine), *FALLS))
 
 
-def _doubt(coarse: Answer, fine: Answer, fall: float, interface: Interface) -> float:
+def _doubt(coarse: Answer, fine: Answer, fall: float, outline: Outline) -> float:
     """The share of its correction by which an extrapolation at this `fall` may be off.
 
     Corners where solids meet may converge more slowly than that. Steps in void only seem to.
     """
     if fine.has_void:
-        return CREASED_DOUBT if interface is Interface.CREASED else DOUBT
+        return CREASED_DOUBT if outline is Outline.CREASED else DOUBT
     observed = max(_observed_fall(coarse, fine), SLOWEST_FALL)
     return DOUBT + SLOW_MARGIN * max((fall - 1) / (observed - 1) - 1, 0)
 
 
-def _least_error(coarse: Answer, physics: Physics, interface: Interface) -> float:
+def _least_error(coarse: Answer, physics: Physics, outline: Outline) -> float:
     """What no extrapolation removes."""
     factors = {
-        Interface.REBUILT: REBUILT_BONDED_FACTOR if coarse.blur else REBUILT_FACTOR,
-        Interface.CREASED: 0 if coarse.blur else CREASED_REFINED_FACTOR,
+        Outline.REBUILT: REBUILT_BONDED_FACTOR if coarse.blur else REBUILT_FACTOR,
+        Outline.CREASED: 0 if coarse.blur else CREASED_REFINED_FACTOR,
     }
-    return factors.get(interface, 0) * _higher_share(coarse, physics)
+    return factors.get(outline, 0) * _higher_share(coarse, physics)
 
 
-def on_two_grids(
-    coarse: Answer, fine: Answer, physics: Physics, sharp: bool, interface: Interface
-) -> Assessed:
+def on_two_grids(coarse: Answer, fine: Answer, physics: Physics, sharp: bool, outline: Outline) -> Assessed:
     """Extrapolated. The fields are the finer grid's, as means over the coarser's voxels."""
-    fall = _fall(coarse, fine, physics, sharp, interface)
+    fall = _fall(coarse, fine, physics, sharp, outline)
     tensor = extrapolated(coarse.tensor, fine.tensor, fall)
     expansion = fine.expansion
     if expansion is not None and coarse.expansion is not None:
@@ -148,7 +146,7 @@ def on_two_grids(
     for name, field in fine.fields.items():
         fields[name] = block_means(field, [count // 2 for count in field.shape[:-1]])
     correction = relative_size(tensor - fine.tensor, tensor, physics)
-    error = max(_doubt(coarse, fine, fall, interface) * correction, _least_error(coarse, physics, interface))
+    error = max(_doubt(coarse, fine, fall, outline) * correction, _least_error(coarse, physics, outline))
     answer = fine._replace(
         tensor=tensor, expansion=expansion, convergence=convergence, fields=fields, fractions=coarse.fractions
     )

@@ -170,13 +170,13 @@ def _solve(specimen: Specimen, question: Question, progress: Progress | None) ->
         with question.timers("geometry"):
             image = specimen.image()
         return on_one_grid(
-            question.answer(image, asked.load, progress), physics, asked.sharp, specimen.interface
+            question.answer(image, asked.load, progress), physics, asked.sharp, specimen.outline
         )
     with question.timers("geometry"):
         grids = specimen.refined(question.boundary)
     coarse = question.answer(grids.coarse, None, progress)
     fine = question.answer(grids.fine, asked.load, progress)
-    return on_two_grids(coarse, fine, physics, asked.sharp, grids.interface)
+    return on_two_grids(coarse, fine, physics, asked.sharp, grids.outline)
 
 
 def _homogenize(specimen: Specimen, question: Question, progress: Progress | None) -> Homogenized:

@@ -25,7 +25,7 @@ VoxelImage = np.ndarray | MixedImage
 FRACTION_ROUNDING = 1e-5  # by which fractions may pass 0 and 1
 
 
-class Interface(Enum):
+class Outline(Enum):
     """What is known of the boundaries between the phases."""
 
     STEPS = auto()  # the voxels' own, or labels that only sample a shape
@@ -37,11 +37,11 @@ class Interface(Enum):
 class TwoGrids(NamedTuple):
     coarse: VoxelImage
     fine: VoxelImage
-    interface: Interface
+    outline: Outline
 
 
 class Specimen(ABC):
-    interface = Interface.STEPS  # in `image`
+    outline = Outline.STEPS  # in `image`
     spacing: tuple[float, ...] | None = None  # its own, if it has one
     crop: Crop | None = None  # that was taken
     is_cut: bool = False  # whether that left something out, which was no repeat of it
@@ -89,15 +89,15 @@ class _Segmented(Specimen):
         check_values(count_labels(self.voxels)[0])
         smooth = None if self.sharp else smoothed(self.voxels, boundary)
         if smooth is None:
-            return TwoGrids(self.voxels, split(self.voxels), Interface.STEPS)
-        return TwoGrids(*smooth, Interface.REBUILT)
+            return TwoGrids(self.voxels, split(self.voxels), Outline.STEPS)
+        return TwoGrids(*smooth, Outline.REBUILT)
 
 
 @dataclass
 class _Graded(Specimen):
     """Arrays of fractions. Each voxel is taken to be a uniform mixture."""
 
-    interface = Interface.CREASED
+    outline = Outline.CREASED
 
     names: np.ndarray  # the labels
     fractions: np.ndarray  # [label, x, ...]
@@ -116,7 +116,7 @@ class _Graded(Specimen):
 
     def refined(self, boundary: Boundary) -> TwoGrids:
         image = self.image()
-        return TwoGrids(image, image._replace(voxels=split(image.voxels)), Interface.STEPS)
+        return TwoGrids(image, image._replace(voxels=split(image.voxels)), Outline.STEPS)
 
 
 class _Sampled(Specimen):
@@ -128,7 +128,7 @@ class _Sampled(Specimen):
         self.solid = solid
         self.spacing = solid.spacing
         self.periodic = solid.periodic
-        self.interface = Interface.SMOOTH if solid.smooth else Interface.CREASED
+        self.outline = Outline.SMOOTH if solid.smooth else Outline.CREASED
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -142,7 +142,7 @@ class _Sampled(Specimen):
 
     def refined(self, boundary: Boundary) -> TwoGrids:
         finer = self.solid.sample([2 * count for count in self.shape])
-        return TwoGrids(self.image(), _graded({1: finer}).image(), self.interface)
+        return TwoGrids(self.image(), _graded({1: finer}).image(), self.outline)
 
 
 def _ends(given: GivenCrop | None, block: tuple[slice, ...]) -> Crop | None:
