@@ -108,14 +108,14 @@ def test_a_copy_stands_alone(tiny, duplicate, kind, used):
         "adapter": lambda: MorsePotential(r0=2.3),
     }[kind]
     first, second = crystals(2)  # the second has elements whose tables are still to be filled
-    exact = [result.get_forces() for result in cellsmith.evaluate([first, second], make())]
+    exact = [result.get_forces() for result in cellsmith.evaluate([first, second], make(), symmetry=False)]
     original = cellsmith.Calculator(make())
     if used:
         original.get_forces(first)
     other = duplicate(original)
     for calculator, atoms, forces in [(other, second, 1), (original, first, 0), (other, first, 0)]:
         np.testing.assert_array_equal(calculator.get_forces(atoms), exact[forces])
-    (result,) = cellsmith.evaluate(second, duplicate(original.potential))
+    (result,) = cellsmith.evaluate(second, duplicate(original.potential), symmetry=False)
     np.testing.assert_array_equal(result.get_forces(), exact[1])
 
 
@@ -193,7 +193,7 @@ def test_threads_share_a_model_from_its_first_call(tmp_path, monkeypatch):
 @pytest.mark.parametrize("inside_first", [True, False])
 def test_inference_mode_leaves_no_mark(tiny, inside_first):
     structures = crystals(2)
-    exact = [result.get_forces() for result in cellsmith.evaluate(structures, tiny)]
+    exact = [result.get_forces() for result in cellsmith.evaluate(structures, tiny, symmetry=False)]
     with torch.inference_mode(inside_first):
         calculator = cellsmith.Calculator(tiny)
         if not inside_first:
@@ -201,7 +201,7 @@ def test_inference_mode_leaves_no_mark(tiny, inside_first):
     with torch.inference_mode():
         np.testing.assert_array_equal(calculator.get_forces(structures[1]), exact[1])
     np.testing.assert_array_equal(calculator.get_forces(structures[0]), exact[0])
-    (result,) = cellsmith.evaluate(structures[1], calculator.potential)
+    (result,) = cellsmith.evaluate(structures[1], calculator.potential, symmetry=False)
     np.testing.assert_array_equal(result.get_forces(), exact[1])
 
 

@@ -39,8 +39,8 @@ def _samples(degree: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     angle = GOLDEN_ANGLE * np.arange(count)
     radius = np.sqrt(1 - height**2)
     points = np.array([radius * np.cos(angle), height, radius * np.sin(angle)])
-    values = np.array(np.broadcast_arrays(*harmonics(degree, list(points)).values, height)[:-1])
-    duals = [np.linalg.pinv(values[l * l : (l + 1) ** 2]).T for l in range(degree + 1)]
+    values = np.column_stack([np.full(count, value) for value in harmonics(degree, list(points)).values])
+    duals = [np.linalg.pinv(values[:, l * l : (l + 1) ** 2]) for l in range(degree + 1)]
     return points, np.concatenate(duals)
 
 
