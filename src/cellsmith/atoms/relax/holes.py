@@ -25,7 +25,7 @@ HOLE = (
 )
 
 
-class _Record(NamedTuple, Generic[Array]):
+class _Retreat(NamedTuple, Generic[Array]):
     """Of each slot."""
 
     start: Array
@@ -36,10 +36,10 @@ class _Record(NamedTuple, Generic[Array]):
 
 
 @kernel
-def _retreat(
+def _turn_back(
     k: Trace,
     move: Pointer,
-    record: _Record[Pointer],
+    retreat: _Retreat[Pointer],
     now: Sample[Pointer],
     values: Pointer,
     first: Pointer,
@@ -49,21 +49,21 @@ def _retreat(
     slot = k.program
     with k.when(moving[slot]):
         force = longest(k, now.gradient, rows, cell_factor=0)
-        returns = record.returns[slot]
-        is_lowest = first[slot] | record.returned[slot] | (values[slot] < record.lowest[slot])
-        in_hole = is_lowest & ~first[slot] & (force > record.huge_force[slot])
+        returns = retreat.returns[slot]
+        is_lowest = first[slot] | retreat.returned[slot] | (values[slot] < retreat.lowest[slot])
+        in_hole = is_lowest & ~first[slot] & (force > retreat.huge_force[slot])
         k.barrier()
-        record.returned[slot] = in_hole
+        retreat.returned[slot] = in_hole
         with k.when(is_lowest):
-            record.lowest[slot] = values[slot]
+            retreat.lowest[slot] = values[slot]
         with k.when(first[slot]):
-            record.huge_force[slot] = k.maximum(STEEPER * force, HUGE_FORCE)
+            retreat.huge_force[slot] = k.maximum(STEEPER * force, HUGE_FORCE)
             for item, exists in items(k, rows):
-                record.start.store(item, now.point.load(item, exists), exists)
+                retreat.start.store(item, now.point.load(item, exists), exists)
         with k.when(in_hole):
-            record.returns[slot] = returns + 1
+            retreat.returns[slot] = returns + 1
             for item, exists in items(k, rows):
-                move.store(item, record.start.load(item, exists) - now.point.load(item, exists), exists)
+                move.store(item, retreat.start.load(item, exists) - now.point.load(item, exists), exists)
 
 
 class Holes:
@@ -73,7 +73,7 @@ class Holes:
         self._problem = problem
         by_slot = problem.vectors.state.by_slot
         self.returned = by_slot("holes.returned", dtype=torch.bool)
-        self._record = _Record(
+        self._state = _Retreat(
             start=problem.vectors.declare("holes.start"),
             huge_force=by_slot("holes.huge_force"),
             lowest=by_slot("holes.lowest"),
@@ -85,4 +85,4 @@ class Holes:
         """Replace the moves of the slots that are in a hole. Those that are `first` are at their start."""
         problem = self._problem
         now = Sample(problem.point, problem.gradient)
-        problem.vectors.launch(_retreat, move, self._record, now, problem.value, first, moving)
+        problem.vectors.launch(_turn_back, move, self._state, now, problem.value, first, moving)

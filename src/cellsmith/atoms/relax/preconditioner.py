@@ -77,10 +77,9 @@ class _Hessian:
         self.dtype = network.springs.dtype
         self.cell = rows.atoms // 3 + k.program  # in matrices
         tension = TENSION * allowed.residuals[k.program]
+        bulk = BULK * allowed.volumes[k.program] + tension * BOND**2 * self.size + LEAST_BULK
         self.tension = tension.to(self.dtype)
-        self.bulk = (BULK * allowed.volumes[k.program] + tension * BOND**2 * self.size + LEAST_BULK).to(
-            self.dtype
-        )
+        self.bulk = bulk.to(self.dtype)
         total = k.variable(0, self.dtype, wide=True)
         for atom, exists in span(k, self.start, self.size):
             total += network.diagonal.load(atom + self.atoms, exists)
@@ -115,11 +114,9 @@ class _Hessian:
         k = self.k
         self._share(v)
         virial = array(k.variable(0, self.dtype, wide=True) for _ in range(9))
+        anchor = ANCHOR + self.tension
         for atom, exists in span(k, self.start, self.size):
-            total = [
-                k.variable((ANCHOR + self.tension) * u, self.dtype, wide=True)
-                for u in load_vector(v, atom, exists)
-            ]
+            total = [k.variable(anchor * u, self.dtype, wide=True) for u in load_vector(v, atom, exists)]
             own = self._shared_by(atom, exists)
             for spring, stretch in self._stretches(v, atom, exists):
                 *turn, swelling = own + self._shared_by(spring.partner, spring.exists)
@@ -141,11 +138,9 @@ class _Hessian:
             out.store(9 * self.cell + item, array(p.to(out.dtype) for p in row) @ strain, exists)
 
     def jacobi(self, item: Value, exists: Value, of_cell: bool) -> Value:
-        return (
-            self.cell_diagonal
-            if of_cell
-            else self.network.diagonal.load(item // 3, exists) + self.tension + TINY
-        )
+        if of_cell:
+            return self.cell_diagonal
+        return self.network.diagonal.load(item // 3, exists) + self.tension + TINY
 
 
 def _iterate(

@@ -16,11 +16,12 @@ LARGEST_RADIUS = 0.35  # A
 RADIUS_GROWTH = 1.5  # after a fall to a new lowest value
 RADIUS_RECOVERY = 1.15  # after another fall. It is less than a rise takes, so no walk goes up and down long
 RADIUS_SHRINKAGE = 0.7  # after a rise
-SCALE_LIMITS = (0.01, 100.0)
+SCALE_LIMITS = (0.01, 100.0)  # wide, as a pair potential may have any stiffness
 SCALE_POWER = 0.25  # the scale goes this share of the way, in logarithms, to the one that fits the last pair
 ROUGH = 0.1  # the tolerance of the solve for the scale, which follows slowly
 FINE = 0.005  # and of that for the direction
 
+SMALLEST_RADIUS = 0.01  # A, so that noise in the values cannot stall a run
 NOISE = 1e-4  # eV: a smaller rise is no rise
 CAUTION = 0.4  # of the largest radius is left after each setback
 
@@ -69,7 +70,7 @@ def _adapt(
         rose = value[slot] - trust.value[slot] > NOISE
         lowest = k.where(first[slot], value[slot], k.minimum(value[slot], trust.lowest[slot]))
         grown = k.where(value[slot] - lowest > NOISE, RADIUS_RECOVERY * radius, RADIUS_GROWTH * radius)
-        radius = k.where(rose, RADIUS_SHRINKAGE * radius, k.minimum(grown, largest))
+        radius = k.clamp(k.where(rose, RADIUS_SHRINKAGE * radius, grown), SMALLEST_RADIUS, largest)
         k.barrier()
         trust.scale[slot] = k.where(first[slot], 1.0, k.clamp(scale * factor, *SCALE_LIMITS))
         trust.radius[slot] = k.where(first[slot], largest, radius)
