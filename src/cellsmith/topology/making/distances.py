@@ -71,7 +71,7 @@ def around(part: LevelSet, centres: np.ndarray, radius: float, group: SymmetryGr
     if not len(centres):
         return np.full(part.shape, np.inf, np.float32)
     reach = radius + BAND * max(part.spacing)
-    voxels, places = _voxels_near(part, centres, reach, np.True_)
+    voxels, places = _voxels_near(part, centres, reach, np.array(True))
     near, _, vectors = Cloud(centres, part.lengths).nearest(places, reach)
     distances = np.linalg.norm(vectors, axis=1)
     ridge = RIDGE * max(part.spacing)
