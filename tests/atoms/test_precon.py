@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import add_adsorbate, bulk, fcc111, molecule, mx2
+from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
 from ase.lattice.hexagonal import Graphite
 from ase.neighborlist import neighbor_list
@@ -143,6 +144,18 @@ def test_steps_keep_symmetry_and_turn_with_the_structure(model):
     np.testing.assert_allclose(
         ours.get_scaled_positions(False), other.get_scaled_positions(False)[::-1], atol=1e-4
     )
+
+
+class NoisyEnergy(EMT):
+    def calculate(self, *args, **keywords):
+        super().calculate(*args, **keywords)
+        self.results["energy"] += 0.02 * np.sin(1e6 * self.results["energy"])
+
+
+def test_an_energy_that_does_not_fit_the_forces_costs_few_calls():
+    atoms = distorted(bulk("Al", cubic=True) * (1, 1, 2), 0, rattle=0.1)
+    exact, noisy = (calls(cellsmith.relax(atoms, model, fmax=0.001)) for model in (EMT(), NoisyEnergy()))
+    assert noisy < 1.5 * exact
 
 
 class Holed(PairPotential):

@@ -25,12 +25,11 @@ from cellsmith.core.kernels.trace import Pointer, Trace, Value
 MEMORY = 6  # earlier points
 HARMONIC = 0.45  # A: over such a move, the Hessian changes by as much as P errs
 CUBIC_SHARE = 0.8  # of the change that the cubic gives
-CUBIC_LIMITS = (-1.0, 2.0)  # of that change, as a share of P's curvature
+CUBIC_LIMIT = 3.0  # of that change, in P's curvatures for each A. Values may be noisy, or not fit the forces
 MIRROR = 0.7  # a negative curvature counts as this share of its size
 SOFTEST = 0.27  # of P's curvature, after a long step. It falls with the root of a shorter one
 LONG_STEP = 0.15  # A
 
-LEAST_CURVATURE = 1e-3  # eV: with less, the values are too noisy for the cubic
 ROUNDING = 3e-4  # the variance of y's error in a very short pair, as a share of s.Ps
 PARALLEL = 1e-6  # of s.Ps: a pair of which less is left has nothing to add
 KEPT = MEMORY + 1  # points, with the current one
@@ -132,8 +131,8 @@ def _bend(k: Trace, spoke: _Spoke, square: Value, scale: Value) -> None:
     """`square` is s.Ps."""
     curvature = spoke.along(spoke.spokes.changes)
     change = CUBIC_SHARE * (6 * spoke.spokes.rises[spoke.own] - 3 * curvature) * scale / square
-    is_clear = abs(curvature) > LEAST_CURVATURE
-    spoke.blend(1, k.where(is_clear, k.clamp(change, *CUBIC_LIMITS) / scale, 0.0))
+    limit = CUBIC_LIMIT * spoke.spokes.lengths[spoke.own]
+    spoke.blend(1, k.clamp(change, -limit, limit) / scale)
 
 
 def _weigh(k: Trace, spoke: _Spoke, square: Value, weight: Value, softest: Value, scale: Value) -> None:
