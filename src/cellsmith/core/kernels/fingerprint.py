@@ -1,6 +1,7 @@
 """Short names for content, which are the same in every process. They key the cache of kernels."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -40,10 +41,18 @@ def fingerprint(value: object) -> str:
     return digest(_spell(value))
 
 
-def source_digest() -> str:
-    """Of the package's source, as it is on disk now."""
-    files = sorted(Path(__file__).parents[2].rglob("*.py"), key=str)
-    return digest(b"\0".join(file.read_bytes() for file in files))
+def _stamps() -> list[tuple[int, int]]:
+    return [(status.st_ctime_ns, status.st_size) for status in map(os.stat, _SOURCE_FILES)]
 
 
-IMPORTED_SOURCE = source_digest()
+def source_is_unchanged() -> bool:
+    """Since the package was imported. Reading it all again would take a sixth of a kernel's compilation."""
+    try:
+        return _stamps() == _IMPORTED_STAMPS
+    except OSError:
+        return False
+
+
+_SOURCE_FILES = sorted(Path(__file__).parents[2].rglob("*.py"), key=str)
+_IMPORTED_STAMPS = _stamps()
+IMPORTED_SOURCE = digest(b"\0".join(file.read_bytes() for file in _SOURCE_FILES))

@@ -6,7 +6,7 @@ It holds only while the package's source is the same. Without a recipe there is 
 from contextlib import suppress
 
 from cellsmith.core.cache import recall, store
-from cellsmith.core.kernels.fingerprint import IMPORTED_SOURCE, digest, source_digest
+from cellsmith.core.kernels.fingerprint import IMPORTED_SOURCE, digest, source_is_unchanged
 
 
 def _file(recipe: str, version: str) -> str:
@@ -19,6 +19,6 @@ def follow(folder: str, recipe: str | None, version: str) -> str | None:
 
 
 def leave(folder: str, recipe: str | None, version: str, target: str) -> None:
-    if recipe and source_digest() == IMPORTED_SOURCE:  # else the package was replaced while it ran
+    if recipe and source_is_unchanged():  # else the package was replaced while it ran
         with suppress(OSError):  # a link only saves time
             store(folder, _file(recipe, version), target.encode())
