@@ -30,6 +30,7 @@ _HOMES = {
     "NotConverged": "core.errors",
     "design": "topology.design",
     "MissedTarget": "topology.design",
+    "Interrupted": "topology.files.checkpoint",
     "export": "topology.files.export",
     "Design": "topology.result",
     "DesignProblem": "topology.derivatives",
@@ -50,6 +51,7 @@ __all__ = [
     "DesignProblem",
     "Homogenized",
     "InputError",
+    "Interrupted",
     "LennardJones",
     "MissedTarget",
     "Morse",
@@ -97,6 +99,7 @@ if TYPE_CHECKING:  # editors and type checkers see each name, and no name beside
     from cellsmith.potentials.sums import Sum
     from cellsmith.topology.derivatives import DesignProblem
     from cellsmith.topology.design import MissedTarget, design
+    from cellsmith.topology.files.checkpoint import Interrupted
     from cellsmith.topology.files.export import export
     from cellsmith.topology.result import Design
     from cellsmith.voxels.files.images import read_image
