@@ -7,203 +7,156 @@ With --cpu, times are the processor's, summed over threads, which a busy machine
 """
 
 import argparse
+import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-import paths_inputs as inputs
-from homogenize import PARTICLES, POROUS
-from measuring import check, command, conclude, fastest, saved, scratch
+from measuring import check, conclude, scratch
+from paths_jobs import ROWS
 
-import cellsmith
+MOST_GROWTH = 1.5  # of the time, over that of the job. Large arrays fall out of the processor's caches
+MOST_START = 0.6  # seconds of a small command, beyond its function and the import of PyTorch
+MOST_SHARE = 1.25  # of a large command over its function, once the start is taken off
+MOST_COMPILING = 5  # seconds
+MOST_HELP = 0.3  # seconds
+REPEAT_BELOW = 0.5  # seconds. A call as short as that counts as the fastest of three
 
-COPPER = "C11=168.4,C12=121.4,C44=75.4"
-TARGET = "E=0.2,nu=0.15"
-
-
-class Case(NamedTuple):
-    """One job, in Python and as the words of a command."""
-
-    call: Callable[[], object]
-    words: list[object] | None
+RELAXING = "from ase.build import bulk; import cellsmith; cellsmith.relax(bulk('Cu'), cellsmith.load_model())"
+HOMOGENIZING = "import cellsmith, numpy; cellsmith.homogenize(numpy.eye(20, dtype=int), ['0:k=1', '1:k=9'])"
 
 
-class Row(NamedTuple):
-    title: str
-    sizes: list  # small, usual, and about ten times that
-    case: Callable[..., Case]  # of a size
-    sizes_text: str
+class Times(NamedTuple):
+    """The seconds of one row. A feature without a command has only the first three."""
+
+    small: float
+    usual: float
+    large: float
+    cold_command: float | None = None
+    small_command: float | None = None
+    large_command: float | None = None
 
 
-def flags(options):
-    """Keywords as the command's options."""
-    for name, value in options.items():
-        yield f"--{name.replace('_', '-')}"
-        if value is not True:
-            yield from value if isinstance(value, tuple) else [value]
+def processor_time():
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def written(name):
-    return ["-o", scratch(name), "--overwrite"]
+def python(*words, **variables):
+    """Run it with bytecode, as pip installs packages. Without any, each import compiles its source."""
+    bytecode = os.environ.get("PYTHONPYCACHEPREFIX", str(scratch("bytecode")))
+    variables |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+    call = [sys.executable, *map(str, words)]
+    done = subprocess.run(call, env=os.environ | variables, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(call)}\n{done.stdout}{done.stderr}")
 
 
-@cache
-def model(d3=None):
-    return cellsmith.load_model(d3=d3)
+class Stopwatch:
+    def __init__(self, clock):
+        self.clock = clock
+
+    def once(self, call):
+        began = self.clock()
+        call()
+        return self.clock() - began
+
+    def least(self, call, repeats):
+        return min(self.once(call) for _ in range(repeats))
+
+    def function(self, case):
+        first = self.once(case.call)
+        return min(first, self.least(case.call, 2)) if first < REPEAT_BELOW else first
+
+    def warm(self, *words, repeats=1):
+        return self.least(partial(python, *words), repeats)
+
+    def cold(self, *words):
+        """With an empty cache of kernels."""
+        with tempfile.TemporaryDirectory() as empty:
+            return self.once(partial(python, *words, CELLSMITH_CACHE=empty))
+
+    def row(self, row):
+        case = row.case(row.sizes[0])  # a case's files are those of the next, so they are made in turn
+        case.call()
+        small = self.function(case)
+        if case.words is None:
+            return Times(small, *(self.function(row.case(size)) for size in row.sizes[1:]))
+        small_command = self.warm("-m", "cellsmith", *case.words, repeats=2)
+        cold_command = self.cold("-m", "cellsmith", *case.words)
+        usual = self.function(row.case(row.sizes[1]))
+        case = row.case(row.sizes[2])
+        large = self.function(case)
+        large_command = self.warm("-m", "cellsmith", *case.words)
+        return Times(small, usual, large, cold_command, small_command, large_command)
 
 
-def on_atoms(name, structures, *, d3=None, **options):
-    output = {"elastic": "out.json", "phonons": "phonons"}.get(name, "out.extxyz")
-    words = [name, saved(structures), *written(output), *flags(options), *(["--d3", d3] if d3 else [])]
-    if name == "neb":
-        structures = list(zip(structures[::2], structures[1::2], strict=True))
-    if options.keys() & {"trajectory", "plot"}:
-        options["overwrite"] = True
-    return Case(partial(getattr(cellsmith, name), structures, model(d3), **options), words)
+def print_row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
 
 
-def many(name, make, **options):
-    return lambda size: on_atoms(name, make(size), **options)
+def as_text(seconds):
+    if seconds is None:
+        return ""
+    return f"{seconds:.1f}" if seconds >= 1 else f"{seconds:#.2g}"
 
 
-def from_cifs(output, output_format):
-    def case(count):
-        source = inputs.cif_folder(count)
-        options = {"output_format": output_format, "summary": scratch("summary.csv")}
-        call = partial(cellsmith.relax_files, source, scratch(output), model(), overwrite=True, **options)
-        return Case(call, ["relax", source, *written(output), *flags(options)])
-
-    return case
-
-
-def dynamics(**options):
-    return lambda steps: on_atoms("md", inputs.alloy((2, 2, 2)), steps=steps, **options)
-
-
-def calculator(repeats):
-    atoms = inputs.alloy(repeats)
-    atoms.calc = cellsmith.Calculator(model())
-
-    def call():
-        atoms.positions[0] += 0.001
-        return atoms.get_forces()
-
-    return Case(call, None)
+def print_starts(watch):
+    """Return the seconds for PyTorch's import and for --help."""
+    bare = watch.warm("-c", "import torch", repeats=4)
+    helping = watch.warm("-m", "cellsmith", "--help", repeats=4)
+    print("| A new process | Cold | Warm |\n|---|--:|--:|")
+    print_row("`import torch`", "", as_text(bare))
+    print_row("`cellsmith --help`", "", as_text(helping))
+    print_row("`cellsmith models`", "", as_text(watch.warm("-m", "cellsmith", "models", repeats=2)))
+    scripts = {"relaxes one atom": RELAXING, "homogenizes 20 \N{MULTIPLICATION SIGN} 20 voxels": HOMOGENIZING}
+    for deed, script in scripts.items():
+        warm = watch.warm("-c", script, repeats=3)
+        print_row(f"A script that {deed}", as_text(watch.cold("-c", script)), as_text(warm))
+    return bare, helping
 
 
-def as_file(cell):
-    """An array is saved. A path or a lattice's name stays."""
-    if not isinstance(cell, np.ndarray):
-        return cell
-    np.save(path := scratch("cell.npy"), cell)
-    return path
+def check_targets(row, times, bare):
+    growth = times.large / times.usual / row.growth
+    check(f"{row.title}: growth of the time over that of the job", growth, most=MOST_GROWTH)
+    if times.small_command is None:
+        return
+    start = times.small_command - times.small
+    check(f"{row.title}: seconds to start, beyond PyTorch's", start - bare, most=MOST_START)
+    compiling = times.cold_command - times.small_command
+    check(f"{row.title}: seconds more when cold", compiling, most=MOST_COMPILING)
+    allowed = MOST_SHARE * times.large + bare + MOST_START
+    check(f"{row.title}: seconds of the large command", times.large_command, most=round(allowed, 2))
 
 
-def homogenizing(cell, phases, read, words=(), **options):
-    """`read` gives the function its cell."""
-    words = ["homogenize", as_file(cell), *(f"--phase={phase}" for phase in phases), *flags(options), *words]
-    return Case(lambda: cellsmith.homogenize(read(cell), phases, **options), words)
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("names", nargs="*", default=[""])
+    arguments = parser.parse_args()
+    rows = [row for row in ROWS if any(name in row.title for name in arguments.names)]
+    if not rows:
+        parser.error("no row has such a title")
+    watch = Stopwatch(processor_time if arguments.cpu else time.perf_counter)
+    bare, helping = print_starts(watch)
+    print()
+    print_row("Job", "Sizes", "Small", "Usual", "Large", "Command: small, cold", "Small", "Large")
+    print("|---|---" + "|--:" * len(Times._fields) + "|")
+    measured = []
+    for row in rows:
+        times = watch.row(row)
+        print_row(row.title, row.sizes_text, *map(as_text, times))
+        measured.append(times)
+    print()
+    check("seconds for --help", helping, most=MOST_HELP)
+    for row, times in zip(rows, measured, strict=True):
+        check_targets(row, times, bare)
+    conclude()
 
 
-def array(make, phases, words=(), **options):
-    return lambda shape: homogenizing(make(shape), phases, np.asarray, words, **options)
-
-
-def image_file(make):
-    return lambda shape: homogenizing(make(shape), POROUS, lambda path: cellsmith.read_image(path).labels)
-
-
-def geometry(given, **options):
-    return homogenizing(given, POROUS, partial(cellsmith.voxelize, **options), list(flags(options)))
-
-
-def polycrystal(edge):
-    grains, table = inputs.polycrystal(edge)
-
-    def call():
-        image = cellsmith.read_image(grains, orientations=table)
-        return cellsmith.homogenize(image.labels, image.phases({1: COPPER}))
-
-    return Case(call, ["homogenize", grains, "--orientations", table, f"--phase=1:{COPPER}"])
-
-
-def designing(**options):
-    def case(grid):
-        words = ["design", *flags({"grid": grid, "target": TARGET, **options}), *written("cell.nc")]
-        return Case(partial(cellsmith.design, grid, target=TARGET, **options), words)
-
-    return case
-
-
-def exporting(cell, output, **options):
-    call = partial(cellsmith.export, cell, scratch(output), overwrite=True, **options)
-    return Case(call, ["export", as_file(cell), *written(output), *flags(options)])
-
-
-def export_scan(output, **options):
-    return lambda shape: exporting(inputs.scan(shape), output, **options)
-
-
-def counted(title, counts, noun, case):
-    return Row(title, counts, case, f"{'; '.join(f'{count:,}' for count in counts)} {noun}")
-
-
-def supercells(title, repeats, case):
-    return counted(title, [4 * np.prod(each) for each in repeats], "atoms", case)._replace(sizes=repeats)
-
-
-def grids(title, shapes, case):
-    return Row(title, shapes, case, "; ".join("×".join(map(str, shape)) for shape in shapes))  # noqa: RUF001
-
-
-LARGE = [(2, 2, 2), (7, 7, 6), (15, 14, 14)]
-MEDIUM = [(2, 2, 2), (4, 4, 3), (8, 8, 8)]
-FLAT = [(30, 20), (450, 350), (1400, 1100)]
-SOLID = [(12, 11, 10), (50, 45, 40), (108, 97, 86)]
-COARSE = [(12, 11, 10), (26, 23, 20), (55, 50, 44)]
-STEPS = [10, 100, 1000]
-RECORDS = {"trajectory": scratch("md.extxyz"), "log": scratch("md.csv"), "plot": scratch("md.png")}
-FIELDS = ["--fields", scratch("fields.vti"), "--plot", scratch("plot.png"), "--overwrite"]
-STEPS_FILE = scratch("steps.traj")
-ROWS = [
-    counted("evaluate", [1, 200, 2000], "alloys", many("evaluate", inputs.alloys)),
-    supercells("evaluate, one cell", LARGE, many("evaluate", inputs.alloy)),
-    supercells("Calculator", LARGE, calculator),
-    counted("relax", [1, 30, 300], "alloys", many("relax", inputs.alloys)),
-    supercells("relax, one cell", MEDIUM, many("relax", inputs.alloy)),
-    counted("relax --minimum", [1, 10, 100], "alloys", many("relax", inputs.alloys, minimum=True)),
-    counted("relax --d3", [1, 30, 300], "alloys", many("relax", inputs.alloys, d3="pbe")),
-    counted("relax --trajectory", [1, 30, 300], "alloys", many("relax", inputs.alloys, trajectory=STEPS_FILE)),
-    counted("relax --keep-symmetry", [1, 30, 300], "crystals", many("relax", inputs.crystals, keep_symmetry=True)),
-    counted("relax, fixed atoms", [1, 10, 100], "slabs", many("relax", inputs.slabs)),
-    counted("relax, CIFs to CIFs", [1, 50, 500], "files", from_cifs("cifs", "cif")),
-    counted("relax, CIFs to a database", [1, 50, 500], "files", from_cifs("out.db", "db")),
-    counted("elastic", [1, 10, 100], "crystals", many("elastic", inputs.crystals)),
-    counted("phonons", [1, 2, 20], "crystals", many("phonons", inputs.crystals)),
-    counted("neb", [1, 2, 20], "hops", many("neb", inputs.hops)),
-    counted("md, 32 atoms", STEPS, "steps", dynamics()),
-    counted("md, npt with swaps", STEPS, "steps", dynamics(ensemble="npt", swap="Cu:Ni")),
-    counted("md, every step recorded and plotted", STEPS, "steps", dynamics(every=1, **RECORDS)),
-    grids("homogenize, 2D", FLAT, array(inputs.particles, PARTICLES)),
-    grids("homogenize, 3D", SOLID, array(inputs.particles, PARTICLES)),
-    grids("homogenize, a TIFF scan", SOLID, image_file(inputs.tiff_scan)),
-    grids("homogenize --refine 2", COARSE, array(inputs.scan, POROUS, refine=2)),
-    grids("homogenize --fields --plot", SOLID, array(inputs.particles, PARTICLES, FIELDS, load="xx")),
-    counted("homogenize octet", [16, 48, 104], "an edge", lambda n: geometry("octet", volume=0.2, grid=n)),
-    Row("homogenize, an STL file", [2, 6, 8], lambda n: geometry(inputs.ball(n), grid=48), "320; 81,920; 1,310,720 triangles"),
-    counted("homogenize, a polycrystal", [12, 48, 104], "an edge", polycrystal),
-    grids("design --phase-field, 2D", [(40, 30), (150, 100), (480, 320)], designing(phase_field=1)),
-    grids("design --phase-field, 3D", COARSE, designing(phase_field=1)),
-    grids("design, 2D", [(40, 30), (100, 70), (300, 200)], designing()),
-    grids("design, 3D", [(20, 18, 16), (32, 30, 28), (70, 64, 60)], designing()),
-    grids("export, .stl", SOLID, export_scan("out.stl")),
-    grids("export, .3mf", SOLID, export_scan("out.3mf")),
-    grids("export, .svg", FLAT, export_scan("out.svg")),
-    grids("export, .vti", SOLID, export_scan("out.vti")),
-    grids("export, .png", SOLID, export_scan("out.png")),
-]
+if __name__ == "__main__":
+    main()

@@ -106,8 +106,9 @@ def png_slices(shape):
     return path
 
 
-def ball(subdivisions):
-    """An STL file of 20 x 4^subdivisions triangles."""
+def ball(triangles):
+    """An STL file of 20 x 4^n triangles."""
+    subdivisions = round(np.emath.logn(4, triangles / 20))
     trimesh.creation.icosphere(subdivisions).export(path := scratch("ball.stl"))
     return path
 
