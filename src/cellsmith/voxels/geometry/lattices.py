@@ -42,12 +42,13 @@ def _struts(node: Point, ends: Sequence[Point], x: np.ndarray, y: np.ndarray, z:
     folded = [np.minimum(place, 1 - place) for place in (x, y, z)]
     least = reduce(np.minimum, folded)
     most = reduce(np.maximum, folded)
-    points = np.stack([least, sum(folded) - least - most, most], -1) - node
-    distances = []
+    points = np.stack([least - node[0], sum(folded) - least - most - node[1], most - node[2]])
+    squares = []
     for strut in np.subtract(ends, node):
-        along = np.clip(points @ strut / (strut @ strut), 0, 1)
-        distances.append(np.linalg.norm(points - along[..., None] * strut, axis=-1))
-    return reduce(np.minimum, distances)
+        along = np.clip(np.tensordot(strut / (strut @ strut), points, 1), 0, 1)
+        apart = points - np.multiply.outer(strut, along)
+        squares.append(np.einsum("a...,a...->...", apart, apart))
+    return np.sqrt(reduce(np.minimum, squares))
 
 
 FIELDS: dict[str, Field] = {
