@@ -18,7 +18,7 @@ SOLID = "#2b5d8a"
 SKIN = "#4f8fc6"
 CUT = "#d5e4f1"  # where the block's faces cut the solid
 PIXELS = 1000  # along the picture's longer side; it is shown at half that, which smooths its edges
-PIXELS_AT_ONCE = 1 << 20  # bounds the memory
+PIXELS_AT_ONCE = 1 << 15  # they then stay in the cache
 EYE = np.array([0.76, 0.46, 0.46]) / np.linalg.norm([0.76, 0.46, 0.46])
 LIGHT = np.array([0.62, 0.0, 0.78]) / np.linalg.norm([0.62, 0.0, 0.78])
 AMBIENT = 0.42
@@ -37,23 +37,24 @@ def _view() -> np.ndarray:
     return np.stack([np.cross(right, EYE), right, EYE], 1)
 
 
-def _weights(corners: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """[pixel, 3]: each pixel's barycentric coordinates in its triangle [pixel, 3, (row, column, ...)]."""
-    down = corners[..., 0] - rows[:, None]
-    across = corners[..., 1] - columns[:, None]
-    areas = np.roll(down * np.roll(across, -1, 1) - across * np.roll(down, -1, 1), -1, 1)
-    return areas / areas.sum(1, keepdims=True)
+def _weights(points: np.ndarray, triangles: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """[3, pixel]: each pixel's barycentric coordinates among the `points` of its triangle [3, pixel]."""
+    down = points[:, 0][triangles] - rows
+    across = points[:, 1][triangles] - columns
+    areas = np.stack([down[a] * across[b] - across[a] * down[b] for a, b in ((1, 2), (2, 0), (0, 1))])
+    return areas / areas.sum(0)
 
 
 def _fragments(corners: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Batches of the rows and columns of pixels whose centres a triangle covers, and that triangle."""
-    top, middle, bottom = np.take_along_axis(corners, corners[..., :1].argsort(1), 1).swapaxes(0, 1)
-    rows, owners = ranges(np.ceil(top[:, 0]).astype(int), np.ceil(bottom[:, 0]).astype(int))
-    top, middle, bottom = top[owners], middle[owners], bottom[owners]
-    is_upper = (rows < middle[:, 0])[:, None]
+    ordered = np.take_along_axis(corners[..., :2], corners[..., :1].argsort(1), 1).transpose(1, 2, 0)
+    rows, owners = ranges(*np.ceil(ordered[::2, 0]).astype(int))
+    top, middle, bottom = ordered.take(owners, 2)
+    is_upper = rows < middle[0]
     sides = [(top, bottom), (np.where(is_upper, top, middle), np.where(is_upper, middle, bottom))]
-    ends = [a[:, 1] + (rows - a[:, 0]) * (b[:, 1] - a[:, 1]) / (b[:, 0] - a[:, 0]) for a, b in sides]
-    left, right = np.ceil(np.sort(ends, 0)).astype(int)
+    ends = [a[1] + (rows - a[0]) * (b[1] - a[1]) / (b[0] - a[0]) for a, b in sides]
+    left = np.ceil(np.minimum(*ends)).astype(int)
+    right = np.ceil(np.maximum(*ends)).astype(int)
     breaks = np.flatnonzero(np.diff((right - left).cumsum() // PIXELS_AT_ONCE)) + 1
     for spans in np.split(np.arange(len(rows)), breaks):
         columns, span = ranges(left[spans], right[spans])
@@ -65,17 +66,23 @@ class _Raster:
 
     def __init__(self, surface: ClosedMesh, extent: np.ndarray) -> None:
         box = np.array(list(itertools.product(*zip([0, 0, 0], extent, strict=True)))) @ _view()
-        scale = (PIXELS - 1) / np.ptp(box[:, :2], axis=0).max()
-        self.points = (surface.vertices @ _view() - box.min(0)) * scale
-        shape = np.ceil(np.ptp(box[:, :2], axis=0) * scale).astype(int) + 1
+        self.extent = extent
+        self._origin = box.min(0)
+        self._scale = (PIXELS - 1) / np.ptp(box[:, :2], axis=0).max()
+        self.points = (surface.vertices @ _view() - self._origin) * self._scale
+        shape = np.ceil(np.ptp(box[:, :2], axis=0) * self._scale).astype(int) + 1
         self.nearness = np.zeros(shape)
         self.triangle = np.full(shape, -1)
         first = 0
         for batch in surface.batches():
-            corners = self.points[batch]
+            corners = self.points.take(batch, 0)
             facing = np.flatnonzero(area_vectors(corners)[:, 2] > 0)
             self._draw(corners[facing], first + facing)
             first += len(batch)
+
+    def places(self, points: np.ndarray) -> np.ndarray:
+        """In the block, of points [(row, column, nearness), point]."""
+        return _view() @ (points / self._scale + self._origin[:, None])
 
     def _draw(self, corners: np.ndarray, numbers: np.ndarray) -> None:
         normals = area_vectors(corners)
@@ -90,48 +97,59 @@ class _Raster:
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), np.finfo(float).tiny)
+    """Of vectors [axis, ...]."""
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=0), np.finfo(float).tiny)
+
+
+def _shared_faces(is_on: np.ndarray, triangles: np.ndarray) -> np.ndarray:
+    """For triangles [3, triangle], one bit for each face that all three corners lie on [vertex, face]."""
+    bits = np.packbits(is_on, 1, bitorder="little")[:, 0]
+    return np.bitwise_and.reduce(bits[triangles])
 
 
 def _vertex_normals(surface: ClosedMesh) -> np.ndarray:
-    """Without the caps, so that their rims stay sharp."""
-    normals = np.zeros_like(surface.vertices)
-    ends = surface.vertices.max(0)
-    for batch in surface.batches():
-        corners = surface.vertices[batch]
-        is_skin = ~((corners == 0).all(1) | (corners == ends).all(1)).any(1)
-        areas = area_vectors(corners[is_skin]).repeat(3, 0)
-        for axis in range(3):
-            np.add.at(normals[:, axis], batch[is_skin].ravel(), areas[:, axis])
+    """[axis, vertex], without the caps, so that their rims stay sharp."""
+    vertices = surface.vertices
+    is_on = np.hstack([vertices == 0, vertices == vertices.max(0)])
+    skin = ClosedMesh(vertices, surface.triangles[_shared_faces(is_on, surface.triangles.T) == 0])
+    normals = np.zeros(vertices.shape[::-1])
+    for batch in skin.batches():
+        areas = area_vectors(vertices.take(batch, 0))
+        for axis, corner in itertools.product(range(3), repeat=2):
+            np.add.at(normals[axis], batch[:, corner], areas[:, axis])
     return _unit(normals)
 
 
-def _skin_colours(normals: np.ndarray, shade: np.ndarray) -> np.ndarray:
-    lit = AMBIENT + DIFFUSE * np.clip(normals @ LIGHT, 0, 1)
-    gloss = GLOSS * np.clip(normals @ _unit(LIGHT + EYE), 0, 1) ** GLOSS_POWER
-    return shade[:, None] * (lit[:, None] * to_rgb(SKIN) + gloss[:, None])
+def _skin_colours(surface: ClosedMesh, raster: _Raster, pixels: np.ndarray, smooth: bool) -> np.ndarray:
+    """[colour, pixel]."""
+    rows, columns = np.unravel_index(pixels, raster.triangle.shape)
+    triangles = surface.triangles.take(raster.triangle.take(pixels), 0)
+    if smooth:
+        corners = np.ascontiguousarray(triangles.T)
+        weights = _weights(raster.points, corners, rows, columns)
+        normals = _unit(np.einsum("cp,acp->ap", weights, _vertex_normals(surface).take(corners, 1)))
+    else:
+        normals = _unit(area_vectors(surface.vertices.take(triangles, 0)).T)
+    nearness = raster.nearness.take(pixels)
+    width = HOLLOW_WIDTH * PIXELS
+    behind = ndimage.gaussian_filter(raster.nearness, width).take(pixels) - nearness
+    shade = 1 - HOLLOW_SHADE * np.tanh(np.maximum(behind, 0) / (4 * width))
+    depths = raster.extent[:, None] - raster.places(np.stack([rows, columns, nearness]))
+    shade *= np.exp(-FADING * depths.min(0) / raster.extent.max())
+    lit = AMBIENT + DIFFUSE * np.clip(LIGHT @ normals, 0, 1)
+    gloss = GLOSS * np.clip(_unit(LIGHT + EYE) @ normals, 0, 1) ** GLOSS_POWER
+    return shade * (np.outer(to_rgb(SKIN), lit) + gloss)
 
 
 def rendered(surface: ClosedMesh, extent: np.ndarray, smooth: bool) -> np.ndarray:
     """An RGB picture of a surface that lies in the box from the origin to `extent`."""
     raster = _Raster(surface, extent)
-    rows, columns = np.nonzero(raster.triangle >= 0)
-    triangles = surface.triangles[raster.triangle[rows, columns]]
-    weights = _weights(raster.points[triangles], rows, columns)
-    corners = surface.vertices[triangles]
-    places = np.einsum("pc,pca->pa", weights, corners)
-    if smooth:
-        normals = np.einsum("pc,pca->pa", weights, _vertex_normals(surface)[triangles])
-    else:
-        normals = area_vectors(corners)
-    width = HOLLOW_WIDTH * PIXELS
-    behind = (ndimage.gaussian_filter(raster.nearness, width) - raster.nearness)[rows, columns]
-    shade = 1 - HOLLOW_SHADE * np.tanh(np.maximum(behind, 0) / (4 * width))
-    shade *= np.exp(-FADING * (extent - places).min(1) / extent.max())
-    colours = _skin_colours(_unit(normals), shade)
-    cuts = np.isclose(corners, extent, atol=0).all(1)
-    is_cut = cuts.any(1)
-    colours[is_cut] = CUT_SHADES[cuts[is_cut].argmax(1), None] * to_rgb(CUT)
-    picture = np.full((*raster.triangle.shape, 3), 255, np.uint8)
-    picture[rows, columns] = 255 * colours.clip(0, 1)
-    return picture
+    pixels = np.flatnonzero(raster.triangle >= 0)
+    is_on = np.isclose(surface.vertices, extent, atol=0)
+    cuts = _shared_faces(is_on, surface.triangles.T)[raster.triangle.take(pixels)]
+    picture = np.full((raster.triangle.size, 3), 255, np.uint8)
+    for axis, shade in enumerate(CUT_SHADES):
+        picture[pixels[cuts & (1 << axis) != 0]] = 255 * shade * np.array(to_rgb(CUT))
+    skin = pixels[cuts == 0]
+    picture[skin] = 255 * _skin_colours(surface, raster, skin, smooth).clip(0, 1).T
+    return picture.reshape(*raster.triangle.shape, 3)
