@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from dataclasses import replace
 
 import h5netcdf
 import numpy as np
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 
 from cellsmith import Design, InputError, homogenize
 from cellsmith.cli import app
+from cellsmith.voxels.physics.phases import parse_material
 
 SAMPLES = ROOT / "tests" / "samples"
 PLATE = "design --grid 32 24 --spacing 0.5 0.5 --solid E=70,nu=0.33 --plane stress"
@@ -48,13 +50,23 @@ def test_design_homogenize_and_export_agree(tmp_path):
         assert file.attrs["format_version"] == 2
         assert len(file["frames"]) == len(file["history_miss"][::20]) > 1
         assert json.loads(file.attrs["settings"]) == summary["settings"]
-    assert "48 x 36 x 2 in all" in run("export --tile 3 3 --thickness 2 -o", tmp_path / "c.stl", path).stdout
+    exported = run("export --tile 3 3 --thickness 2 -o", tmp_path / "c.stl", path).stdout
+    assert "48 x 36 x 2 mm in all" in exported and f"member {summary['form']['feature']:.3g} mm" in exported
     before = path.read_bytes()
     with pytest.raises(InputError, match="--overwrite"):
         run(f"{SAMPLE_CALL} -o", path)
     with pytest.raises(InputError, match="frames was 20"):
         run(f"{SAMPLE_CALL} --resume -o", path)
     assert run(f"{SAMPLE_CALL} --frames 20 --resume -o", path).exit_code == 0 and path.read_bytes() == before
+
+
+def test_the_report_names_the_cell_and_advises_after_a_miss():
+    stored = Design.load(SAMPLES / "design-2.nc")
+    settings = replace(stored.settings, spacing=(0.25, 2), solid=parse_material("E=3500,nu=0.36"))
+    width, height = settings.grid
+    size = f"The cell is {width / 4:g} x {2 * height}, and its solid has E = 3500, nu = 0.36."
+    assert size in str(replace(stored, settings=settings)) and "finer --grid" not in str(stored)
+    assert "finer --grid" in str(replace(stored, tensor=2 * stored.tensor))
 
 
 @pytest.mark.parametrize(

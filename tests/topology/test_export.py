@@ -1,5 +1,6 @@
 """Exported designs, read back by trimesh, VTK and Pillow."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,6 @@ from vtkmodules.vtkIOGeometry import vtkSTLReader
 
 from cellsmith import Design, InputError, design, export, homogenize, read_image, voxelize
 from cellsmith.topology.files.plates import in_plane_stress
-from cellsmith.topology.making.shapes import without_hinges
 from cellsmith.topology.measures import mode_error
 from cellsmith.voxels.geometry.level_set import LevelSet
 from cellsmith.voxels.geometry.levels import block_means
@@ -124,13 +124,14 @@ def test_voxels_give_the_staircase(cell, tmp_path):
     facts = export(cell, tmp_path / "block.stl", tile=(3, 2, 1), size=10, voxels=True)
     mesh = closed_mesh(tmp_path / "block.stl")
     assert facts["extent"] == [30, 24, 8] and "smooth surface" in facts["notes"][0]
-    assert (abs(mesh.face_normals).max(1) == 1).all()
-    assert mesh.volume == pytest.approx(without_hinges(cell.solid).mean() * 30 * 24 * 8)
+    assert (np.count_nonzero(mesh.face_normals, axis=1) == 1).all()
+    assert mesh.volume == pytest.approx(cell.solid.mean() * 30 * 24 * 8, rel=2e-3)
 
 
 def test_a_first_version_gives_the_voxels_that_it_held(tmp_path):
     stored = Design.load(SAMPLE)
-    export(SAMPLE, tmp_path / "sheet.stl", tile=(2, 3), thickness=1.5, one_piece=True)
+    facts = export(SAMPLE, tmp_path / "sheet.stl", tile=(2, 3), thickness=1.5, one_piece=True)
+    assert "a finer solve finds it softer" in facts["notes"][0]
     mesh = closed_mesh(tmp_path / "sheet.stl")
     labels = ndimage.label(np.tile(stored.solid, (2, 3)))[0]
     voxel = np.prod(stored.settings.spacing) * 1.5
@@ -145,12 +146,32 @@ def test_a_cell_in_plane_strain_tells_what_it_does_as_a_plate(tmp_path):
     np.testing.assert_allclose(7 * in_plane_stress(strain.tensor / 7, 0.4), stress.tensor, atol=5e-3)
     stored = Design.load(SAMPLE)
     settings = replace(stored.settings, solid=strain.phases[1], plane="strain")
-    (note,) = export(replace(stored, tensor=strain.tensor, settings=settings), tmp_path / "c.svg")["notes"]
+    _, note = export(replace(stored, tensor=strain.tensor, settings=settings), tmp_path / "c.svg")["notes"]
     bulk = float(note.partition("plate it has the mean K = ")[2].partition(",")[0])
     assert bulk == pytest.approx(stress.tensor[:2, :2].mean(), rel=3e-3)
-    assert not export(replace(stored, settings=replace(settings, plane="stress")), tmp_path / "d.svg")[
-        "notes"
-    ]
+    plate = replace(stored, settings=replace(settings, plane="stress"))
+    assert "plate" not in " ".join(export(plate, tmp_path / "d.svg")["notes"])
+
+
+def test_widths_are_given_at_the_size_that_is_written(tmp_path):
+    stored = Design.load(SAMPLE.with_name("design-2.nc"))
+    facts = export(stored, tmp_path / "c.stl", size=stored.settings.lengths[0] / 4, tile=3)
+    assert (facts["feature"], facts["gap"]) == pytest.approx((stored.form.feature / 4, stored.form.gap / 4))
+    assert "feature" not in export(stored, tmp_path / "d.stl", voxels=True)
+
+
+def test_sealed_cavities_are_not_printed_unawares(cell, tmp_path):
+    for cavities in ([], [12]):
+        facts = export(replace(cell, cavities=cavities), tmp_path / "c.stl", voxels=True, overwrite=True)
+        assert ("sealed cavities" in " ".join(facts["notes"])) == bool(cavities)
+
+
+def test_a_files_name_need_not_be_utf_8(tmp_path):
+    path = tmp_path / os.fsdecode(b"pi\xe8ce.nc")
+    stored = Design.load(SAMPLE.with_name("design-2.nc"))
+    stored.save(path)
+    assert os.listdir(bytes(tmp_path)) == [b"pi\xe8ce.nc"] and (read_image(path).labels == stored.solid).all()
+    assert export(path, tmp_path / "c.svg")["volume"] == pytest.approx(stored.volume, rel=1e-3)
 
 
 def test_arrays_and_reports(cell, tmp_path):
@@ -178,6 +199,7 @@ def test_arrays_and_reports(cell, tmp_path):
         ("c.npy", {"thickness": 1}, "option of .stl"),
         ("kept.stl", {}, "--overwrite"),
         ("c.stl", {"design": __file__}, "its kind is unknown"),
+        ("c.stl", {"design": LevelSet(np.ones((4, 4)), (1, 1))}, "the whole design"),
     ],
 )
 def test_a_wrong_export_writes_nothing(name, options, cause, tmp_path):

@@ -18,7 +18,6 @@ from typer.testing import CliRunner
 
 from cellsmith import InputError, export, read_image, voxelize
 from cellsmith.cli import app
-from cellsmith.topology.making.shapes import without_hinges
 from cellsmith.topology.surfaces import smooth
 
 BALL = np.linalg.norm(np.indices((20, 20, 20)).T - (9.3, 9.6, 9.9), axis=-1) < 7
@@ -58,10 +57,16 @@ def test_any_image_gives_a_manifold(shape, width, boundary, tmp_path):
         facts = export(solid, tmp_path / f"{voxels}.stl", tile=counts, boundary=boundary, voxels=voxels)
         mesh = closed_mesh(tmp_path / f"{voxels}.stl")
         assert mesh.volume == pytest.approx(facts["volume"] * np.prod(facts["extent"]), rel=1e-5)
-        if not voxels:
-            assert facts["volume"] == pytest.approx(solid.mean(), rel=0.02)
-        elif boundary == "periodic":
-            assert facts["volume"] == pytest.approx(without_hinges(solid).mean())
+        assert facts["volume"] == pytest.approx(solid.mean(), rel=4e-3 if voxels else 0.02)
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (4, 4, 2)])
+def test_a_checkerboard_is_not_filled_in(shape, tmp_path):
+    solid = np.indices(shape).sum(0) % 2
+    facts = export(solid, tmp_path / "c.stl")
+    mesh = closed_mesh(tmp_path / "c.stl")
+    assert mesh.body_count == facts["pieces"] == solid.sum() and "not joined" in " ".join(facts["notes"])
+    assert mesh.volume == pytest.approx(np.prod(facts["extent"]) / 2, rel=5e-3)
 
 
 def test_a_scan_is_tiled_with_its_reflections(tmp_path):
@@ -137,6 +142,17 @@ def test_an_svg_has_true_lengths_and_y_upwards(voxels, tmp_path):
     ink = np.array(Image.open(io.BytesIO(bytes(drawn))))[::-1, :, 3].T / 255
     assert ink.shape == (320, 120) and ink.mean() == pytest.approx(facts["volume"], abs=2e-3)
     assert np.mean((ink[2::5, 2::5] > 0.5) == np.tile(solid, (2, 1))) > 0.99
+
+
+@pytest.mark.parametrize("axes", [None, "-yx"])
+def test_a_picture_is_drawn_the_way_up_that_it_was(axes, tmp_path):
+    Image.fromarray(255 * WEDGE).save(tmp_path / "wedge.png")  # its lower left half
+    for name in ("c.svg", "c.png"):
+        export(tmp_path / "wedge.png", tmp_path / name, axes=axes)
+    drawn = resvg_py.svg_to_bytes(svg_path=str(tmp_path / "c.svg"), dpi=96, background="white")
+    for source in (io.BytesIO(bytes(drawn)), tmp_path / "c.png"):
+        ink = np.array(Image.open(source).convert("L")) < 128
+        assert np.tril(ink).sum() > 0.8 * ink.sum() > 0
 
 
 def test_a_picture_shows_the_shape(tmp_path):

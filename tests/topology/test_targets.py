@@ -89,7 +89,10 @@ def test_a_tensor_from_numpy_or_from_homogenize(tmp_path):
         (b"1,0,0,0\n0,1,0,0\n0,0,1,0\n0,0,0,1", "is 4 x 4; a 2D target is a 3 x 3"),
         (b"xx,xy,yy\n" + CSV.encode(), "in the order xx xy yy; put it in the order xx yy xy"),
         (b"y,0.1,0\nx,0,0.2", "in the order y x"),
-        (CSV.replace("0.3,0.05", "0.3,#DIV/0!").encode(), "is 2 x 3"),
+        (CSV.replace("0.3,0.05", "0.3,#DIV/0!").encode(), "line 1 has '#DIV/0!'"),
+        (b"Trial 2\n" + CSV.replace("0.3", "N/A").encode(), "line 2 is no whole row of numbers: 'N/A,0.05"),
+        (b"xx,3,,0\nyy,1,2,0\nxy,0,0,1", "line 1 is no whole row"),
+        (b"x,3,0,measured\ny,0,2,guessed", "line 1 is no whole row"),
         (b"", "no numbers"),
         (b"1 " * 2**20, "larger than"),
     ],
@@ -106,7 +109,10 @@ def test_a_bad_tensor_file_is_named(content, cause, tmp_path):
     [
         ({"grid": (8, 8, 8), "target": "K=0.2,G=0.05", "volume": 0.3}, "Hashin-Shtrikman .* K = 0.116959"),
         ({"target": "K=0.19,G=0.05", "volume": 0.5, "plane": "stress"}, "K = 0.185185"),
-        ({"target": "E=2,nu=0.3"}, "above the solid's own"),
+        ({"target": "E=2,nu=0.3"}, "above the solid's own.* E = 1, nu = 0.3; give yours with --solid"),
+        ({"target": "E=2,nu=0.3", "solid": "E=1.5,nu=0.3"}, "above the solid's own, K = [0-9.]+$"),
+        ({"target": "E=0.1,G=0.04"}, "no tensor follows from the target 'E=0.1,G=0.04'"),
+        ({"target": "k=0.1", "start": __file__}, "of another kind"),
         ({"target": np.diag([0.7, 0.01]), "volume": 0.6}, "Voigt bound is 0.6"),
         ({"target": "E=0.1,nu=0.3", "solid": "E=2e11,nu=0.3"}, "same units"),
         ({"target": "E=0.1,nu=0.5"}, "-1 < nu < 0.5"),
@@ -133,6 +139,11 @@ def test_a_bad_tensor_file_is_named(content, cause, tmp_path):
 def test_a_wrong_call_is_refused_with_its_cause(options, cause):
     with pytest.raises(InputError, match=cause):
         design(**{"grid": (8, 8), "device": "cpu"} | options)
+
+
+@pytest.mark.parametrize("symmetry", ["cubic", "isotropic"])
+def test_no_2d_cell_is_called_cubic(symmetry):
+    assert DesignOptions((8, 8), target="k=0.1", symmetry=symmetry).checked().group.kind == "square"
 
 
 @pytest.mark.parametrize("choice", ["", ":silicon", ":Si2", ":0"])

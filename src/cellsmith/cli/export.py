@@ -83,9 +83,11 @@ def export(
     stages = {"export": time.perf_counter() - began}
     cells = " x ".join(f"{count:g}" for count in facts["tile"])
     extent = " x ".join(f"{length:g}" for length in facts["extent"])
-    headline = f"Wrote {printable(output)}: {cells} cells, {extent} in all"
-    if "volume" in facts:
-        headline += f", {facts['volume']:.2%} solid"
+    headline = f"Wrote {printable(output)}: {cells} cells, {extent}"
+    headline += f" mm in all, {facts['volume']:.2%} solid" if "volume" in facts else " in all"
     if "triangles" in facts:
         headline += f", {facts['triangles']:,} triangles"
-    finish(dict(facts), "\n".join([headline, *facts["notes"]]), stages, as_json, ok=True)
+    widths = {"thinnest member": facts.get("feature"), "narrowest gap": facts.get("gap")}
+    sizes = ", ".join(f"{name} {width:.3g} mm" for name, width in widths.items() if width)
+    lines = [headline, f"At this size: {sizes}."] if sizes else [headline]
+    finish(dict(facts), "\n".join([*lines, *facts["notes"]]), stages, as_json, ok=True)

@@ -22,11 +22,14 @@ from cellsmith.voxels.files.attributes import (
     SPACING,
     VERIFIED_GRID,
 )
+from cellsmith.voxels.files.netcdf import netcdf_file
 from cellsmith.voxels.geometry.level_set import LevelSet
 from cellsmith.voxels.physics.physics import AXES, Physics
 from cellsmith.voxels.result import Effective, tensor_lines
 
 HISTORY = "history_"  # before the name of each column, in a file
+OWN_GRID_NOTE = "The design's figures are for its own grid; a finer solve finds it softer."
+ADVICE = "A finer --grid helps most, and so does less of any --min-feature or --min-gap."
 
 
 class Counts(TypedDict):
@@ -160,10 +163,8 @@ class Design(Effective):
         return arrays
 
     def save(self, path: str | Path) -> None:
-        import netCDF4
-
         try:
-            with saving(Path(path)) as partial, netCDF4.Dataset(partial, "w") as file:
+            with saving(Path(path)) as partial, netcdf_file(partial, "w") as file:
                 file.setncatts(self._attributes())
                 for name, (dimensions, values, compressed) in self._arrays().items():
                     for dimension, size in zip(dimensions, values.shape, strict=True):
@@ -178,12 +179,10 @@ class Design(Effective):
 
     @classmethod
     def load(cls, path: str | Path) -> "Design":
-        import netCDF4
-
         if not Path(path).is_file():
             raise InputError(f"{path} is not a file")
         try:
-            with netCDF4.Dataset(Path(path)) as file:
+            with netcdf_file(Path(path)) as file:
                 attributes = {name: file.getncattr(name) for name in file.ncattrs()}
                 DESIGN.check(attributes)
                 file.set_auto_mask(False)
@@ -259,7 +258,7 @@ class Design(Effective):
             return ["These figures are for the density; `solid`, its cut at 0.5, may differ widely."]
         if self.form is not None:
             return [*self._part_remarks(), *self.form.lines()]
-        return ["These figures are for its own grid; a finer solve finds it softer.", *self._cavity_remarks()]
+        return [OWN_GRID_NOTE, *self._cavity_remarks()]
 
     def _part_remarks(self) -> list[str]:
         remarks = [f"These figures are the smooth part's, to about {self.uncertainty:.2%} in any mode."]
@@ -274,6 +273,15 @@ class Design(Effective):
             return [f"Sealed cavities, which trap powder or resin: {count}, with {share:.2%} of the cell."]
         return ["No sealed cavities."] if self.solid.ndim == 3 else []
 
+    def _size_and_solid(self) -> str:
+        """Both have defaults, which someone who works in real units may have forgotten."""
+        lengths = " x ".join(f"{length:g}" for length in self.settings.lengths)
+        return f"The cell is {lengths}, and its solid has {self.settings.solid_constants}."
+
+    def _advice(self) -> list[str]:
+        is_off = self.form is not None and (self.miss or 0) > self.settings.tolerance
+        return [ADVICE] if is_off else []
+
     def __str__(self) -> str:
         title, *outcome = self.headline()
         work = f"{self.counts['evaluations']} evaluations and {self.counts['iterations']} CG iterations"
@@ -281,10 +289,12 @@ class Design(Effective):
             work += f", in {self.counts['attempts']} attempts"
         lines = [
             title,
+            self._size_and_solid(),
             *tensor_lines(self.tensor, self.physics, self.plane, "solid's"),
             *(f"{line}." for line in outcome),
             *self._remarks(),
             f"{'Done' if self.converged else 'MISSED'} after {work}.",
             *self.shortfalls,
+            *self._advice(),
         ]
         return "\n".join(lines)

@@ -69,6 +69,14 @@ class DesignSettings:
         return self.physics.tensor(self.solid, self.plane)
 
     @property
+    def solid_constants(self) -> str:
+        """For a message."""
+        solid = self.solid
+        return (
+            f"E = {solid.young:g}, nu = {solid.poisson:g}" if solid.young else f"k = {solid.conductivity:g}"
+        )
+
+    @property
     def unit(self) -> float:
         """The solver works in multiples of this."""
         return self.solid.young or self.solid.conductivity
@@ -134,10 +142,12 @@ class DesignSettings:
         dimension = len(self.grid)
         if self.symmetry == "auto":
             return SymmetryGroup(self.symmetries[0], dimension)
-        if self.symmetry != "isotropic":
+        if self.symmetry not in ("cubic", "isotropic"):
             return SymmetryGroup(self.symmetry, dimension)
-        cubic = SymmetryGroup("cubic", dimension)
-        return cubic if cubic.fits(self.grid, self.spacing) else SymmetryGroup("mirror", dimension)
+        most = SymmetryGroup("cubic" if dimension == 3 else "square", dimension)
+        if self.symmetry == "cubic" or most.fits(self.grid, self.spacing):
+            return most
+        return SymmetryGroup("mirror", dimension)
 
     @property
     def reads_tolerance(self) -> bool:

@@ -7,11 +7,11 @@ import numpy as np
 
 from cellsmith.core.errors import InputError
 from cellsmith.topology.files.subjects import Subject
-from cellsmith.topology.making.shapes import without_hinges
-from cellsmith.topology.surfaces.staircase import Staircase, repeated
+from cellsmith.topology.surfaces.staircase import Staircase, has_hinges, repeated
 from cellsmith.topology.surfaces.surface import ClosedMesh, Meshable
-from cellsmith.voxels.boundary import MIRROR
 from cellsmith.voxels.connectivity import find_parts, part_sizes
+
+HINGE_NOTE = "Voxels that meet only at an edge or a corner are not joined: a hairline parts them."
 
 
 class Meshed(NamedTuple):
@@ -50,30 +50,26 @@ class CellBlock:
 
     def meshed(self) -> Meshed:
         smooth = None if self.staircase else self.subject.smooth()
-        cell, notes = (smooth, []) if smooth else self._staircase()
+        cell: Meshable = smooth or self._staircase()
         counts = [*self.counts, 1][:3]
         solid = cell.block(counts)
+        notes = [HINGE_NOTE] if smooth is None and has_hinges(solid) else []
         labels, pieces = find_parts(solid, faces=True)
         if pieces > 1:
             sizes = part_sizes(labels, pieces)[1:]
-            loose = f"{pieces - 1} loose bits, with {1 - sizes.max() / sizes.sum():.2%} of the solid,"
+            bits = "1 loose bit" if pieces == 2 else f"{pieces - 1} loose bits"
+            loose = f"{bits}, with {1 - sizes.max() / sizes.sum():.2%} of the solid"
             if self.one_piece:
                 solid = labels == 1 + sizes.argmax()
-                notes.append(f"{loose} were left out.")
+                notes.append(f"Left out: {loose}.")
             else:
-                notes.append(f"{loose} lie beside the main piece; --one-piece leaves them out.")
+                notes.append(f"The block has {loose}; --one-piece keeps only the main piece.")
         del labels
         surface = cell.surface(solid, counts).scaled(self.solid_extent / counts)
         return Meshed(surface, smooth is not None, 1 if self.one_piece else pieces, notes)
 
-    def _staircase(self) -> tuple[Meshable, list[str]]:
+    def _staircase(self) -> Staircase:
         solid = self.subject.voxels()
         if not solid.any():
             raise InputError("the cell has no solid, so it has no surface")
-        if self.subject.boundary == MIRROR:  # a layer of void keeps opposite faces from meeting
-            manifold = without_hinges(MIRROR.padded(solid, 0))[*[slice(-1)] * solid.ndim]
-        else:
-            manifold = without_hinges(solid)
-        filled = np.count_nonzero(manifold != solid)
-        note = f"{filled} voxels a cell were filled in where solid met only at an edge or a corner."
-        return Staircase(np.atleast_3d(manifold), self.subject.boundary), [note] if filled else []
+        return Staircase(np.atleast_3d(solid), self.subject.boundary)

@@ -19,12 +19,14 @@ from cellsmith.topology.files import meshes
 from cellsmith.topology.files.block import CellBlock
 from cellsmith.topology.files.subjects import GivenLabels, GivenSubject, Reading, Subject, read_subject
 from cellsmith.topology.inputs import defaults
+from cellsmith.topology.result import Design
 from cellsmith.voxels.crop import GivenCrop
 from cellsmith.voxels.files.attributes import LEVEL_SET_VARIABLE, SOLID_VARIABLE
 from cellsmith.voxels.files.vti import write_vti
 
 MOST_VOXELS = 2**31  # of the tiled block
 LENGTHS = (1e-20, 1e20)  # well within an STL's single precision
+CAVITY_NOTE = "The cell has sealed cavities, which trap powder or resin. A design with --open has none."
 
 
 class Exported(TypedDict):
@@ -37,6 +39,9 @@ class Exported(TypedDict):
     volume: NotRequired[float]  # the solid's share of the block
     pieces: NotRequired[int]
     triangles: NotRequired[int]  # but not of .svg
+    # Of a design's smooth part, at the size that is written. None if it has no such neck.
+    feature: NotRequired[float | None]
+    gap: NotRequired[float | None]
 
 
 class _Writer(NamedTuple):
@@ -160,6 +165,15 @@ def _write_png(path: Path, block: CellBlock) -> Exported:
     return _facts(path, block, block.subject.remarks(extruded=False, smooth=not block.staircase))
 
 
+def _add_form(facts: Exported, design: Design, scale: float) -> None:
+    """What decides whether a design can be made at this size."""
+    if design.form is not None and facts["smooth"]:
+        facts["feature"] = design.form.feature and scale * design.form.feature
+        facts["gap"] = design.form.gap and scale * design.form.gap
+    if design.cavities:
+        facts["notes"].append(CAVITY_NOTE)
+
+
 def _write_shape(path: Path, block: CellBlock) -> Exported:
     """As .stl, .3mf or .svg."""
     suffix = path.suffix.lower()
@@ -171,10 +185,12 @@ def _write_shape(path: Path, block: CellBlock) -> Exported:
     facts["smooth"] = smooth
     facts["volume"] = surface.volume() / math.prod(block.solid_extent.tolist())
     facts["pieces"] = pieces
+    if subject.design is not None:
+        _add_form(facts, subject.design, scale=float(block.spacing[0]) / subject.spacing[0])
     headline = [] if subject.design is None else [f"{line}." for line in subject.design.headline()]
     caption = meshes.Caption(subject.name, " ".join(headline + facts["notes"]))
     if suffix == ".svg":
-        meshes.write_svg(path, surface, caption, block.extent)
+        meshes.write_svg(path, surface, caption, block.extent, subject.y_down)
         return facts
     if suffix == ".stl":
         meshes.write_stl(path, surface)

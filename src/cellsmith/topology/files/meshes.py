@@ -95,8 +95,8 @@ def write_3mf(path: Path, surface: ClosedMesh, caption: Caption) -> None:
                 part.write(text.encode())
 
 
-def write_svg(path: Path, surface: ClosedMesh, caption: Caption, extent: np.ndarray) -> None:
-    """As seen from above, with y upwards. The page is the block's `extent`."""
+def write_svg(path: Path, surface: ClosedMesh, caption: Caption, extent: np.ndarray, y_down: bool) -> None:
+    """As seen from above, with y upwards, unless `y_down`. The page is the block's `extent`."""
     width, height = (NUMBER % length for length in extent[:2])
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write(
@@ -105,7 +105,7 @@ def write_svg(path: Path, surface: ClosedMesh, caption: Caption, extent: np.ndar
             f'<desc>{_as_xml(caption.description)}</desc>\n<path fill-rule="evenodd" d="\n'
         )
         for loop in surface.outlines():
-            points = np.stack([loop[:, 0], extent[1] - loop[:, 1]], 1)
+            points = loop if y_down else np.stack([loop[:, 0], extent[1] - loop[:, 1]], 1)
             file.writelines(
                 [
                     *_lines(f"M{NUMBER},{NUMBER}", points[:1]),

@@ -41,6 +41,7 @@ def _draw_plate(axes: Axes, surface: ClosedMesh, block: CellBlock) -> None:
             Rectangle((0, 0), *block.extent / block.counts, fill=False, color=TARGET, clip_on=False)
         )
     axes.set(xlim=(0, width), ylim=(0, height), aspect="equal")
+    axes.yaxis.set_inverted(block.subject.y_down)
 
 
 def draw_cells(axes: Axes, block: CellBlock) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from cellsmith.core.errors import InputError
 from cellsmith.core.options import as_choice
 from cellsmith.core.stored import DAMAGE, DESIGN
 from cellsmith.topology.files.plates import plate_note
-from cellsmith.topology.result import Design
+from cellsmith.topology.result import OWN_GRID_NOTE, Design
 from cellsmith.topology.surfaces.contour import Contour
 from cellsmith.topology.surfaces.smooth import image_contour, lattice_contour, part_contour
 from cellsmith.voxels import defaults
@@ -22,6 +22,8 @@ from cellsmith.voxels.boundary import MIRROR, PERIODIC, Boundary
 from cellsmith.voxels.cell import SHOWN_LABELS, as_array, as_spacing, check_values
 from cellsmith.voxels.crop import GivenCrop, as_crop, cuts_pattern
 from cellsmith.voxels.faces import choose_boundary
+from cellsmith.voxels.files.netcdf import netcdf_file
+from cellsmith.voxels.geometry.level_set import LevelSet
 from cellsmith.voxels.geometry.voxelize import lattice_named, voxelize
 from cellsmith.voxels.labels import count_labels
 from cellsmith.voxels.physics.phases import label_name, parse_label
@@ -51,6 +53,7 @@ class Subject:
     notes: list[str]  # for the user
     design: Design | None = None
     repeats: bool = True  # whether it is known to be a cell of a pattern
+    y_down: bool = False  # whether y runs down the page when it is drawn, as in the picture that it came from
 
     def remarks(self, extruded: bool, smooth: bool) -> list[str]:
         """How what is written differs from what the design's figures describe."""
@@ -115,6 +118,8 @@ def read_subject(given: GivenSubject, options: Reading, claim: Claim) -> Subject
     if isinstance(given, Design):
         options.check_only((), "a design")
         return of_design("cell", given)
+    if isinstance(given, LevelSet):
+        raise InputError("export takes the whole design, and not its part alone")
     if not isinstance(given, str | Path):
         options.check_only(FOR_ARRAYS, "an array")
         return _of_labels("cell", as_array("the labels", given, "whole numbers"), options.spacing, options)
@@ -131,12 +136,10 @@ def read_subject(given: GivenSubject, options: Reading, claim: Claim) -> Subject
 
 def _is_design(path: Path) -> bool:
     """A damaged NetCDF file counts as one, and so gets that reader's refusal."""
-    import netCDF4
-
     if path.suffix.lower() in OTHER_HDF5:
         return False
     try:
-        with netCDF4.Dataset(path.absolute()) as file:
+        with netcdf_file(path) as file:
             return str(file.__dict__.get("format")) == DESIGN.name
     except DAMAGE:
         return path.suffix.lower() == ".nc"
@@ -144,7 +147,9 @@ def _is_design(path: Path) -> bool:
 
 def of_design(name: str, design: Design) -> Subject:
     part = design.part
-    notes = [] if design.settings.binary else [DENSITY_NOTE]
+    notes = []
+    if part is None:
+        notes.append(OWN_GRID_NOTE if design.settings.binary else DENSITY_NOTE)
     return Subject(
         name=name,
         voxels=lambda: design.solid,
@@ -174,6 +179,7 @@ def _of_lattice(name: str, options: Reading) -> Subject:
 
 def _of_file(name: str, path: Path, options: Reading) -> Subject:
     from cellsmith.voxels.files.images import read_image
+    from cellsmith.voxels.files.images.pictures import PICTURES, TIFFS
 
     if path.suffix.lower() in (".stl", ".3mf", ".svg"):
         raise InputError(
@@ -189,7 +195,8 @@ def _of_file(name: str, path: Path, options: Reading) -> Subject:
         spacing=None if options.spacing is None else np.atleast_1d(options.spacing).tolist(),
         known=options.labels(),
     )
-    return _of_labels(name, image.labels, image.spacing, options)
+    subject = _of_labels(name, image.labels, image.spacing, options)
+    return replace(subject, y_down=options.axes is None and path.suffix.lower() in PICTURES + TIFFS)
 
 
 def _solid_labels(labels: np.ndarray, named: list[int]) -> list[int]:

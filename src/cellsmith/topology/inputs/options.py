@@ -21,13 +21,14 @@ from cellsmith.core.options import (
 from cellsmith.core.output import is_stream
 from cellsmith.topology.inputs import defaults
 from cellsmith.topology.inputs.starts import GivenStart
-from cellsmith.topology.inputs.targets import GivenSolid, GivenTarget, check_target, parse_solid, parse_target
+from cellsmith.topology.inputs.targets import GivenSolid, GivenTarget, obstacle_to, parse_solid, parse_target
 from cellsmith.topology.making.verification import SURFACE_ERROR
 from cellsmith.topology.measures import MODULI, mode_error, nearest_isotropic
 from cellsmith.topology.problem.objectives import TensorFunction
 from cellsmith.topology.settings import DesignSettings
 from cellsmith.voxels.cell import as_spacing
 from cellsmith.voxels.homogenize import as_plane
+from cellsmith.voxels.physics.anisotropy import check_definite
 from cellsmith.voxels.physics.crystals import crystal_choice
 from cellsmith.voxels.physics.phases import Material
 from cellsmith.voxels.physics.physics import LinearElasticity, physics_of
@@ -127,9 +128,7 @@ class DesignOptions:
             self._check_phase_field(settings)
         self._check_tolerance(settings)
         if target is not None:
-            # The bounds at a volume are for solid and void. A stiff void or a low penalty can exceed them.
-            volume = None if settings.void or settings.penalty else settings.volume
-            check_target(settings.physics, target, settings.solid_tensor, volume)
+            self._check_target(settings, target)
         _check_symmetry(settings)
         return settings
 
@@ -184,6 +183,16 @@ class DesignOptions:
             )
             raise InputError(f"the solid is {solid.stored()}, but the design is for {needed}")
         return solid, target
+
+    def _check_target(self, settings: DesignSettings, target: np.ndarray) -> None:
+        check_definite(target, "the target tensor")
+        # The bounds at a volume are for solid and void. A stiff void or a low penalty can exceed them.
+        volume = None if settings.void or settings.penalty else settings.volume
+        obstacle = obstacle_to(settings.physics, target, settings.solid_tensor, volume)
+        if obstacle and self.solid is None:
+            obstacle += f" (the default solid has {settings.solid_constants}; give yours with --solid)"
+        if obstacle:
+            raise InputError(obstacle)
 
     def _check_made_cell(self, settings: DesignSettings) -> None:
         for name in PHASE_FIELD_OPTIONS:

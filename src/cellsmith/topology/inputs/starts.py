@@ -10,10 +10,12 @@ from numpy.typing import ArrayLike
 
 from cellsmith.core.errors import InputError
 from cellsmith.core.memory import check_fits, free_host_bytes
+from cellsmith.core.stored import cause_of
 from cellsmith.topology.inputs.tables import is_npy
 from cellsmith.topology.result import Design
 from cellsmith.voxels.defaults import LATTICES
 from cellsmith.voxels.files.classic import check_whole
+from cellsmith.voxels.files.netcdf import netcdf_file
 from cellsmith.voxels.geometry.voxelize import lattice_named, voxelize
 
 OVERSHOOT = 0.05  # beyond 0 and 1 that is clipped, as is left by resampling
@@ -35,10 +37,8 @@ def _read_npy(path: Path) -> np.ndarray:
 
 def _read_netcdf(path: Path) -> np.ndarray:
     """The variable `density`, or its last frame, with the axes in the order x, y, z."""
-    import netCDF4
-
     check_whole(path)
-    with netCDF4.Dataset(path) as file:
+    with netcdf_file(path) as file:
         if "density" not in file.variables:
             raise InputError(
                 f"it has no variable named density, only {', '.join(file.variables) or 'nothing'}"
@@ -80,7 +80,7 @@ def as_start(given: GivenStart | None, grid: Sequence[int], volume: float) -> np
     try:
         start = _as_array(given)
     except (OSError, ValueError, EOFError, RuntimeError, AttributeError) as error:
-        cause = getattr(error, "strerror", None) or error
+        cause = cause_of(error) if isinstance(error, OSError) else error
         kinds = f".npy, NetCDF, or one of {', '.join(LATTICES)}"
         raise InputError(f"cannot read {name} ({kinds}): {cause}") from error
     if start.dtype.kind not in "biuf" or start.ndim != dimension or not start.size:

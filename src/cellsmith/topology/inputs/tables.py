@@ -5,6 +5,7 @@ import csv
 import itertools
 import json
 import re
+import textwrap
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,16 +19,19 @@ from cellsmith.voxels.physics.crystals import MIB, MOST_JSON_BYTES, limited_text
 
 FORMS = "K=...,G=... or E=...,nu=... or k=... or a file with the tensor"
 MOST_TEXT_BYTES = MIB
+MOST_QUOTED = 120  # characters of a line, in a message
 HEAD_BYTES = 256  # enough to tell a file's kind
 ORDERS = [["x", "y"], ["x", "y", "z"], list(NAMES[2]), list(NAMES[3])]
 SEMICOLONS = re.compile(r'\d[)" ]*[;\t][;\s]*[^;\s]')  # or tabs, between a number and another cell
 SPACES = re.compile(r'\d\)?(" +[^ ,;]| +")')  # beside a quoted number
 NUMBERED_LABEL = re.compile(r'^"([^"\d]+) (\d+)"')  # "row 1"
 ACCOUNTING = re.compile(r"\((\d[\d.,eE+-]*)\)")  # a whole cell in parentheses is negative
+COMMENT = re.compile(r"#(?!N/A|(?:DIV/0|NULL|NUM|REF|VALUE)!|NAME\?).*")  # and no spreadsheet's error
 WORD = re.compile(r"""[^\s;|"'\[\]()]+""")
 
 
 class _TableRow(NamedTuple):
+    line: int  # counted from 1
     labels: list[str]
     numbers: list[float]
 
@@ -74,7 +78,7 @@ def _fields(line: str) -> list[str]:
 
 def _cells(line: str) -> list[str]:
     """Within a field, spaces, bars and brackets separate cells too."""
-    line = line.partition("#")[0].replace("\N{MINUS SIGN}", "-").strip().rstrip(",")
+    line = COMMENT.sub("", line).replace("\N{MINUS SIGN}", "-").strip().rstrip(",")
     fields = _fields(NUMBERED_LABEL.sub(r"\1_\2", line))
     return [word for field in fields for word in WORD.findall(ACCOUNTING.sub(r"-\1", field))]
 
@@ -90,8 +94,10 @@ def _check_order(cells: list[str]) -> None:
 
 def _table(text: str) -> list[list[float]]:
     """The rows of numbers. Titles, headers, comments, brackets, and labels before a row are passed over."""
+    lines = text.splitlines()
     rows: list[_TableRow] = []
-    for count, line in enumerate(text.splitlines(), 1):
+    titles: list[_TableRow] = []
+    for count, line in enumerate(lines, 1):
         cells = _cells(line)
         _check_order(cells)
         labels = list(itertools.takewhile(lambda cell: _number(cell) is None, cells))
@@ -101,11 +107,25 @@ def _table(text: str) -> list[list[float]]:
         if strays and not may_be_title:
             raise InputError(f"line {count} has {strays[0]!r} among its numbers")
         if not strays and len(numbers) > 1:
-            rows.append(_TableRow(labels, numbers))
+            rows.append(_TableRow(count, labels, numbers))
+        elif numbers:
+            titles.append(_TableRow(count, labels, numbers))
     # A title may end in numbers, but hardly in as many as the last row has.
-    rows = [row for row in rows if not row.labels or len(row.numbers) == len(rows[-1].numbers)]
+    width = len(rows[-1].numbers) if rows else 0
+    titles += [row for row in rows if row.labels and len(row.numbers) < width]
+    rows = [row for row in rows if not row.labels or len(row.numbers) == width]
     _check_order([label for row in rows for label in row.labels])
-    return _without_numbering([row.numbers for row in rows])
+    table = _without_numbering([row.numbers for row in rows])
+    if titles and (not table or len(table) < len(table[-1])):
+        _refuse_broken_row(titles, lines)
+    return table
+
+
+def _refuse_broken_row(titles: list[_TableRow], lines: list[str]) -> None:
+    """Where rows are missing, the title with the most numbers is likely one of them."""
+    suspect = max(titles, key=lambda title: len(title.numbers))
+    text = textwrap.shorten(lines[suspect.line - 1], MOST_QUOTED, placeholder="...")
+    raise InputError(f"rows are missing, and line {suspect.line} is no whole row of numbers: {text!r}")
 
 
 def _without_numbering(rows: list[list[float]]) -> list[list[float]]:

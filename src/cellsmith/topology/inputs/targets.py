@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from cellsmith.core.errors import InputError
 from cellsmith.topology.inputs.tables import FORMS, read_tensor
 from cellsmith.topology.measures import energy_ratios, upper_bounds
-from cellsmith.voxels.physics.anisotropy import check_definite, symmetrized
+from cellsmith.voxels.physics.anisotropy import symmetrized
 from cellsmith.voxels.physics.crystals import crystal_choice, read_crystal
 from cellsmith.voxels.physics.phases import Material, parse_material, parse_values
 from cellsmith.voxels.physics.physics import LinearElasticity, Physics, from_lame, isotropic
@@ -65,7 +65,7 @@ def _from_constants(
             if re.search(r"K|(?i:bulk)", str(given)) and not (solid and solid.conductivity):
                 raise InputError(f"the target {given!r} needs G too; for a conductivity, write a small k")
             return values["k"] * np.eye(dimension)
-    raise InputError(f"the target {given!r} has {', '.join(values) or 'no values'}; give {FORMS}")
+    raise InputError(f"no tensor follows from the target {given!r}; give {FORMS}")
 
 
 def parse_target(given: GivenTarget, dimension: int, solid: Material | None, plane: str) -> np.ndarray:
@@ -108,14 +108,15 @@ def _broken_bound(physics: Physics, target: np.ndarray, solid: np.ndarray, volum
     return ""
 
 
-def check_target(physics: Physics, target: np.ndarray, solid: np.ndarray, volume: float | None) -> None:
-    check_definite(target, "the target tensor")
+def obstacle_to(physics: Physics, target: np.ndarray, solid: np.ndarray, volume: float | None) -> str:
+    """Why no cell of this solid can be designed for a positive definite target. Empty if one can."""
     cause = _broken_bound(physics, target, solid, volume)
     if cause:
-        raise InputError(f"no cell of this solid can have the target: {cause}")
+        return f"no cell of this solid can have the target: {cause}"
     ratio = energy_ratios(target, solid).min()
     if ratio < FAINTEST:
-        raise InputError(
+        return (
             f"under one load the target takes only {ratio:.2g} of the solid's energy, and the limit is"
             f" {FAINTEST:g}; are both in the same units?"
         )
+    return ""

@@ -15,13 +15,9 @@ import numpy as np
 
 from cellsmith.core.errors import InputError
 from cellsmith.topology.surfaces.strips import fans, strip_ends
-from cellsmith.topology.surfaces.surface import SMALLER, ClosedMesh, check_triangles
+from cellsmith.topology.surfaces.surface import ClosedMesh, check_length, check_triangles, margin_for
 from cellsmith.voxels.boundary import MIRROR, Boundary
 
-# A vertex keeps a margin from the ends of its edge, so that it stays apart from others in single precision.
-LEAST_MARGIN = 2e-3
-MARGIN_A_STEP = 2.0**-20  # for each step along the block: four roundings, also where a step is half as long
-MOST_STEPS = 50_000  # along the block, where the margin is a twentieth of a step
 FACES = list(itertools.product(range(3), (0, 1)))  # an axis, and its lower or its upper end
 
 
@@ -59,12 +55,7 @@ class Contour:
         return ClosedMesh(self.places(self.shares), np.concatenate([self.skin, *self.caps])).volume()
 
     def block(self, counts: Sequence[int]) -> np.ndarray:
-        longest = (self.steps * counts).max()
-        if longest > MOST_STEPS:
-            raise InputError(
-                f"the block is {longest:,} steps of its mesh long, and single precision tells {MOST_STEPS:,}"
-                f" apart; {SMALLER}"
-            )
+        check_length((self.steps * counts).max())
         check_triangles(len(self.skin) * math.prod(counts))
         block = self.inside
         for axis, (steps, count) in enumerate(zip(self.steps, counts, strict=True)):
@@ -75,7 +66,7 @@ class Contour:
 
     def surface(self, block: np.ndarray, counts: Sequence[int]) -> ClosedMesh:
         steps = self.steps * counts
-        margin = max(LEAST_MARGIN, MARGIN_A_STEP * steps.max())
+        margin = margin_for(steps.max())  # of a vertex, from the ends of its edge
         places = self.places(self.shares.clip(margin, 1 - margin))
         all_sites, all_places, all_triangles = [], [], []
         total = 0

@@ -1,7 +1,8 @@
 """The exact surface of a block of voxels.
 
-Their faces are merged into strips, whose corners are the mesh's vertices. It is a manifold if the block has
-no hinges; see `shapes`.
+Their faces are merged into strips, whose corners are the mesh's vertices. No manifold can have a *hinge*,
+where solid or void meets itself only at an edge or a corner. In a block that has one, a hairline of void is
+taken off every face of the solid. That parts it at each hinge, and nowhere else.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cellsmith.core.memory import check_fits, free_host_bytes
+from cellsmith.topology.making.shapes import hinges
 from cellsmith.topology.surfaces.strips import fans, strip_ends
-from cellsmith.topology.surfaces.surface import ClosedMesh, check_triangles
+from cellsmith.topology.surfaces.surface import SMALLER, ClosedMesh, check_length, check_triangles, margin_for
 from cellsmith.voxels.boundary import Boundary
+
+PARTED_BYTES = 56  # of memory, for each voxel of a block with hinges: seven arrays on eight times the grid
 
 
 class StripAxes(NamedTuple):
@@ -40,6 +45,24 @@ def repeated(voxels: np.ndarray, counts: Sequence[int], boundary: Boundary) -> n
     for axis, (size, count) in enumerate(zip(voxels.shape, counts, strict=True)):
         voxels = voxels.take(boundary.image(np.arange(size * count), size), axis)
     return voxels
+
+
+def has_hinges(block: np.ndarray) -> bool:
+    return bool(hinges(np.pad(block, (0, 1))).any())  # the void keeps opposite faces from meeting
+
+
+def _parted(block: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """With a thin layer between any two, solid where both are; and its nodes' places along each axis."""
+    check_length(max(block.shape))
+    check_fits(f"parting {block.size:,} voxels", block.size * PARTED_BYTES, free_host_bytes(), SMALLER)
+    half_gap = margin_for(max(block.shape)) / 2
+    ticks = []
+    for axis, count in enumerate(block.shape):
+        doubled = np.moveaxis(block.repeat(2, axis), axis, 0)
+        block = np.moveaxis(doubled[:-1] & doubled[1:], 0, axis)
+        inner = np.arange(1, count)[:, None] + [-half_gap, half_gap]
+        ticks.append(np.array([0, *inner.ravel(), count]))
+    return block, ticks
 
 
 def _strips(block: np.ndarray) -> Iterator[Strips]:
@@ -83,10 +106,15 @@ class Staircase:
         return repeated(self.solid, counts, self.boundary)
 
     def surface(self, block: np.ndarray, counts: Sequence[int]) -> ClosedMesh:
+        if has_hinges(block):
+            block, ticks = _parted(block)
+        else:
+            ticks = [np.arange(count + 1) for count in block.shape]
         groups = list(_strips(block))
         is_vertex = _corners(block, groups)
         nodes = np.flatnonzero(is_vertex)
         check_triangles(2 * len(nodes))
         triangles = [np.searchsorted(nodes, _triangles(strips, is_vertex)) for strips in groups]
-        vertices = np.stack(np.unravel_index(nodes, is_vertex.shape), 1) / self.solid.shape
+        places = map(np.take, ticks, np.unravel_index(nodes, is_vertex.shape))
+        vertices = np.stack(list(places), 1) / self.solid.shape
         return ClosedMesh(vertices, np.concatenate(triangles))

@@ -14,6 +14,9 @@ from cellsmith.core.memory import check_fits, free_host_bytes
 MOST_TRIANGLES = 200_000_000  # an STL of 10 GB
 TRIANGLE_BYTES = 120  # of memory, at the peak of making a mesh
 TRIANGLES_AT_ONCE = 1 << 17  # bounds the memory of what is derived from them
+LEAST_MARGIN = 2e-3  # of a step
+MARGIN_A_STEP = 2.0**-20  # for each step along the block: four roundings, also where a step is half as long
+MOST_STEPS = 50_000  # along the block, where the margin is a twentieth of a step
 SMALLER = "tile it fewer times, or crop it"
 
 
@@ -66,6 +69,19 @@ class Meshable(Protocol):
 def area_vectors(corners: np.ndarray) -> np.ndarray:
     """The outward normals times the areas, of triangles [triangle, 3, axis]."""
     return np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]) / 2
+
+
+def margin_for(steps: int) -> float:
+    """The share of a step that keeps two vertices apart in single precision, in a block of this length."""
+    return max(LEAST_MARGIN, MARGIN_A_STEP * steps)
+
+
+def check_length(steps: int) -> None:
+    if steps > MOST_STEPS:
+        raise InputError(
+            f"the block is {steps:,} steps of its mesh long, and single precision tells {MOST_STEPS:,}"
+            f" apart; {SMALLER}"
+        )
 
 
 def check_triangles(count: int) -> None:

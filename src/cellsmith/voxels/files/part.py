@@ -10,6 +10,7 @@ from cellsmith.core.errors import InputError
 from cellsmith.voxels.cell import as_spacing
 from cellsmith.voxels.files.attributes import LEVEL_SET_VARIABLE, VERIFIED_GRID
 from cellsmith.voxels.files.damage import reading
+from cellsmith.voxels.files.netcdf import netcdf_file
 from cellsmith.voxels.geometry.level_set import LevelSet
 
 
@@ -20,9 +21,7 @@ class StoredPart(NamedTuple):
 
 def read_part(path: Path, shape: tuple[int, ...], spacing: Sequence[float] | None) -> StoredPart | None:
     """From a file whose voxels have this shape and spacing. None if it holds only those."""
-    import netCDF4
-
-    with reading(path), netCDF4.Dataset(path.absolute()) as file:
+    with reading(path), netcdf_file(path) as file:
         if LEVEL_SET_VARIABLE not in file.variables:
             return None
         file.set_auto_mask(False)

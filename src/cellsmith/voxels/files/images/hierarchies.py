@@ -20,6 +20,7 @@ from cellsmith.voxels.files.classic import check_whole
 from cellsmith.voxels.files.images.arrays import array_image, kept_dimensions, named_axes, pick
 from cellsmith.voxels.files.images.placing import even_step, listed_spacing, signed
 from cellsmith.voxels.files.images.source import OpenImage, backward, forward
+from cellsmith.voxels.files.netcdf import netcdf_file
 
 if TYPE_CHECKING:
     import h5py
@@ -160,10 +161,8 @@ def _netcdf_dimension(dimension: "netCDF4.Dimension") -> _Dimension:
 
 @contextmanager
 def open_netcdf(path: Path, variable: str | None) -> Iterator[OpenImage]:
-    import netCDF4
-
     check_whole(path)
-    with netCDF4.Dataset(path.absolute()) as file:
+    with netcdf_file(path) as file:
         file.set_auto_mask(False)
         arrays = _netcdf_variables(file)
         name = pick({name: array.shape for name, array in arrays.items()}, variable)
