@@ -126,7 +126,7 @@ def _marched(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     from skimage.measure import marching_cubes
 
     signs = np.pad(inside, 1).astype(np.float32)
-    needed = np.pad(~_buried(inside.all(2)), 1, constant_values=True)  # spares most of a plate's caps
+    needed = np.pad(~_buried(np.asarray(inside.all(2))), 1, constant_values=True)  # spares most of a plate's caps
     mask = needed[..., None].repeat(signs.shape[2], 2)
     points, triangles, _, _ = marching_cubes(
         signs, 0.5, gradient_direction="ascent", method="lorensen", mask=mask
@@ -155,7 +155,7 @@ def contour(values: np.ndarray, ticks: Sequence[np.ndarray], boundary: Boundary)
     inside = values < 0
     if not inside.any():
         raise InputError("the cell has no solid, so it has no surface")
-    check_triangles(2 * sum(np.count_nonzero(np.diff(inside, axis=axis)) for axis in range(3)))
+    check_triangles(2 * sum(int(np.count_nonzero(np.diff(inside, axis=axis))) for axis in range(3)))
     steps = np.subtract(inside.shape, 1)
     sites, triangles = _marched(inside)
     in_cap = (sites % 2 == 0).all(1)[triangles].any(1)

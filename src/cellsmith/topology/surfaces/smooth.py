@@ -96,7 +96,7 @@ def image_contour(solid: np.ndarray, boundary: Boundary) -> Contour | None:
 
     What its triangles cut off the image's volume is given back, by moving all but the flat faces evenly.
     """
-    faces = sum(np.count_nonzero(np.diff(solid, axis=axis)) for axis in range(solid.ndim))
+    faces = sum(int(np.count_nonzero(np.diff(solid, axis=axis))) for axis in range(solid.ndim))
     fine = faces <= MOST_FINE_FACES
     check_grid_fits([2 * count if fine else count for count in solid.shape])
     depths = solid_depths(solid, boundary, fine)
