@@ -126,7 +126,8 @@ def _marched(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     from skimage.measure import marching_cubes
 
     signs = np.pad(inside, 1).astype(np.float32)
-    needed = np.pad(~_buried(np.asarray(inside.all(2))), 1, constant_values=True)  # spares most of a plate's caps
+    full_columns = np.asarray(inside.all(2))
+    needed = np.pad(~_buried(full_columns), 1, constant_values=True)  # spares most of a plate's caps
     mask = needed[..., None].repeat(signs.shape[2], 2)
     points, triangles, _, _ = marching_cubes(
         signs, 0.5, gradient_direction="ascent", method="lorensen", mask=mask
