@@ -1,8 +1,10 @@
 """Where the work runs, and in which precision."""
 
+import math
 import os
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
 from cellsmith.core.defaults import DEVICE, PRECISION
@@ -14,6 +16,8 @@ PRECISIONS = {"single": torch.float32, "double": torch.float64}
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # run the GPU path on the CPU, for tests
 CPU_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 GPU_LANES = 32
+HUGE_BYTES = 2**22  # from here NumPy asks for huge pages
+LINE_BYTES = 64  # of a cache
 
 
 def uses_triton(where: torch.device) -> bool:
@@ -48,6 +52,16 @@ class Device:
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.where)
+
+    def large_zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """On a CPU, NumPy allocates them. Its huge pages fault far less often, and only once used."""
+        dtype = dtype or self.dtype
+        size = math.prod(shape) * dtype.itemsize
+        if self.where.type == "cuda" or size < HUGE_BYTES:
+            return self.zeros(*shape, dtype=dtype)
+        memory = torch.from_numpy(np.zeros(size + LINE_BYTES, np.uint8))
+        first = -memory.data_ptr() % LINE_BYTES
+        return memory[first : first + size].view(dtype).view(shape)
 
     def tensor(self, values: object, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A contiguous copy of host data. To a GPU it goes through pinned memory, without a wait."""

@@ -29,9 +29,11 @@ class Allocator:
         return start
 
     def release(self, owners: list[int]) -> None:
-        self.owner[np.isin(self.owner, owners, kind="table")] = 0
-        free = self.owner[self._first :] == 0
-        edges = self._first + np.flatnonzero(np.diff(free, prepend=False, append=False))
+        leaves = np.zeros(max(self.owner.max(), *owners) + 1, bool)
+        leaves[owners] = True
+        self.owner[leaves[self.owner]] = 0
+        free = np.concatenate([[False], self.owner[self._first :] == 0, [False]])
+        edges = self._first + np.flatnonzero(free[1:] != free[:-1])
         starts = edges[::2]
         sizes = edges[1::2] - starts
         self._gaps = sorted(zip(sizes.tolist(), starts.tolist(), strict=True))

@@ -243,7 +243,7 @@ class Minimizer(Stepper[Posed]):
 class Relaxation(Method[Posed]):
     stage = "optimizer"
     bytes_per_atom = 6_000  # L-BFGS keeps 100 pairs
-    bytes_per_edge = 40  # for the springs
+    bytes_per_edge = 70  # for the springs
 
     def __init__(self, settings: Settings, needs_stress: bool = False) -> None:
         self.settings = settings

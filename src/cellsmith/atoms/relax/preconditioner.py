@@ -54,6 +54,7 @@ class Iterates(NamedTuple, Generic[Array]):
     p: Array
     q: Array
     shared: Array  # [SHARED_ITEMS, atoms], within a product
+    stretches: Array  # [bond, 3, atoms], within a product
 
 
 class _Hessian:
@@ -64,13 +65,14 @@ class _Hessian:
         k: Trace,
         network: SpringNetwork[Pointer],
         allowed: Allowed[Pointer],
-        shared: Pointer,
+        iterates: Iterates[Pointer],
         rows: Rows[Pointer, Value],
     ) -> None:
         self.k = k
         self.network = network
         self.allowed = allowed
-        self.shared = shared
+        self.shared = iterates.shared
+        self.stretches = iterates.stretches
         self.start = rows.starts[k.program]
         self.size = rows.sizes[k.program]
         self.atoms = rows.atoms
@@ -85,21 +87,25 @@ class _Hessian:
             total += network.diagonal.load(atom + self.atoms, exists)
         self.cell_diagonal = k.sum(total) + self.bulk
 
-    def _stretches(self, v: Pointer, atom: Value, exists: Value) -> Iterator[tuple[Spring, np.ndarray]]:
-        strain = load_matrix(v, self.cell)
-        own = load_vector(v, atom, exists)
+    def _springs(self, atom: Value, exists: Value) -> Iterator[tuple[Spring, list[Value]]]:
+        """With the places of each one's stretch. To keep that is cheaper than to gather it twice."""
         for spring in springs_of(self.k, self.network, self.atoms, atom, exists):
-            yield spring, load_vector(v, spring.partner, spring.exists) - own + strain @ spring.bond
+            yield spring, [atom + (3 * spring.number + axis) * self.atoms for axis in range(3)]
 
     def _shared_by(self, atom: Value, exists: Value) -> np.ndarray:
         return array(self.shared.load(atom + item * self.atoms, exists) for item in range(SHARED_ITEMS))
 
     def _share(self, v: Pointer) -> None:
-        """Set half of each atom's turn and swelling."""
+        """Set the stretches, and half of each atom's turn and swelling."""
         k = self.k
+        strain = load_matrix(v, self.cell)
         for atom, exists in span(k, self.start, self.size):
             *torque, trace = (k.variable(0, self.dtype, wide=True) for _ in range(SHARED_ITEMS))
-            for spring, stretch in self._stretches(v, atom, exists):
+            own = load_vector(v, atom, exists)
+            for spring, places in self._springs(atom, exists):
+                stretch = load_vector(v, spring.partner, spring.exists) - own + strain @ spring.bond
+                for place, item in zip(places, stretch, strict=True):
+                    self.stretches.store(place, item, spring.exists)
                 pull = spring.pull(stretch)
                 trace += spring.bond @ pull
                 for total, item in zip(torque, cross(spring.bond, stretch), strict=True):
@@ -118,7 +124,8 @@ class _Hessian:
         for atom, exists in span(k, self.start, self.size):
             total = [k.variable(anchor * u, self.dtype, wide=True) for u in load_vector(v, atom, exists)]
             own = self._shared_by(atom, exists)
-            for spring, stretch in self._stretches(v, atom, exists):
+            for spring, places in self._springs(atom, exists):
+                stretch = array(self.stretches.load(place, spring.exists) for place in places)
                 *turn, swelling = own + self._shared_by(spring.partner, spring.exists)
                 pull = spring.pull(stretch - cross(array(turn), spring.bond) + scaled(spring.bond, swelling))
                 for a in range(3):
@@ -147,7 +154,7 @@ def _iterate(
     k: Trace, hessian: _Hessian, iterates: Iterates[Pointer], tolerance: Value, rows: Rows[Pointer, Value]
 ) -> None:
     """Add P^-1 r to x."""
-    x, r, p, q, _ = iterates
+    x, r, p, q, *_ = iterates
 
     def measure() -> Value:
         """Leave the Jacobi-scaled residual in q, and return its product with the residual."""
@@ -187,7 +194,7 @@ def _solve(
 ) -> None:
     """out = P^-1 v. In both, a cell's rows are its strain times its atoms."""
     with k.when(active[k.program]):
-        hessian = _Hessian(k, network, allowed, iterates.shared, rows)
+        hessian = _Hessian(k, network, allowed, iterates, rows)
         factors: tuple[float | Value, ...] = (1, hessian.size)
         for (item, exists), factor in zip(items(k, rows), factors, strict=True):
             iterates.r.store(item, v.load(item, exists) * factor, exists)
@@ -212,7 +219,7 @@ def _measure(
     rows: Rows[Pointer, Value],
 ) -> None:
     with k.when(chosen[k.program]):
-        hessian = _Hessian(k, network, allowed, iterates.shared, rows)
+        hessian = _Hessian(k, network, allowed, iterates, rows)
         factors: tuple[float | Value, ...] = (1, 1 / hessian.size.to(torch.float64))
         for n in k.range(0, spokes.counts[k.program]):
             offset = n * spokes.stride
@@ -241,9 +248,6 @@ class Springs:
         self._vectors = problem.vectors
         self._solution = problem.vectors.zeros()
         self._lengths = problem.vectors.scalars()
-        zeros = problem.batch.device.zeros
-        x, r, p, q = zeros(4, *self._solution.shape)
-        self._iterates = Iterates(x, r, p, q, shared=zeros(SHARED_ITEMS, problem.batch.atoms))
         self._allowed = Allowed(
             problem.projector.free, problem.cells.strains, problem.cells.volume, problem.residual
         )
@@ -251,6 +255,10 @@ class Springs:
 
     def bind(self, neighbours: Neighbours) -> None:
         self._bonds = Bonds(self._batch, neighbours, self._problem.radii)
+        zeros = self._batch.device.zeros
+        atoms = self._batch.atoms
+        x, r, p, q = zeros(4, *self._solution.shape)
+        self._iterates = Iterates(x, r, p, q, zeros(SHARED_ITEMS, atoms), zeros(neighbours.width, 3, atoms))
 
     def update(self) -> None:
         self._bonds.update(self._batch.active)

@@ -161,6 +161,7 @@ def _connect(
 class Spring(NamedTuple):
     """One of each lane's atom, in a kernel."""
 
+    number: Value
     exists: Value
     partner: Value
     bond: np.ndarray
@@ -180,7 +181,7 @@ def springs_of(
         real = n.to(torch.int32) < count
         places = [atom + (SPRING_ITEMS * n + item) * atoms for item in range(SPRING_ITEMS)]
         *bond, along, side = [network.springs.load(place, real) for place in places]
-        yield Spring(real, network.partners.load(atom + n * atoms, real), array(bond), along, side)
+        yield Spring(n, real, network.partners.load(atom + n * atoms, real), array(bond), along, side)
 
 
 class Bonds:

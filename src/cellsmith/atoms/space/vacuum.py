@@ -27,6 +27,7 @@ LONGEST_METAL_CONTACT = 4.4
 NARROW_VACUUM = 4.95  # a slab with 5 A of vacuum has it, and no one of those 500 crystals does
 WIDEST_LAYER_GAP = 5.5  # between halogens or chalcogens, a gap up to this may still be a layered crystal's
 WIDE_VACUUM = 7.0  # beyond the cutoffs of the models
+MANY_ATOMS = 100  # with more, the bonds alone are tried first, as they take far less time to find
 REGULAR_SHARE = 0.75  # of the atoms of something that was built
 SHORTEST_BOND = 0.66  # of the sum of the covalent radii; the shortest in those crystals
 MOST_RATTLED = 4  # atoms. Among so few, one bond that is too long or short hides that they were built
@@ -221,6 +222,10 @@ def shape_of(atoms: Atoms, lattice: np.ndarray, was_bulk: bool = False) -> Shape
     """`lattice` is from `search_lattice`. What `was_bulk` stays so unless its vacuum is wide."""
     periodic = int(atoms.pbc.sum())
     try:
+        if len(atoms) > MANY_ATOMS:
+            bonded = _ContactGraph(atoms, lattice, 0).directions(0)
+            if len(bonded) == periodic:
+                return Shape(Kind.BULK, bonded)
         near = _ContactGraph(atoms, lattice, NARROW_VACUUM)
         in_contact = near.directions(near.contact_length())
         if len(in_contact) == periodic:

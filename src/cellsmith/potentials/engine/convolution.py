@@ -10,6 +10,7 @@ edges x channels is stored. A table row is [source irrep, block of channels, pat
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -65,23 +66,55 @@ class ConvolutionPlan(Plan):
     propagates: bool  # false in the first layer, whose input depends on no position
 
 
+class Sweep(NamedTuple):
+    """A kind of share: one pass over an atom's edges, for some paths and some blocks of their source."""
+
+    source: SourceIrrep
+    routes: list[Route]
+    blocks: int = 1
+
+    def count(self, lanes: int) -> int:
+        """Of such shares, which cover the source's channels."""
+        return self.source.width // (self.blocks * lanes)
+
+
+def _sums(routes: list[Route]) -> int:
+    return sum(len(route.targets) for route in routes)
+
+
 def _passes(routes: list[Route], accumulators: int) -> list[list[Route]]:
     """Split the paths of a source, so that each pass over the edges has its sums in registers."""
     passes: list[list[Route]] = [[]]
     for route in sorted(routes):
-        if passes[-1] and sum(len(r.targets) for r in [*passes[-1], route]) > accumulators:
+        if passes[-1] and _sums([*passes[-1], route]) > accumulators:
             passes.append([])
         passes[-1].append(route)
     return passes
 
 
-def _sweeps(
-    sources: list[SourceIrrep], lanes: int, triton: bool, dtype: torch.dtype
-) -> list[tuple[SourceIrrep, list[list[Route]]]]:
-    """The kinds of share of the forward kernel: a source, and the passes that each of its blocks makes."""
+def _by_degree(sources: list[SourceIrrep]) -> Iterator[Sweep]:
+    """A CPU has registers for the harmonics of one degree. With all at once, it is a tenth slower."""
+    for source in sources:
+        for degree in sorted({route.degree for route in source.routes}):
+            yield Sweep(source, [route for route in source.routes if route.degree == degree])
+
+
+def _forward_sweeps(sources: list[SourceIrrep], lanes: int, triton: bool, dtype: torch.dtype) -> list[Sweep]:
+    """On a CPU, paths with few sums take several blocks at once, which share the loads of an edge."""
     if triton:
-        return [(source, [routes]) for source in sources for routes in _passes(source.routes, GPU_SUMS)]
-    return [(source, _passes(source.routes, CPU_SUM_BYTES * lanes // dtype.itemsize)) for source in sources]
+        return [Sweep(source, routes) for source in sources for routes in _passes(source.routes, GPU_SUMS)]
+    accumulators = CPU_SUM_BYTES * lanes // dtype.itemsize
+    sweeps = []
+    for whole in _by_degree(sources):
+        count = whole.count(lanes)
+        for routes in _passes(whole.routes, accumulators):
+            fitting = [n for n in range(1, accumulators // _sums(routes) + 1) if count % n == 0]
+            sweeps.append(Sweep(whole.source, routes, max(fitting, default=1)))
+    return sweeps
+
+
+def _backward_sweeps(sources: list[SourceIrrep], triton: bool) -> list[Sweep]:
+    return [Sweep(source, source.routes) for source in sources] if triton else list(_by_degree(sources))
 
 
 def _send(route: Route, w: Value, x: list[Value], y: list[Number], sums: list[Variable]) -> None:
@@ -93,8 +126,8 @@ def _send(route: Route, w: Value, x: list[Value], y: list[Number], sums: list[Va
         value: Number = total.get() if early else 0
         for m1, m2, m3, c in route.couplings:
             if m3 == target:
-                product = (abs(c) * x[m1]) * y[m2]
-                value = value + product if c > 0 else value - product
+                term = (abs(c) * x[m1]) * y[m2]
+                value = value + term if c > 0 else value - term
         total.set(value if early else total + w * value)
 
 
@@ -110,27 +143,36 @@ def _convolve(
     plan: ConvolutionPlan,
     edge_plan: EdgePlan,
 ) -> None:
-    def sweep(atom: Value, source: SourceIrrep, routes: list[Route], block: Value) -> None:
-        sums = [[k.variable(0, out.dtype, wide=True) for _ in route.targets] for route in routes]
+    def receive(atom: Value, sweep: Sweep, first: Value) -> None:
+        """From the channel `first` on."""
+        source = sweep.source
+        blocks = range(0, sweep.blocks * k.lanes, k.lanes)
+        sums = {
+            (block, route.column): [k.variable(0, out.dtype, wide=True) for _ in route.targets]
+            for block, route in product(blocks, sweep.routes)
+        }
         for edge in edges.each(k, atom):
             record = EdgeRecord(k, graph.records, edge, edge_plan)
-            x = [features[edges.partners[edge] * plan.size_in + block + k.lane + row] for row in source.rows]
-            knot = graph.knots[edge] * plan.columns + block * len(source.routes) + k.lane + source.table
             spline = record.spline()
-            for route, own in zip(routes, sums, strict=True):
-                rows = [table[knot + (n * plan.columns + route.column)] for n in range(edge_plan.order)]
-                _send(route, dot(spline, rows), x, record.harmonics(route.degree), own)
-        for route, own in zip(routes, sums, strict=True):
-            for target, total in zip(route.targets, own, strict=True):
-                out[atom * plan.size_out + block + k.lane + target] = total
+            sender = edges.partners[edge] * plan.size_in + first + k.lane
+            knot = graph.knots[edge] * plan.columns + first * len(source.routes) + k.lane
+            for block in blocks:
+                x = [features[sender + (block + row)] for row in source.rows]
+                for route in sweep.routes:
+                    column = source.table + block * len(source.routes) + route.column
+                    rows = [table[knot + (n * plan.columns + column)] for n in range(len(spline))]
+                    _send(
+                        route, dot(spline, rows), x, record.harmonics(route.degree), sums[block, route.column]
+                    )
+        for block, route in product(blocks, sweep.routes):
+            for target, total in zip(route.targets, sums[block, route.column], strict=True):
+                out[atom * plan.size_out + first + k.lane + (block + target)] = total
 
-    sweeps = _sweeps(plan.sources, k.lanes, k.triton, out.dtype)
-    block_counts = [source.width // k.lanes for source, _ in sweeps]
-    for atom in shares.own_atom(k, graph.nodes, block_counts):
-        for kind, number in shares.own_shares(k, block_counts):
-            source, passes = sweeps[kind]
-            for routes in passes:
-                sweep(atom, source, routes, number * k.lanes)
+    sweeps = _forward_sweeps(plan.sources, k.lanes, k.triton, out.dtype)
+    counts = [sweep.count(k.lanes) for sweep in sweeps]
+    for atom in shares.own_atom(k, graph.nodes, counts):
+        for kind, number in shares.own_shares(k, counts):
+            receive(atom, sweeps[kind], number * (sweeps[kind].blocks * k.lanes))
 
 
 def _pull(route: Route, g: list[Value], y: list[Number], wx: list[Value], dy: list[Variable]) -> list[Number]:
@@ -180,15 +222,16 @@ class _Sender:
             yield _ReverseEdge(edge, knot, receiver, sums)
 
     def pull(
-        self, edge: _ReverseEdge, source: SourceIrrep, block: Value, x: list[Value], dx: Sequence[Number]
+        self, edge: _ReverseEdge, sweep: Sweep, block: Value, x: list[Value], dx: Sequence[Number]
     ) -> Sequence[Number]:
         """Add a block's dE/dr and dE/dY to the edge's sums, and return `dx` plus its dE/dx."""
         lane = self.k.lane
+        source = sweep.source
         record = EdgeRecord(self.k, self.graph.records, edge.number, self.edge_plan)
         spline = record.spline()
         slopes = record.slopes()
         by_length: Number = 0
-        for route in source.routes:
+        for route in sweep.routes:
             l = route.degree
             column = block * len(source.routes) + lane + (source.table + route.column)
             rows = [self.table[edge.knot + column + n * self.plan.columns] for n in range(len(spline))]
@@ -214,19 +257,20 @@ class _Sender:
             adjoints.store(at, adjoints.load(at, mask) + total, mask)
 
 
-def _block_by_block(sender: _Sender, block_counts: list[int]) -> None:
+def _block_by_block(sender: _Sender, sweeps: list[Sweep]) -> None:
     """For a GPU. A block stays in registers through all edges, and has an adjoint of its own on each."""
     k = sender.k
     flow = sender.flow
-    for kind, number in shares.own_shares(k, block_counts):
-        source = sender.plan.sources[kind]
+    counts = [sweep.count(k.lanes) for sweep in sweeps]
+    for kind, number in shares.own_shares(k, counts):
+        sweep = sweeps[kind]
         block = number * k.lanes
-        places = sender.places(source, block)
+        places = sender.places(sweep.source, block)
         x = [flow.x[place] for place in places]
         totals = [k.variable(0, flow.dx.dtype, wide=True) for _ in x]
-        share = sum(block_counts[:kind]) + number
+        share = sum(counts[:kind]) + number
         for edge in sender.each_edge():
-            dx = sender.pull(edge, source, block, x, totals)
+            dx = sender.pull(edge, sweep, block, x, totals)
             if sender.plan.propagates:
                 for total, value in zip(totals, dx, strict=True):
                     total.set(value)
@@ -236,7 +280,7 @@ def _block_by_block(sender: _Sender, block_counts: list[int]) -> None:
                 flow.dx[place] = total
 
 
-def _edge_by_edge(sender: _Sender, block_counts: list[int]) -> None:
+def _edge_by_edge(sender: _Sender, sweeps: list[Sweep]) -> None:
     """For a CPU. An edge's sums stay in registers through all blocks, and dx stays in the cache."""
     k = sender.k
     flow = sender.flow
@@ -245,13 +289,13 @@ def _edge_by_edge(sender: _Sender, block_counts: list[int]) -> None:
         for item in k.range(0, plan.size_in, k.lanes):
             flow.dx[sender.atom * plan.size_in + item + k.lane] = 0
     for edge in sender.each_edge():
-        for kind, number in shares.own_shares(k, block_counts):
-            source = plan.sources[kind]
+        for kind, number in shares.own_shares(k, [sweep.count(k.lanes) for sweep in sweeps]):
+            sweep = sweeps[kind]
             block = number * k.lanes
-            places = sender.places(source, block)
+            places = sender.places(sweep.source, block)
             x = [flow.x[place] for place in places]
             so_far: list[Number] = [flow.dx[place] if plan.propagates else 0 for place in places]
-            dx = sender.pull(edge, source, block, x, so_far)
+            dx = sender.pull(edge, sweep, block, x, so_far)
             if plan.propagates:
                 for place, value in zip(places, dx, strict=True):
                     flow.dx[place] = value
@@ -270,9 +314,9 @@ def _convolve_back(
     edge_plan: EdgePlan,
 ) -> None:
     schedule = _block_by_block if k.triton else _edge_by_edge
-    block_counts = [source.width // k.lanes for source in plan.sources]
-    for atom in shares.own_atom(k, graph.nodes, block_counts):
-        schedule(_Sender(k, flow, table, graph, edges, plan, edge_plan, atom), block_counts)
+    sweeps = _backward_sweeps(plan.sources, k.triton)
+    for atom in shares.own_atom(k, graph.nodes, [sweep.count(k.lanes) for sweep in sweeps]):
+        schedule(_Sender(k, flow, table, graph, edges, plan, edge_plan, atom), sweeps)
 
 
 def _couplings(coupling: Tensor) -> tuple[list[Coupling], float]:
@@ -322,9 +366,10 @@ class FusedConvolution:
             degree=self.degree,
             propagates=bool(layer.input.terms),
         )
-        sweeps = _sweeps(sources, lanes, device.triton, device.dtype)
-        self._forward_shares = shares.programs([source.width // lanes for source, _ in sweeps], device.triton)
-        self.adjoint_shares = shares.programs([source.width // lanes for source in sources], device.triton)
+        forward = _forward_sweeps(sources, lanes, device.triton, device.dtype)
+        backward = _backward_sweeps(sources, device.triton)
+        self._forward_shares = shares.programs([sweep.count(lanes) for sweep in forward], device.triton)
+        self.adjoint_shares = shares.programs([sweep.count(lanes) for sweep in backward], device.triton)
 
     def forward(self, workspace: Workspace, y: Tensor, x: Tensor) -> Call:
         return workspace.bind_on_edges(

@@ -238,7 +238,9 @@ class Model(Additive, Term):
         graph = self._graph(batch.atoms, neighbours.width)
         selection = self._selection(batch, neighbours, graph.weights)
         workspace = Workspace(graph, selection.edges, self._edges.plan, self._tables)
-        store = self.device.zeros(self._items, batch.atoms)  # a kernel reads a stretch as [atoms, items]
+        store = self.device.large_zeros(
+            self._items, batch.atoms
+        )  # a kernel reads a stretch as [atoms, items]
         buffers = {buffer: store[at.start : at.stop] for buffer, at in self._stretches.items()}
         calls = [self._edges.describe(workspace)]
         for launch in self._launches:

@@ -6,6 +6,7 @@ a lane each, since Y(R p) = D(R) Y(p). An irrep whose parity is not that of its 
 """
 
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
 from functools import cache
 from typing import Generic, NamedTuple
 
@@ -21,10 +22,24 @@ from cellsmith.potentials.engine.harmonics import harmonics
 from cellsmith.potentials.engine.layout import Layout
 from cellsmith.potentials.engine.network import Irrep
 from cellsmith.potentials.engine.stage import Call
+from cellsmith.potentials.neighbours import EdgeLists
 from cellsmith.potentials.symmetry.orbits import Orbits
 
 FEWEST_SAMPLES = 16  # they tell the harmonics apart up to degree 7
 GOLDEN_ANGLE = np.pi * (3 - 5**0.5)
+
+
+class Role(IntEnum):
+    """Of an atom."""
+
+    NONE = 0
+    IMAGE = 1  # its features are not computed, and a representative may read them
+    SPECIAL = 2  # a representative on a site with symmetry
+
+
+class _Matrices(NamedTuple, Generic[Array]):
+    roles: Array  # [atoms]
+    means: Array  # [atoms, items]: M of each irrep, where the atom has a role
 
 
 class _Samples(NamedTuple, Generic[Array]):
@@ -48,14 +63,16 @@ def _matrix_items(irreps: Sequence[Irrep]) -> int:
     return sum((2 * l + 1) ** 2 for l, _ in irreps)
 
 
-def _is_image(orbits: Orbits[Pointer], atom: Value) -> Value:
-    """Whether edges lead to it, and its features are not computed."""
-    return (orbits.representatives[atom] != atom) & (orbits.originals[atom] == atom)
-
-
-def _is_special(orbits: Orbits[Pointer], atom: Value) -> Value:
-    """Whether it is a representative on a site with symmetry."""
-    return orbits.is_computed[atom] & (orbits.site_orders[atom] > 1)
+def _role(k: Trace, orbits: Orbits[Pointer], edges: EdgeLists[Pointer, Value], atom: Value) -> Value:
+    """An original stands for its translations too, so where there are any, its own edges do not tell."""
+    readers = k.variable(0, torch.int32, wide=True)
+    with k.when((orbits.representatives[atom] != atom) & (orbits.originals[atom] == atom)):
+        readers += orbits.repeats[orbits.slot[atom]]
+        for edge, exists in edges.of(k, atom):
+            partner = edges.partners.load(edge, exists)
+            readers += exists & (orbits.representatives.load(partner, exists) == partner)
+    is_special = orbits.is_computed[atom] & (orbits.site_orders[atom] > 1)
+    return k.where(k.sum(readers) > 0, Role.IMAGE, k.where(is_special, Role.SPECIAL, Role.NONE))
 
 
 def _mean_harmonics(
@@ -81,20 +98,23 @@ def _mean_harmonics(
 @kernel
 def _wigner(
     k: Trace,
-    matrices: Pointer,
+    matrices: _Matrices[Pointer],
     samples: _Samples[Pointer],
     orbits: Orbits[Pointer],
+    edges: EdgeLists[Pointer, Value],
     *,
     irreps: tuple[Irrep, ...],
 ) -> None:
     atom = k.program
-    with k.when(_is_image(orbits, atom) | _is_special(orbits, atom)):
+    role = _role(k, orbits, edges, atom)
+    matrices.roles[atom] = role
+    with k.when(role != Role.NONE):
         terms = []
         for l, mean in _mean_harmonics(k, orbits, samples, irreps):
             terms += [mean * samples.duals[n * k.lanes + k.lane] for n in range(l * l, (l + 1) ** 2)]
         for first in range(0, len(terms), k.lanes):
             items = k.lane_sums(terms[first : first + k.lanes])
-            matrices.store(atom * len(terms) + first + k.lane, items, k.lane < len(terms) - first)
+            matrices.means.store(atom * len(terms) + first + k.lane, items, k.lane < len(terms) - first)
 
 
 @kernel
@@ -102,21 +122,21 @@ def _rotate(
     k: Trace,
     features: Pointer,
     layout: Pointer,
-    matrices: Pointer,
+    matrices: _Matrices[Pointer],
     orbits: Orbits[Pointer],
-    spreads: Value,
+    role: Value,
     *,
     irreps: tuple[Irrep, ...],
 ) -> None:
     """`layout` has the size of a row, then each irrep's offset and width. So one kernel serves all layers."""
     atom = k.program
-    with k.when(((spreads != 0) & _is_image(orbits, atom)) | ((spreads == 0) & _is_special(orbits, atom))):
+    with k.when(matrices.roles[atom] == role):
         source = orbits.representatives[atom] * layout[0]
         target = atom * layout[0]
         for number, (l, _) in enumerate(irreps):
             size = 2 * l + 1
             first = atom * _matrix_items(irreps) + _matrix_items(irreps[:number])
-            matrix = [[matrices[first + (m * size + n)] for n in range(size)] for m in range(size)]
+            matrix = [[matrices.means[first + (m * size + n)] for n in range(size)] for m in range(size)]
             offset = layout[1 + 2 * number]
             width = layout[2 + 2 * number]
             for block in k.range(offset, offset + width, k.lanes):
@@ -128,16 +148,19 @@ def _rotate(
 class Rotations:
     """Of features with these irreps, in one batch. A call makes the matrices, from the `orbits`."""
 
-    def __init__(self, device: Device, orbits: Orbits[Tensor], irreps: tuple[Irrep, ...]) -> None:
+    def __init__(
+        self, device: Device, orbits: Orbits[Tensor], edges: EdgeLists[Tensor, int], irreps: tuple[Irrep, ...]
+    ) -> None:
         self._device = device
         self._orbits = orbits
         self._irreps = irreps
         self._atoms = len(orbits.slot)
-        self._matrices = device.zeros(self._atoms, _matrix_items(irreps))
+        roles = device.zeros(self._atoms, dtype=torch.int32)
+        self._matrices = _Matrices(roles, device.zeros(self._atoms, _matrix_items(irreps)))
         lanes = blocks(FEWEST_SAMPLES, device.lanes) * device.lanes
         samples = _Samples(*map(device.tensor, _samples(max(l for l, _ in irreps), lanes)))
         self._make = _wigner.bind(
-            self._atoms, self._matrices, samples, orbits, irreps=irreps, lanes=lanes, threaded=None
+            self._atoms, self._matrices, samples, orbits, edges, irreps=irreps, lanes=lanes, threaded=None
         )
 
     def __call__(self) -> None:
@@ -154,7 +177,7 @@ class Rotations:
             self._device.tensor(numbers, torch.int64),
             self._matrices,
             self._orbits,
-            int(spreads),
+            int(Role.IMAGE if spreads else Role.SPECIAL),
             irreps=self._irreps,
             threaded=None,
         )

@@ -49,7 +49,8 @@ class Representatives:
         self._search = OrbitSearch(batch, neighbours, mirrors)
         self.orbits = orbits = self._search.orbits
         self._distinct = DistinctEdges(neighbours, orbits, weights)
-        self._rotations = Rotations(replace(batch.device, dtype=weights.dtype), orbits, irreps)
+        device = replace(batch.device, dtype=weights.dtype)
+        self._rotations = Rotations(device, orbits, neighbours.edges, irreps)
         self.edges = self._distinct.edges
         self.assembly = OrbitAssembly(batch, neighbours, self.edges, orbits)
 

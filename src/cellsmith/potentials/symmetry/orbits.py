@@ -31,6 +31,7 @@ class Orbits(NamedTuple, Generic[Array]):
     site_orders: Array  # [atoms]: the number of those bits
     slot: Array  # [atoms]
     orders: Array  # [slots]: the number of operations, pure translations apart; 0 without symmetry
+    repeats: Array  # [slots]: there is a pure translation, if the order is not 0
     rotations: Array  # [slots, 9, MOST_OPERATIONS]: R
 
     def rotation(self: "Orbits[Any]", slot: Value, operation: Value, mask: Value | None = None) -> np.ndarray:

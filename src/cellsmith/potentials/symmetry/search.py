@@ -253,6 +253,7 @@ def _find_orbits(
                 is_open.set(repeats | (order > 1))
                 with k.when(is_open > 0), k.when(search.is_group(order)):
                     search.set_orbits(orbits, order)
+                    orbits.repeats[slot] = repeats
                     used.set(order)
                     is_open.set(0)
                 tolerance.set(TIGHTENING * tolerance)
@@ -269,6 +270,7 @@ def _new_orbits(batch: Batch) -> Orbits[Tensor]:
         site_orders=zeros(batch.atoms, dtype=torch.int32),
         slot=batch.slot,
         orders=zeros(batch.slots, dtype=torch.int64),
+        repeats=zeros(batch.slots, dtype=torch.bool),
         rotations=zeros(batch.slots, 9, MOST_OPERATIONS, dtype=torch.float64),
     )
 

@@ -29,7 +29,6 @@ GHOST_PLANES = 2
 BOX_NUMBERS = 7
 GATHERED_NODES = 40_000  # a coarse grid this small costs less to repeat on every rank than to exchange
 THREADED_NODES = {2: 8_000, 3: 6_000}  # by dimension; below this, waking threads costs more than it saves
-HUGE_ITEMS = 1 << 20  # from here NumPy allocates, which asks for huge pages and so faults far less often
 HALVED_EDGES = 1.45  # edges within about sqrt(2) of the shortest double, which keeps coarse voxels near cubes
 IMBALANCE = 1.1  # the thickest slab over the mean one, allowed so that coarse grids can share the cuts
 PAGE_BYTES = 4096  # addresses that differ by a multiple of this share a cache set
@@ -162,10 +161,7 @@ class Grid:
         dtype = dtype or self.device.dtype
         if self.device.where.type == "cuda":
             return self.device.zeros(*leading, *self.stored, dtype=dtype)
-        if items < HUGE_ITEMS:
-            memory = self.device.zeros(items + PAGE_BYTES // dtype.itemsize, dtype=dtype)
-        else:
-            memory = torch.from_numpy(np.zeros(items * dtype.itemsize + PAGE_BYTES, np.uint8)).view(dtype)
+        memory = self.device.large_zeros(items + PAGE_BYTES // dtype.itemsize, dtype=dtype)
         first = (next(_stagger) - memory.data_ptr()) % PAGE_BYTES // dtype.itemsize
         return memory[first : first + items].view(*leading, *self.stored)
 
