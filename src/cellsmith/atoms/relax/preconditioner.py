@@ -192,14 +192,21 @@ def _solve(
     tolerance: Value,
     rows: Rows[Pointer, Value],
 ) -> None:
-    """out = P^-1 v. In both, a cell's rows are its strain times its atoms."""
+    """out = P^-1 v. In both, a cell's rows are its strain times its atoms.
+
+    P has no stiffness against a forbidden move, and such rounding may be all that is left in v.
+    """
     with k.when(active[k.program]):
         hessian = _Hessian(k, network, allowed, iterates, rows)
-        factors: tuple[float | Value, ...] = (1, hessian.size)
-        for (item, exists), factor in zip(items(k, rows), factors, strict=True):
-            iterates.r.store(item, v.load(item, exists) * factor, exists)
+        for atom, exists in span(k, hessian.start, hessian.size):
+            pull = load_matrix(allowed.free, atom, exists) @ load_vector(v, atom, exists)
+            matrices.store(iterates.r, atom, pull, exists)
+        stress = scaled(load_vector(v, hessian.cell, length=9), hessian.size)
+        hessian.store_allowed(iterates.r, array(item.to(hessian.dtype) for item in stress))
+        for item, exists in items(k, rows):
             iterates.x.store(item, 0, exists)
             iterates.p.store(item, 0, exists)
+        k.barrier()
         _iterate(k, hessian, iterates, tolerance, rows)
         for item, exists in span(k, 3 * hessian.start, 3 * hessian.size):
             out.store(item, iterates.x.load(item, exists), exists)
