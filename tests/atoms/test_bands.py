@@ -84,6 +84,28 @@ def test_a_band_leaves_the_ridge_between_two_passes(monkeypatch):
     assert band.status == "converged" and band.barrier == pytest.approx(0.75, abs=2e-3)
 
 
+def test_a_band_leaves_a_ridge_whose_forces_are_under_fmax(model):
+    start = bulk("MgO", "rocksalt", a=4.25, cubic=True) * 2
+    end = start.copy()
+    end.positions[3] = start.positions[1]
+    del start[1], end[1]
+    (band,) = cellsmith.neb([(start, end)], model)
+    (modes,) = cellsmith.phonons(Atoms(band.saddle, constraint=FixAtoms([30])), model, fmax=0.05)
+    assert (modes.frequencies_thz < -0.1).sum() == 1  # the ridge has two, and lies 14 meV higher
+
+
+def test_a_soft_end_whose_force_is_under_fmax_does_not_lower_the_barrier():
+    field = Landscape(lambda x, y: (x * x - 1) ** 2 + (0.04 + (x * x - 1) ** 2) * y * y)
+    (band,) = cellsmith.neb([across((-1, 0.5), (1, 0.5))], field)
+    assert (band.barrier, band.reverse_barrier) == pytest.approx((1, 1), abs=1e-3)
+
+
+def test_forces_that_are_too_rough_for_the_closer_goal_still_converge():
+    field = Landscape(lambda x, y: (x * x - 1) ** 2 + y * y + 0.03 * y * np.sign(y.real))
+    (band,) = cellsmith.neb([across((-1, 0.1), (1, 0.1))], field, images=3, steps=60)
+    assert band.status == "converged" and band.barrier == pytest.approx(1, abs=1e-3)
+
+
 def test_the_highest_image_leaves_a_dip_between_two_humps():
     field = Landscape(lambda x, y: (x * x - 1) ** 2 * (1 + 4 * x * x) + y * y)
     (band,) = cellsmith.neb([across((-1, 0), (1, 0))], field, images=3)

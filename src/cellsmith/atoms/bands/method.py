@@ -148,7 +148,7 @@ class BandStepper(Stepper[BandMember]):
         plan.positions.copy_(chain.positions)
         plan.gradients.copy_(chain.gradients)
         plan.energies.copy_(chain.energies)
-        planning = (*band, self._prospect, plan, self._settings.fmax)
+        planning = (*band, self._prospect, plan, self._settings.fmax, self._settings.close_fmax)
         for _ in range(PASSES):
             survey(batch.slots, self._prospect, plan, batch.members, lanes=self._lanes)
             improve_plan(batch.slots, *planning, lanes=self._lanes)

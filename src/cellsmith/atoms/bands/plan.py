@@ -8,6 +8,8 @@ maximum, and the others to even spacing between the climbing ones and the ends.
 Each stays inside its trust radius.
 """
 
+from typing import NamedTuple
+
 import torch
 
 from cellsmith.atoms.bands.algebra import Expression, ImageVector
@@ -37,6 +39,18 @@ LONGEST_MOVE = 0.5  # of the spacing. A longer one puts a kink in the band
 LONGEST_NORM = 0.7  # the same, for all atoms' moves together
 LEAST_BEND = 0.6  # of the band's own curvature, for that of a climbing image's model
 FLATTEST_TOP = -0.2  # eV/A^2. On a flatter one an image would slide far for nothing, and disturb its bonds
+
+
+class Goals(NamedTuple):
+    """Of a band after so many steps."""
+
+    fmax: Value
+    close_fmax: Value
+    steps: Value
+
+    def force(self, k: Trace, climbs: Value | bool) -> Value:
+        """At which an image rests. Where forces are too rough for the closer goal, that is given up."""
+        return k.where((self.steps < CALM) & climbs, self.close_fmax, self.fmax)
 
 
 def _adjust_radius(k: Trace, record: ImageRecord[Pointer], error: Value, moved: Value) -> None:
@@ -152,6 +166,7 @@ def improve_plan(
     prospect: Outlook[Pointer],
     plan: Chain[Pointer, Value],
     fmax: Value,
+    close_fmax: Value,
 ) -> None:
     """`prospect` is the survey of the plan. An image that has no need to move plans to stay."""
     slot = k.program
@@ -159,7 +174,9 @@ def improve_plan(
         image = InnerImage(k, outlook, members, network, shop)
         here = image.vector(chain.positions)
         target = image.vector(plan.positions)
-        must_move = (prospect.residual[slot] >= fmax) | prospect.awaits_kick[slot] | prospect.is_reeling[slot]
+        goals = Goals(fmax, close_fmax, record.steps[slot])
+        is_off = prospect.residual[slot] >= goals.force(k, prospect.climbs[slot])
+        must_move = is_off | prospect.awaits_kick[slot] | prospect.is_reeling[slot]
         with k.when(must_move | ((target - here).norm() > 0)):
             move = _newton_move(image, prospect, plan, target - here, fmax)
             move.set(image.in_place(move + target - here))

@@ -51,6 +51,12 @@ def _shifted(atoms: Atoms, shift: np.ndarray) -> Atoms:
     return atoms
 
 
+def _largest_force(atoms: Atoms) -> float:
+    """That the constraints leave."""
+    forces = np.einsum("aij,aj->ai", free_directions(atoms), results_of(atoms)["forces"])
+    return float(np.linalg.norm(forces, axis=1).max())
+
+
 def _image(start: Atoms, positions: np.ndarray) -> Atoms:
     """It takes the start's name, but none of the labels that hold only there."""
     image = start.copy()
@@ -83,6 +89,7 @@ class BandSearch:
     def __init__(self, potential: Potential, settings: BandSettings, timers: Timers | None = None) -> None:
         self.provenance = provenance(potential, asdict(settings))
         self._images = settings.images
+        self._fmax = settings.fmax
         self._as_given = settings.as_given
         self._is_invariant = potential.on_device
         self._timers = timers or Timers()
@@ -170,7 +177,7 @@ class BandSearch:
         """The images lie halfway along the drift, which leaves the forces across the band as they were."""
         images = [band.relaxed[0], *(_shifted(image, band.drift / 2) for image in inner), band.relaxed[1]]
         calls = band.calls + sum(image.info["force_calls"] for image in inner)
-        unrelaxed = [side for side, atoms in band.relaxed.items() if atoms.info["status"] != "converged"]
+        unrelaxed = [side for side, atoms in band.relaxed.items() if _largest_force(atoms) >= self._fmax]
         status = "step_limit" if unrelaxed else inner[0].info["status"]
         reason = f"its {SIDES[min(unrelaxed)]} did not relax" if unrelaxed else None
         return labelled(images, band.index, status, reason, calls, band.renumbered)

@@ -12,7 +12,7 @@ import torch
 from cellsmith.atoms.bands.algebra import Expression, ImageVector
 from cellsmith.atoms.bands.hessian import Workshop
 from cellsmith.atoms.bands.image import ImageRecord, InnerImage
-from cellsmith.atoms.bands.plan import CALM
+from cellsmith.atoms.bands.plan import CALM, Goals
 from cellsmith.atoms.bands.survey import TINY, Chain, Outlook
 from cellsmith.atoms.driver.method import LARGEST_NUMBER
 from cellsmith.atoms.relax.springs import SpringNetwork
@@ -118,18 +118,19 @@ def _decide(
     band: _BandForces,
     outlook: Outlook[Pointer],
     prospect: Outlook[Pointer],
-    steps: Value,
-    fmax: Value,
+    goals: Goals,
 ) -> _Decision:
     slot = k.program
+    fmax = goals.fmax
     residual = outlook.residual[slot]
     is_reeling = outlook.is_reeling[slot]
     is_ready = prospect.awaits_kick[slot] & (residual < k.maximum(fmax, NEARLY_AT_REST))
     kicks = is_ready | (outlook.awaits_kick[slot] & (band.residual < fmax))
     tolerated = k.minimum(PATIENCE * band.climbing_residual, LARGEST_TOLERATED)
-    follows = (residual < tolerated) & (band.climbing_residual >= fmax) & (steps < CALM)
+    follows = (residual < tolerated) & (band.climbing_residual >= fmax) & (goals.steps < CALM)
     waits = ~prospect.climbs[slot] & (band.is_reeling | follows)
-    return _Decision(kicks, kicks | is_reeling | (~waits & (residual >= fmax)))
+    is_off = residual >= goals.force(k, prospect.climbs[slot])
+    return _Decision(kicks, kicks | is_reeling | (~waits & is_off))
 
 
 @kernel
@@ -144,6 +145,7 @@ def step_images(
     prospect: Outlook[Pointer],
     plan: Chain[Pointer, Value],
     fmax: Value,
+    close_fmax: Value,
     most_steps: Value,
 ) -> None:
     slot = k.program
@@ -153,9 +155,11 @@ def step_images(
         steps = record.steps[slot]
         gradient = image.vector(chain.gradients)
         has_converged = (band.residual < fmax) & ~band.awaits_kick & ~band.is_reeling
-        is_over = has_converged | (steps >= most_steps)
+        goals = Goals(fmax, close_fmax, steps)
+        is_close = band.climbing_residual < goals.force(k, climbs=True)
+        is_over = (has_converged & is_close) | (steps >= most_steps)
         is_finite = abs(chain.energies[slot]) + gradient.norm() < LARGEST_NUMBER
-        decision = _decide(k, band, outlook, prospect, steps, fmax)
+        decision = _decide(k, band, outlook, prospect, goals)
         moves = is_finite & ~is_over & decision.moves
         k.barrier()
         record.steps[slot] = steps + 1
