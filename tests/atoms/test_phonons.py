@@ -175,6 +175,17 @@ def test_born_charges_split_the_optical_modes_as_theory_says(model):
     assert longitudinal**2 - transverse**2 == pytest.approx(15.6333**2 * stiffness * (1 / masses).sum(), 1e-3)
 
 
+def test_born_charges_may_stand_in_info(model):
+    crystal = polar(salt())
+    crystal.info["born_effective_charges"] = crystal.arrays.pop("born_effective_charges")
+    assert cellsmith.phonons(crystal, model, supercell=(1, 1, 1))[0].lo_to_splitting
+
+
+def test_a_supercell_of_one_atom_is_not_called_stable(model):
+    (result,) = cellsmith.phonons(bulk("Cu", "sc", a=2.4), model, supercell=(1, 1, 1))
+    assert not result.stable and "one atom" in result.atoms.info["reason"]
+
+
 def test_an_isotope_shifts_its_own_modes(model):
     heavy = salt(cubic=True)
     heavy.set_masses([100, *heavy.get_masses()[1:]])
@@ -293,7 +304,8 @@ def test_the_command_writes_a_folder_and_resumes(model, tmp_path):
     folder = tmp_path / "out"
     command = ("phonons", tmp_path / "in.extxyz", "-o", folder, "--temperature-k", 0, 300)
     done = call(*command)
-    assert done.status == 1 and "2 stable, 1 unstable" in done.out and "LO-TO" in done.out
+    assert done.status == 1 and "2 stable, 1 unstable" in done.out
+    assert "LO-TO splitting is included for the 1 with" in done.out
     expected = cellsmith.phonons(structures, model)
     table = rows(folder / "phonons.csv")
     assert [row["index"] + row["stable"] for row in table[::2]] == ["0True", "1", "2True", "3False"]

@@ -22,6 +22,7 @@ class Stability(NamedTuple):
     instability: str | None
     lowest_frequency_thz: float | None
     zero_point_energy: float
+    lo_to_splitting: bool
 
 
 def _stabilities(table: Path) -> list[Stability]:
@@ -38,6 +39,7 @@ def _stabilities(table: Path) -> list[Stability]:
                 if row["lowest_frequency_THz"]
                 else None,
                 zero_point_energy=float(row["zero_point_energy_eV"]),
+                lo_to_splitting=row["lo_to_splitting"] == "True",
             )
             for row in firsts
             if row["status"] == "converged"
@@ -51,7 +53,10 @@ def _lines(results: list[Stability], unstable: int) -> list[str]:
     for result in results[:SHOWN]:
         verdict = f"stable, with a zero-point energy of {result.zero_point_energy:.4f} eV"
         lines.append(f"{result.id} ({result.formula}): {result.instability or verdict}")
-    return [*lines, "A crystal has no LO-TO splitting, unless it came with Born charges."]
+    split = sum(result.lo_to_splitting for result in results)
+    if split:
+        return [*lines, f"LO-TO splitting is included for the {split} with Born charges."]
+    return [*lines, "There is no LO-TO splitting: no crystal came with born_effective_charges."]
 
 
 def phonons(

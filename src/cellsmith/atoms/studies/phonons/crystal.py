@@ -36,6 +36,8 @@ def _supercell_matrix(atoms: Atoms, axes: np.ndarray, settings: PhononSettings) 
     else:
         matrix = np.diag(settings.supercell)
     size = size_of(matrix) * len(atoms)
+    if size == 1:
+        raise InputError("its supercell would have one atom, whose displacement only shifts the crystal")
     if size > MOST_ATOMS:
         raise InputError(f"its supercell would have {size:,} atoms, and {MOST_ATOMS:,} is the most")
     return matrix
@@ -58,8 +60,8 @@ def _ordering_moments(atoms: Atoms) -> np.ndarray | None:
 
 def _dielectric_response(atoms: Atoms) -> tuple[np.ndarray, np.ndarray] | None:
     """The Born charges and the dielectric tensor that came with the structure, as labels or as results."""
-    born = atoms.arrays.get(BORN_KEY, atoms.arrays.get(f"input_{BORN_KEY}"))
-    dielectric = atoms.info.get(DIELECTRIC_KEY, atoms.info.get(f"input_{DIELECTRIC_KEY}"))
+    labels = atoms.info | atoms.arrays
+    born, dielectric = (labels.get(key, labels.get(f"input_{key}")) for key in (BORN_KEY, DIELECTRIC_KEY))
     if born is None:
         return None
     try:
