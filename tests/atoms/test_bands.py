@@ -339,6 +339,12 @@ def test_labels_stay_with_the_structure_that_they_describe():
     assert again.images[0].info["input_barrier"] == 0.7
 
 
+def test_a_later_run_keeps_an_images_place_but_not_the_barrier_of_another_model():
+    (band,) = cellsmith.neb(vacancy(), MORSE, images=1)
+    (image,) = cellsmith.evaluate(band.saddle, EMT())
+    assert image.info["image"] == 1 and not {"barrier", "reverse_barrier"} & image.info.keys()
+
+
 @pytest.mark.parametrize(
     ("pairs", "cause"), [([bulk("Cu")] * 3, "odd number: 3"), ([[bulk("Cu")] * 3], "pair 0 must be a start")]
 )

@@ -129,6 +129,19 @@ def test_constraints_hold(model):
     assert symmetric.info["is_minimum"] and symmetric.info["space_group_after"] == "Pm-3m"
 
 
+def test_a_structure_with_one_degree_of_freedom_comes_to_its_minimum(model):
+    """Its history then explains a whole gradient, and leaves only rounding in forbidden directions."""
+    structures = []
+    for n in range(8):
+        iron = bulk("Fe", a=2.76 + 0.03 * n)
+        iron.set_constraint(FixSymmetry(iron))
+        nitrogen = molecule("N2")
+        nitrogen.rotate(7 * n + 3, (1, 2, 3))
+        nitrogen.set_constraint([FixAtoms([0]), FixedLine(1, nitrogen.get_distance(0, 1, vector=True))])
+        structures += [iron, nitrogen]
+    assert all(atoms.info["is_minimum"] for atoms in cellsmith.relax(structures, model, minimum=True))
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_square_of_four_atoms_folds_into_the_tetrahedron(seed):
     ours, theirs = lennard_jones()

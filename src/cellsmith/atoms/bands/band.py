@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase import Atoms
 
-from cellsmith.atoms.files.fields import VERSION_KEY, input_name, mark_results, results_of
+from cellsmith.atoms.files.fields import BARRIER_KEYS, input_name, is_band_image, mark_results, results_of
 
 SHALLOWEST_MINIMUM = 0.005  # eV below the lower of the humps beside it. Forces that are left blur less
 LOWEST_HUMP = 0.001  # eV above the higher end
-BAND_KEYS = ("band", "image", "path_length", "barrier", "reverse_barrier", "intermediate_minimum", "remark")
+BAND_KEYS = ("band", "image", "path_length", *BARRIER_KEYS)
 
 
 class Profile(NamedTuple):
@@ -132,7 +132,7 @@ def labelled(
 
 def make_room(atoms: Atoms) -> None:
     """Drop an earlier band's labels from an input. A user's own of those names become input_*."""
-    is_image = VERSION_KEY in atoms.info and "band" in atoms.info and "image" in atoms.info
+    is_image = is_band_image(atoms.info)
     for key in BAND_KEYS:
         if key in atoms.info:
             value = atoms.info.pop(key)

@@ -9,9 +9,11 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from cellsmith.atoms.files.fields import (
+    BARRIER_KEYS,
     RUN_KEYS,
     UNSAVED_KEY,
     attach_results,
+    is_band_image,
     keep_input_results,
     new_atoms,
 )
@@ -74,6 +76,9 @@ def _info(atoms: Atoms, labels: Mapping[str, object]) -> dict[str, object]:
     info = atoms.info.copy()
     for key in _REPLACED_KEYS.intersection(info):
         del info[key]
+    if is_band_image(info):
+        for key in BARRIER_KEYS:
+            info.pop(key, None)
     info.update(labels)
     if "settings" in info:
         info["settings"] = dict(info["settings"])

@@ -27,6 +27,8 @@ CELL_RESULTS = frozenset(
 ATOM_RESULTS = frozenset(["forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges"])
 RESULTS = CELL_RESULTS | ATOM_RESULTS
 MINIMUM_KEYS = ("is_minimum", "saddles_escaped", "energy_gain", "space_group_before", "space_group_after")
+# What a band found. In one of its images, they would not fit a later run's energy.
+BARRIER_KEYS = ("barrier", "reverse_barrier", "intermediate_minimum", "remark")
 RUN_KEYS = frozenset(
     [
         "status",
@@ -126,6 +128,10 @@ def add_velocities(atoms: Atoms, velocities: np.ndarray, unit: float | None) -> 
         atoms.arrays["velocities"] = velocities
     else:
         atoms.arrays["momenta"] = unit * velocities * atoms.get_masses()[:, None]
+
+
+def is_band_image(info: Container[str]) -> bool:
+    return "band" in info and "image" in info and VERSION_KEY in info
 
 
 def input_name(name: str, taken: Container[str]) -> str:
