@@ -32,7 +32,7 @@ binding.initialize_native_target()
 binding.initialize_native_asmprinter()
 _CPU = binding.get_host_cpu_name()
 _FEATURES = binding.get_host_cpu_features().flatten()
-_LOWERING = digest(Path(__file__).with_name("llvm_lowering.py").read_bytes())
+_LOWERING = [digest(Path(__file__).with_stem(stem).read_bytes()) for stem in ("llvm_lowering", "llvm_source")]
 # Machines of several kinds may share a cache.
 VERSION = digest(repr((_LOWERING, llvmlite.__version__, binding.get_process_triple(), _CPU, _FEATURES)))
 

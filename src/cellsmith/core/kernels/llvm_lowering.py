@@ -3,59 +3,53 @@
 A compiled kernel is `name(arguments, first program, last program + 1)`, with 8 bytes for each argument.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import struct
+from collections.abc import Iterable
+from contextlib import ExitStack
 
 import torch
-from llvmlite import binding, ir
+from llvmlite import binding
 
+from cellsmith.core.kernels.llvm_source import Function, Operand, i32, i64
 from cellsmith.core.kernels.trace import COMPARISONS, Statement, Trace
 
-I1 = ir.IntType(1)
-I32 = ir.IntType(32)
-I64 = ir.IntType(64)
-KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64])
 FLOAT_OPS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
 INTEGER_OPS = {"+": "add", "-": "sub", "*": "mul", "//": "sdiv", "%": "srem"}
-INTEGER_OPS |= {"&": "and_", "|": "or_", "^": "xor", "<<": "shl", ">>": "ashr"}
+INTEGER_OPS |= {"&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "ashr"}
+PREDICATES = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 UNSIGNED = (torch.bool, torch.uint8, torch.uint16)
-PREFETCH_FLAGS = (I32(0), I32(3), I32(1))  # for reading, into the nearest cache, of data
+PREFETCH_FLAGS = (i32(0), i32(3), i32(1))  # for reading, into the nearest cache, of data
 CHUNKS = 16  # in a thread's share of the programs
 SHARES_VISITED = 4  # by one thread: its own, and then those that it helps with
 
 
-def _new_variable(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """A stack slot, in the entry block so that LLVM makes it a register."""
-    with builder.goto_entry_block():
-        slot = builder.alloca(value.type)
-    builder.store(value, slot)
-    return slot
-
-
-@contextmanager
-def _range(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
-    before = builder.block
-    test, body, after = (builder.append_basic_block(name) for name in ("test", "body", "after"))
-    builder.branch(test)
-    builder.position_at_end(test)
-    index = builder.phi(I64)
-    index.add_incoming(start, before)
-    builder.cbranch(builder.icmp_signed("<", index, stop), body, after)
-    builder.position_at_end(body)
-    yield index
-    index.add_incoming(builder.add(index, I64(step)), builder.block)
-    builder.branch(test)
-    builder.position_at_end(after)
-
-
-def _minimum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    return builder.select(builder.icmp_signed("<", a, b), a, b)
-
-
-def _scalar_type(dtype: torch.dtype) -> ir.Type:
+def _scalar_type(dtype: torch.dtype) -> str:
     if dtype.is_floating_point:
-        return ir.FloatType() if dtype == torch.float32 else ir.DoubleType()
-    return I1 if dtype == torch.bool else ir.IntType(8 * dtype.itemsize)
+        return "float" if dtype == torch.float32 else "double"
+    return "i1" if dtype == torch.bool else f"i{8 * dtype.itemsize}"
+
+
+def _literal(number: float, dtype: torch.dtype) -> str:
+    """A float of either width is written as the bits of a double, which must fit that width exactly."""
+    if not dtype.is_floating_point:
+        return str(number)
+    if dtype == torch.float32:
+        (number,) = struct.unpack("f", struct.pack("f", number))
+    return f"0x{struct.pack('>d', number).hex()}"
+
+
+def _indices(numbers: Iterable[int]) -> Operand:
+    items = [f"i32 {number}" for number in numbers]
+    return Operand(f"<{len(items)} x i32>", f"<{', '.join(items)}>")
+
+
+def _comparison(op: str, dtype: torch.dtype) -> str:
+    """The instruction. Only != holds for NaN."""
+    if dtype.is_floating_point:
+        return "fcmp une" if op == "!=" else f"fcmp o{PREDICATES[op]}"
+    if op in ("==", "!="):
+        return f"icmp {PREDICATES[op]}"
+    return f"icmp {'u' if dtype in UNSIGNED else 's'}{PREDICATES[op]}"
 
 
 def _conversion(old: torch.dtype, new: torch.dtype) -> str:
@@ -73,29 +67,27 @@ def _conversion(old: torch.dtype, new: torch.dtype) -> str:
 
 
 class _Lowering:
-    """Replays a trace into an LLVM builder. Statement `op` is handled by the method `_op`."""
+    """Replays a trace into a function. Statement `op` is handled by the method `_op`."""
 
-    def __init__(self, trace: Trace, builder: ir.IRBuilder, arguments: ir.Value, program: ir.Value) -> None:
+    def __init__(self, trace: Trace, function: Function, arguments: Operand, program: Operand) -> None:
         self.trace = trace
-        self.b = builder
+        self.f = function
         self.arguments = arguments
         self.program = program
-        self.values: list[ir.Value] = []
+        self.values: list[Operand] = []
         self.blocks: list[ExitStack] = []
         for s in trace.statements:
             handler = getattr(self, f"_{s.op}", self._arithmetic)
             self.values.append(handler(s, *(self.values[a] for a in s.args)))
 
-    def type(self, dtype: torch.dtype, wide: bool) -> ir.Type:
-        return ir.VectorType(_scalar_type(dtype), self.trace.lanes) if wide else _scalar_type(dtype)
+    def vector(self, item: str) -> str:
+        return f"<{self.trace.lanes} x {item}>"
 
-    def indices(self, numbers: Iterable[int]) -> ir.Value:
-        items = [I32(n) for n in numbers]
-        return ir.Constant(ir.VectorType(I32, len(items)), items)
+    def type(self, dtype: torch.dtype, wide: bool) -> str:
+        return self.vector(_scalar_type(dtype)) if wide else _scalar_type(dtype)
 
-    def call(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
-        kind = ir.FunctionType(result, [a.type for a in args])
-        return self.b.call(self.b.module.declare_intrinsic(f"llvm.{name}", fnty=kind), args)
+    def result(self, s: Statement) -> str:
+        return self.type(s.result_type, s.wide)
 
     def suffix(self, dtype: torch.dtype, wide: bool) -> str:
         """A type as the names of intrinsics spell it, such as i64 or v8f32."""
@@ -107,171 +99,157 @@ class _Lowering:
         """The type of the first operand."""
         return self.trace.statements[s.args[0]].result_type
 
-    def every_lane(self) -> ir.Value:
-        return self._splat(None, I1(1))
+    def every_lane(self) -> Operand:
+        return self._splat(None, Operand("i1", "1"))
 
-    def compare(self, op: str, dtype: torch.dtype, x: ir.Value, y: ir.Value) -> ir.Value:
-        if dtype.is_floating_point:
-            comparison = self.b.fcmp_unordered if op == "!=" else self.b.fcmp_ordered
-        else:
-            comparison = self.b.icmp_unsigned if dtype in UNSIGNED else self.b.icmp_signed
-        return comparison(op, x, y)
-
-    def _arithmetic(self, s: Statement, *args: ir.Value) -> ir.Value:
+    def _arithmetic(self, s: Statement, *args: Operand) -> Operand:
         dtype = self.operand(s)
         if s.op in COMPARISONS:
-            return self.compare(s.op, dtype, *args)
+            return self.f.binary(_comparison(s.op, dtype), args[0], args[1], self.result(s))
         if len(args) == 1:
             name = "fabs" if s.op == "abs" else s.op
-            return self.call(f"{name}.{self.suffix(dtype, s.wide)}", args[0].type, *args)
+            return self.f.intrinsic(f"{name}.{self.suffix(dtype, s.wide)}", args[0].type, *args)
         if dtype.is_floating_point:  # fused multiply-add, but no reordering: NaN and sums stay as written
-            return getattr(self.b, FLOAT_OPS[s.op])(*args, flags=("contract",))
-        return getattr(self.b, INTEGER_OPS[s.op])(*args)
+            return self.f.binary(f"{FLOAT_OPS[s.op]} contract", args[0], args[1])
+        return self.f.binary(INTEGER_OPS[s.op], args[0], args[1])
 
-    def _program(self, s: Statement) -> ir.Value:
+    def _program(self, s: Statement) -> Operand:
         return self.program
 
-    def _lane(self, s: Statement) -> ir.Value:
-        return self.indices(range(self.trace.lanes))
+    def _lane(self, s: Statement) -> Operand:
+        return _indices(range(self.trace.lanes))
 
-    def _argument(self, s: Statement) -> ir.Value:
-        return self.b.load(self.b.gep(self.arguments, [I64(s.detail)]))
+    def _argument(self, s: Statement) -> Operand:
+        return self.f.load("i64", self.f.item("i64", self.arguments, i64(s.detail)))
 
-    def _constant(self, s: Statement) -> ir.Value:
-        return self.type(s.result_type, False)(s.detail)
+    def _constant(self, s: Statement) -> Operand:
+        return Operand(self.result(s), _literal(s.detail, s.result_type))
 
-    def _neg(self, s: Statement, x: ir.Value) -> ir.Value:
-        return self.b.fneg(x, flags=("contract",)) if self.operand(s).is_floating_point else self.b.neg(x)
+    def _neg(self, s: Statement, x: Operand) -> Operand:
+        if self.operand(s).is_floating_point:
+            return self.f.value(x.type, f"fneg contract {x}")
+        return self.f.binary("sub", Operand(x.type, "zeroinitializer"), x)
 
-    def _splat(self, s: Statement | None, x: ir.Value) -> ir.Value:
-        one = self.b.insert_element(ir.VectorType(x.type, self.trace.lanes)(ir.Undefined), x, I32(0))
-        return self.b.shuffle_vector(one, one, self.indices([0] * self.trace.lanes))
+    def _splat(self, s: Statement | None, x: Operand) -> Operand:
+        kind = self.vector(x.type)
+        one = self.f.value(kind, f"insertelement {kind} undef, {x}, i32 0")
+        return self.f.value(kind, f"shufflevector {one}, {one}, {self.vector('i32')} zeroinitializer")
 
-    def _cast(self, s: Statement, x: ir.Value) -> ir.Value:
+    def _cast(self, s: Statement, x: Operand) -> Operand:
         name = _conversion(self.operand(s), s.result_type)
-        result = getattr(self.b, name)(x, self.type(s.result_type, s.wide))
+        result = self.f.convert(name, x, self.result(s))
         if name == "fptosi":  # NaN and overflow give some integer, not undefined behaviour
-            frozen = ir.Instruction(self.b.block, result.type, "freeze", [result])
-            self.b._insert(frozen)
-            return frozen
+            return self.f.value(result.type, f"freeze {result}")
         return result
 
-    def _bitcast(self, s: Statement, x: ir.Value) -> ir.Value:
-        return self.b.bitcast(x, self.type(s.result_type, s.wide))
+    def _bitcast(self, s: Statement, x: Operand) -> Operand:
+        return self.f.convert("bitcast", x, self.result(s))
 
-    def _where(self, s: Statement, *args: ir.Value) -> ir.Value:
-        return self.b.select(*args)
+    def _where(self, s: Statement, *args: Operand) -> Operand:
+        return self.f.select(*args)
 
-    def _shuffle(self, s: Statement, x: ir.Value, y: ir.Value) -> ir.Value:
+    def _shuffle(self, s: Statement, x: Operand, y: Operand) -> Operand:
         first, stride, repeat = s.detail
         items = (first + stride * (i // repeat) for i in range(self.trace.lanes))
-        return self.b.shuffle_vector(x, y, self.indices(items))
+        return self.f.value(x.type, f"shufflevector {x}, {y}, {_indices(items)}")
 
-    def _sum(self, s: Statement, x: ir.Value) -> ir.Value:
+    def _sum(self, s: Statement, x: Operand) -> Operand:
         dtype = self.operand(s)
-        while x.type.count > 1:
-            half = x.type.count // 2
-            low = self.b.shuffle_vector(x, x, self.indices(range(half)))
-            high = self.b.shuffle_vector(x, x, self.indices(range(half, 2 * half)))
+        half = self.trace.lanes // 2
+        while half:
+            kind = f"<{half} x {_scalar_type(dtype)}>"
+            low = self.f.value(kind, f"shufflevector {x}, {x}, {_indices(range(half))}")
+            high = self.f.value(kind, f"shufflevector {x}, {x}, {_indices(range(half, 2 * half))}")
             if s.op == "max":
-                x = self.b.select(self.compare(">", dtype, low, high), low, high)
+                x = self.f.select(
+                    self.f.binary(_comparison(">", dtype), low, high, f"<{half} x i1>"), low, high
+                )
             else:
-                x = self.b.fadd(low, high) if dtype.is_floating_point else self.b.add(low, high)
-        return self.b.extract_element(x, I32(0))
+                x = self.f.binary("fadd" if dtype.is_floating_point else "add", low, high)
+            half //= 2
+        return self.f.value(_scalar_type(dtype), f"extractelement {x}, i32 0")
 
     _max = _sum
 
-    def address(self, s: Statement, dtype: torch.dtype, index: ir.Value) -> ir.Value:
+    def address(self, s: Statement, dtype: torch.dtype, index: Operand) -> Operand:
         """One pointer, or for a gather or scatter one a lane."""
         argument, kind = s.detail
-        item = _scalar_type(dtype).as_pointer()
-        base = self.b.load(self.b.gep(self.arguments, [I64(argument)]))
-        base.set_metadata("invariant.load", self.b.module.add_metadata([]))
-        base = self.b.inttoptr(base, item)
-        if kind == "spread":
-            addresses = self.b.gep(base, [index], source_etype=item.pointee)
-            addresses.type = ir.VectorType(item, self.trace.lanes)
-            return addresses
-        address = self.b.gep(base, [index])
-        return self.b.bitcast(address, self.type(dtype, True).as_pointer()) if kind == "run" else address
+        bits = self.f.load("i64", self.f.item("i64", self.arguments, i64(argument)), "!invariant.load !{}")
+        base = self.f.convert("inttoptr", bits, "ptr")
+        return self.f.item(
+            _scalar_type(dtype), base, index, self.vector("ptr") if kind == "spread" else "ptr"
+        )
 
-    def _load(self, s: Statement, index: ir.Value, mask: ir.Value = None) -> ir.Value:
+    def _load(self, s: Statement, index: Operand, mask: Operand | None = None) -> Operand:
         _, kind = s.detail
         dtype = torch.uint8 if s.dtype == torch.bool else s.result_type
         address = self.address(s, dtype, index)
-        zero = self.type(dtype, s.wide)(None)
+        zero = Operand(self.type(dtype, s.wide), "zeroinitializer")
         if mask is None and kind != "spread":
-            value = self.b.load(address, align=dtype.itemsize)
-        elif not s.wide:
-            slot = _new_variable(self.b, zero)
-            with self.b.if_then(mask):
-                self.b.store(self.b.load(address), slot)
-            value = self.b.load(slot)
+            value = self.f.load(zero.type, address, f"align {dtype.itemsize}")
+        elif mask is not None and not s.wide:
+            slot = self.f.variable(zero)
+            with self.f.when(mask):
+                self.f.store(self.f.load(zero.type, address), slot)
+            value = self.f.load(zero.type, slot)
         else:
             suffix = self.suffix(dtype, True)
             name = f"load.{suffix}.p0" if kind == "run" else f"gather.{suffix}.v{self.trace.lanes}p0"
             mask = mask or self.every_lane()
-            value = self.call(f"masked.{name}", zero.type, address, I32(dtype.itemsize), mask, zero)
-        return self.b.icmp_unsigned("!=", value, zero) if s.dtype == torch.bool else value
+            value = self.f.intrinsic(f"masked.{name}", zero.type, address, i32(dtype.itemsize), mask, zero)
+        return self.f.binary("icmp ne", value, zero, self.result(s)) if s.dtype == torch.bool else value
 
-    def _store(self, s: Statement, value: ir.Value, index: ir.Value, mask: ir.Value = None) -> None:
+    def _store(self, s: Statement, value: Operand, index: Operand, mask: Operand | None = None) -> None:
         _, kind = s.detail
         dtype = self.operand(s)
         if dtype == torch.bool:
             dtype = torch.uint8
-            value = self.b.zext(value, self.type(dtype, kind != "one"))
+            value = self.f.convert("zext", value, self.type(dtype, kind != "one"))
         address = self.address(s, dtype, index)
         suffix = self.suffix(dtype, True)
         if mask is None and kind != "spread":
-            self.b.store(value, address, align=dtype.itemsize)
-        elif kind == "one":
-            with self.b.if_then(mask):
-                self.b.store(value, address)
+            self.f.store(value, address, f"align {dtype.itemsize}")
+            return
+        mask = mask or self.every_lane()
+        if kind == "one":
+            with self.f.when(mask):
+                self.f.store(value, address)
         elif kind == "compress":
-            self.call(f"masked.compressstore.{suffix}", ir.VoidType(), value, address, mask)
+            self.f.do_intrinsic(f"masked.compressstore.{suffix}", value, address, mask)
         else:
             name = f"store.{suffix}.p0" if kind == "run" else f"scatter.{suffix}.v{self.trace.lanes}p0"
-            mask = mask or self.every_lane()
-            self.call(f"masked.{name}", ir.VoidType(), value, address, I32(dtype.itemsize), mask)
+            self.f.do_intrinsic(f"masked.{name}", value, address, i32(dtype.itemsize), mask)
 
-    def _prefetch(self, s: Statement, offset: ir.Value) -> None:
-        self.call("prefetch.p0", ir.VoidType(), self.address(s, torch.uint8, offset), *PREFETCH_FLAGS)
+    def _prefetch(self, s: Statement, offset: Operand) -> None:
+        self.f.do_intrinsic("prefetch.p0", self.address(s, torch.uint8, offset), *PREFETCH_FLAGS)
 
     def _barrier(self, s: Statement) -> None:
         """The lanes of a register are always in step."""
 
-    def _variable(self, s: Statement, value: ir.Value) -> ir.Value:
-        return _new_variable(self.b, value)
+    def _variable(self, s: Statement, value: Operand) -> Operand:
+        return self.f.variable(value)
 
-    def _read(self, s: Statement, slot: ir.Value) -> ir.Value:
-        return self.b.load(slot)
+    def _read(self, s: Statement, slot: Operand) -> Operand:
+        return self.f.load(self.result(s), slot)
 
-    def _write(self, s: Statement, slot: ir.Value, value: ir.Value) -> None:
-        self.b.store(value, slot)
+    def _write(self, s: Statement, slot: Operand, value: Operand) -> None:
+        self.f.store(value, slot)
 
-    def _loop(self, s: Statement, start: ir.Value, stop: ir.Value) -> ir.Value:
+    def _loop(self, s: Statement, start: Operand, stop: Operand) -> Operand:
         self.blocks.append(ExitStack())
-        return self.blocks[-1].enter_context(_range(self.b, start, stop, s.detail))
+        return self.blocks[-1].enter_context(self.f.range(start, stop, s.detail))
 
-    def _when(self, s: Statement, condition: ir.Value) -> None:
+    def _when(self, s: Statement, condition: Operand) -> None:
         self.blocks.append(ExitStack())
-        self.blocks[-1].enter_context(self.b.if_then(condition))
+        self.blocks[-1].enter_context(self.f.when(condition))
 
     def _end(self, s: Statement) -> None:
         self.blocks.pop().close()
 
 
-def _begin(name: str, kind: ir.FunctionType) -> ir.IRBuilder:
-    """A builder in a new function, in a module of its own."""
-    function = ir.Function(ir.Module(), kind, name)
-    function.attributes.add("nounwind")
-    return ir.IRBuilder(function.append_basic_block("entry"))
-
-
-def _finish(builder: ir.IRBuilder, machine: binding.TargetMachine) -> bytes:
+def _compiled(function: Function, machine: binding.TargetMachine) -> bytes:
     """Optimize the function, and return its object file."""
-    builder.ret_void()
-    with binding.create_context() as context, binding.parse_assembly(str(builder.module), context) as module:
+    with binding.create_context() as context, binding.parse_assembly(function.module(), context) as module:
         module.triple = machine.triple
         module.data_layout = str(machine.target_data)
         module.verify()
@@ -286,11 +264,11 @@ def _finish(builder: ir.IRBuilder, machine: binding.TargetMachine) -> bytes:
 
 
 def compile_kernel(name: str, trace: Trace, machine: binding.TargetMachine) -> bytes:
-    builder = _begin(name, KERNEL_TYPE)
-    arguments, first, stop = builder.function.args
-    with _range(builder, first, stop) as program:
-        _Lowering(trace, builder, arguments, program)
-    return _finish(builder, machine)
+    function = Function(name, "ptr", "i64", "i64")
+    arguments, first, stop = function.arguments
+    with function.range(first, stop) as program:
+        _Lowering(trace, function, arguments, program)
+    return _compiled(function, machine)
 
 
 def compile_worker(name: str, line: int, machine: binding.TargetMachine) -> bytes:
@@ -300,26 +278,34 @@ def compile_worker(name: str, line: int, machine: binding.TargetMachine) -> byte
     helps the next ones. `job` is in lines of `line` words, so that no two counters share a cache line: one
     with the kernel, the programs and the threads; one for each share's counter; then the kernel's arguments.
     """
-    b = _begin(name, ir.FunctionType(ir.VoidType(), [I64, I64, I64.as_pointer()]))
-    first_thread, stop_thread, job = b.function.args
-    address, programs, threads = (b.load(b.gep(job, [I64(word)])) for word in range(3))
+    f = Function(name, "i64", "i64", "ptr")
+    first_thread, stop_thread, job = f.arguments
+    address, programs, threads = (f.load("i64", f.item("i64", job, i64(word))) for word in range(3))
 
-    def after_header(lines: ir.Value) -> ir.Value:
-        return b.gep(job, [b.mul(b.add(lines, I64(1)), I64(line))])
+    def after_header(lines: Operand) -> Operand:
+        return f.item("i64", job, f.binary("mul", f.binary("add", lines, i64(1)), i64(line)))
 
-    kernel = b.inttoptr(address, KERNEL_TYPE.as_pointer())
-    chunk = b.sdiv(programs, b.mul(threads, I64(CHUNKS)))
-    chunk = b.select(b.icmp_signed(">", chunk, I64(1)), chunk, I64(1))
-    visits = _minimum(b, threads, I64(SHARES_VISITED))
-    with _range(b, first_thread, stop_thread) as thread, _range(b, I64(0), visits) as visit:
-        share = b.srem(b.add(thread, visit), threads)
-        start = b.sdiv(b.mul(programs, share), threads)
-        stop = b.sdiv(b.mul(programs, b.add(share, I64(1))), threads)
-        claim = b.append_basic_block("claim")
-        b.branch(claim)
-        b.position_at_end(claim)
-        first = b.add(start, b.atomic_rmw("add", after_header(share), chunk, "monotonic"))
-        with b.if_then(b.icmp_signed("<", first, stop)):
-            b.call(kernel, [after_header(threads), first, _minimum(b, b.add(first, chunk), stop)])
-            b.branch(claim)
-    return _finish(b, machine)
+    def minimum(a: Operand, b: Operand) -> Operand:
+        return f.select(f.binary("icmp slt", a, b, "i1"), a, b)
+
+    def first_program(share: Operand) -> Operand:
+        return f.binary("sdiv", f.binary("mul", programs, share), threads)
+
+    kernel = f.convert("inttoptr", address, "ptr")
+    chunk = f.binary("sdiv", programs, f.binary("mul", threads, i64(CHUNKS)))
+    chunk = f.select(f.binary("icmp sgt", chunk, i64(1), "i1"), chunk, i64(1))
+    visits = minimum(threads, i64(SHARES_VISITED))
+    with f.range(first_thread, stop_thread) as thread, f.range(i64(0), visits) as visit:
+        share = f.binary("srem", f.binary("add", thread, visit), threads)
+        start = first_program(share)
+        stop = first_program(f.binary("add", share, i64(1)))
+        claim = f.new_block()
+        f.jump(claim)
+        f.block = claim
+        claimed = f.value("i64", f"atomicrmw add {after_header(share)}, {chunk} monotonic")
+        first = f.binary("add", start, claimed)
+        with f.when(f.binary("icmp slt", first, stop, "i1"), then=claim):
+            arguments = after_header(threads)
+            last = minimum(f.binary("add", first, chunk), stop)
+            f.do(f"call void {kernel.name}({arguments}, {first}, {last})")
+    return _compiled(f, machine)
