@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from cellsmith.core.errors import InputError
-from cellsmith.potentials.downloads import Elements, Hosted, MaceFile, NequixFile, Packaged, SevenNetFile
+from cellsmith.potentials.downloads import Coverage, Hosted, MaceFile, NequixFile, Packaged, SevenNetFile
 
 SEVENNET_SOURCE = (
     "https://raw.githubusercontent.com/MDIL-SNU/SevenNet/8d9905cc4f4b7ca93be02b37a263785add53c759"
@@ -18,7 +18,7 @@ MACE_MP = "https://github.com/ACEsuit/mace-mp/releases/download/"
 FOUNDATIONS = "https://github.com/ACEsuit/mace-foundations/releases/download/"
 MACE_OFF = "https://raw.githubusercontent.com/ACEsuit/mace-off/main/mace_off23/"
 ASL = "ASL (non-commercial)"
-ORGANIC = Elements("H C N O F P S Cl Br I", (1, 6, 7, 8, 9, 15, 16, 17, 35, 53))
+ORGANIC = Coverage("H C N O F P S Cl Br I", (1, 6, 7, 8, 9, 15, 16, 17, 35, 53))
 
 MODELS: dict[str, Hosted] = {
     "sevennet-0": Packaged(

@@ -12,8 +12,8 @@ from cellsmith.core.cache import cache_folder
 from cellsmith.core.errors import InputError
 
 
-class Elements(NamedTuple):
-    """Those of a model's training data."""
+class Coverage(NamedTuple):
+    """The elements of a model's training data."""
 
     symbols: str
     numbers: tuple[int, ...]
@@ -22,7 +22,7 @@ class Elements(NamedTuple):
         return f"{len(self.numbers)}: {self.symbols}"
 
 
-MATERIALS = Elements("H-Bi, Ac-Pu", (*range(1, 84), *range(89, 95)))
+MATERIALS = Coverage("H-Bi, Ac-Pu", (*range(1, 84), *range(89, 95)))
 PATIENCE_SECONDS = 30  # with a silent server; a node without a network should not hang
 
 
@@ -33,7 +33,7 @@ class Hosted:
     url: str
     licence: str
     sha256: str
-    elements: Elements = MATERIALS
+    elements: Coverage = MATERIALS
     with_dispersion: tuple[str | None, ...] = ()  # the heads that learned it. None stands for the only head
 
     @property

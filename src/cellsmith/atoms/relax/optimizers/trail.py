@@ -57,7 +57,8 @@ class Spokes(NamedTuple, Generic[Array, Count]):
     counts: Array
     stride: Count  # from one vector to the next
 
-    def own(self, k: Trace, spoke: Value) -> Value:
+    @staticmethod
+    def own(k: Trace, spoke: Value) -> Value:
         """In a kernel, where the numbers of one of this slot's spokes lie."""
         return k.program * MEMORY + spoke
 
