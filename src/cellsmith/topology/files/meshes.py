@@ -58,7 +58,7 @@ def write_stl(path: Path, surface: ClosedMesh) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         file.write(STL_HEADER + len(surface.triangles).to_bytes(4, "little"))
         for batch in surface.batches():
-            corners = surface.vertices[batch]
+            corners = surface.vertices.take(batch, 0)
             normals = area_vectors(corners)
             records = np.zeros(len(batch), STL_RECORD)
             records["normal"] = normals / np.linalg.norm(normals, axis=1, keepdims=True)

@@ -15,7 +15,7 @@ import numpy as np
 
 from cellsmith.core.errors import InputError
 from cellsmith.topology.surfaces.strips import fans, strip_ends
-from cellsmith.topology.surfaces.surface import ClosedMesh, check_length, check_triangles, margin_for
+from cellsmith.topology.surfaces.surface import ClosedMesh, by_row, check_length, check_triangles, margin_for
 from cellsmith.voxels.boundary import MIRROR, Boundary
 
 FACES = list(itertools.product(range(3), (0, 1)))  # an axis, and its lower or its upper end
@@ -126,7 +126,7 @@ def _marched(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     from skimage.measure import marching_cubes
 
     signs = np.pad(inside, 1).astype(np.float32)
-    full_columns = np.asarray(inside.all(2))
+    full_columns = by_row(np.logical_and, inside.reshape(-1, inside.shape[2])).reshape(inside.shape[:2])
     needed = np.pad(~_buried(full_columns), 1, constant_values=True)  # spares most of a plate's caps
     mask = needed[..., None].repeat(signs.shape[2], 2)
     points, triangles, _, _ = marching_cubes(
@@ -141,9 +141,10 @@ def _cap(inside: np.ndarray, axis: int, end: int, corners: np.ndarray) -> np.nda
     site = end * 2 * (inside.shape[axis] - 1)
     nodes = inside.take(site // 2, axis)
     full = _full_squares(nodes)
-    flat = np.delete(corners[(corners[..., axis] == site).all(1)], axis, 2)
-    flat = flat[(np.ptp(flat, axis=1) > 0).all(1)]  # the others were pressed onto an edge of the cell
-    partial = flat[~full[*(flat.min(1) // 2).T]]
+    flat = np.delete(corners.compress(by_row(np.logical_and, corners[..., axis] == site), 0), axis, 2)
+    least = by_row(np.minimum, flat)
+    has_area = by_row(np.logical_and, least < by_row(np.maximum, flat))  # or it was pressed onto an edge
+    partial = flat.compress(has_area, 0).compress(~full[*(least.compress(has_area, 0) // 2).T], 0)
     strips = fans(np.flatnonzero(nodes & ~_buried(nodes)), *strip_ends(full), up=nodes.shape[1])
     if (axis == 1) != (end == 1):  # along x across points up only for y
         strips = strips[:, ::-1]
@@ -159,13 +160,14 @@ def contour(values: np.ndarray, ticks: Sequence[np.ndarray], boundary: Boundary)
     check_triangles(2 * sum(int(np.count_nonzero(np.diff(inside, axis=axis))) for axis in range(3)))
     steps = np.subtract(inside.shape, 1)
     sites, triangles = _marched(inside)
-    in_cap = (sites % 2 == 0).all(1)[triangles].any(1)
-    corners = sites[triangles[in_cap]]
+    is_node = by_row(np.logical_and, sites & 1 == 0)
+    in_cap = by_row(np.logical_or, is_node[triangles])
+    corners = sites.take(triangles.compress(in_cap, 0), 0)
     caps = [site_keys(_cap(inside, axis, end, corners), steps) for axis, end in FACES]
     keys, merged = np.unique(site_keys(sites, steps), return_inverse=True)
     sites = np.stack(np.unravel_index(keys, 2 * steps + 1), 1)
     low = values[*(sites // 2).T].astype(float)
     high = values[*((sites + 1) // 2).T]
     shares = np.divide(low, low - high, out=np.zeros(len(low)), where=low != high)
-    skin = merged[triangles[~in_cap]]
+    skin = merged[triangles.compress(~in_cap, 0)]
     return Contour(inside, ticks, boundary, sites, shares, skin, [np.searchsorted(keys, cap) for cap in caps])

@@ -4,6 +4,7 @@ A 2D cell is one layer of a 3D one, so its mesh is that of a plate.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,16 +34,17 @@ class ClosedMesh(NamedTuple):
             yield self.triangles[first : first + TRIANGLES_AT_ONCE]
 
     def volume(self) -> float:
-        corners = (self.vertices[batch] for batch in self.batches())
+        corners = (self.vertices.take(batch, 0) for batch in self.batches())
         return float(sum(np.vdot(batch[:, 0], area_vectors(batch)) for batch in corners)) / 3
 
     def outlines(self) -> list[np.ndarray]:
         """Of a plate: the loops [point, 2] around its top, without the points that lie on a straight run."""
         on_top = (self.vertices[:, 2] > 0)[self.triangles]
-        rim = on_top & np.roll(on_top, 1, 1) & ~on_top.all(1, keepdims=True)
-        following = dict(
-            zip(self.triangles[rim].tolist(), np.roll(self.triangles, 1, 1)[rim].tolist(), strict=True)
-        )
+        is_wall = by_row(np.logical_or, on_top) & ~by_row(np.logical_and, on_top)
+        walls = self.triangles[is_wall]
+        on_top = on_top[is_wall]
+        rim = on_top & np.roll(on_top, 1, 1)
+        following = dict(zip(walls[rim].tolist(), np.roll(walls, 1, 1)[rim].tolist(), strict=True))
         loops = []
         while following:
             first, vertex = following.popitem()
@@ -64,6 +66,11 @@ class Meshable(Protocol):
 
     def surface(self, block: np.ndarray, counts: Sequence[int]) -> ClosedMesh:
         """Of the pieces that are left in that `block`, with a cell's edges as the units of length."""
+
+
+def by_row(operation: np.ufunc, rows: np.ndarray) -> np.ndarray:
+    """As `operation.reduce(rows, 1)`, which is several times slower where rows are short."""
+    return reduce(operation, rows.swapaxes(0, 1))
 
 
 def area_vectors(corners: np.ndarray) -> np.ndarray:
