@@ -14,6 +14,8 @@ from support.structures import crystals
 
 import cellsmith
 from cellsmith import InputError, UntrustedGPU, doctor
+from cellsmith.atoms.bands.image import ImageRecord
+from cellsmith.atoms.bands.survey import Outlook
 from cellsmith.core import loop, trust
 from cellsmith.core.kernels.launch import kernel
 from cellsmith.core.loop import DeviceLoop, NotCaptured
@@ -138,10 +140,13 @@ def test_graphs_are_released_though_something_holds_them():
     assert held._graph.calls is None
 
 
+RESULT_PLACES = {"step_images": len(ImageRecord._fields) + len(Outlook._fields)}  # others' come first
+
+
 def corrupt(kernel_name):
     def fault(name, args):
         if name == f"kernel {kernel_name}":
-            args[0].mul_(1.02)
+            args[RESULT_PLACES.get(kernel_name, 0)].mul_(1.02)
 
     return fault
 

@@ -117,9 +117,9 @@ def test_a_run_can_stop_after_every_step(options, tmp_path):
         with suppress(Interrupted):
             result = design(**call, checkpoint=tmp_path / "saved", resume=True, stop=lambda: True)
             break
-    assert (
-        result.converged and stops >= np.count_nonzero(result.history["stage"] >= 3) > 5
-    )  # scouts do not stop
+    first_stage = 0 if "phase_field" in options else 3  # a scout stops only at its end
+    assert result.converged
+    assert stops >= np.count_nonzero(result.history["stage"] >= first_stage) > 5
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
