@@ -60,8 +60,8 @@ def two_steps():
     results = cellsmith.relax(crystal, tiny, steps=2, fmax=1e-6, cell="free", symmetry=False)
     bent = Atoms("SiO2", [(0, 0, 0), (0.7, 0.9, 1.1), (-0.7, -0.9, 1.1)], cell=[3.1, 6, 7], pbc=True)
     with computed_atoms() as counts:
-        results += cellsmith.evaluate(bent * (2, 1, 1), tiny)
-    assert counts == [2]
+        results += cellsmith.relax(bent * (2, 1, 1), tiny, steps=1, fmax=1e-6, cell="free")
+    assert counts == [2, 2]
     results += cellsmith.relax(crystal, cellsmith.Morse(r0=1.3, device="cpu"), optimizer="fire", steps=1)
     morse = cellsmith.Morse(r0=1.3, device="cpu")
     results += cellsmith.evaluate(crystal, morse)
@@ -82,6 +82,7 @@ def test_triton_path(tmp_path, monkeypatch):
     np.testing.assert_allclose(interpret(two_steps, tmp_path), two_steps(), rtol=1e-8, atol=1e-8)
     expected = {"search", "convolve", "convolve_back", "linear", "forces", "deform", "solve", "sweep", "part"}
     expected |= {"finish", "agree", "hold_still", "find_orbits", "keep_distinct", "rotate", "share_out"}
+    expected |= {"wigner", "drop_noise"}
     assert expected <= compile_all(tmp_path)
 
 

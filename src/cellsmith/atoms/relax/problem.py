@@ -4,7 +4,7 @@ A point's atom rows are positions u in the first cell, r = u F^T, and its cell r
 Constraints project gradients and moves, so an optimizer sees a free problem.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from cellsmith.atoms.space import cell
 from cellsmith.atoms.space.constraints import Constraints
 from cellsmith.atoms.space.freedom import Freedom
 from cellsmith.atoms.space.projector import Projector
-from cellsmith.atoms.space.vectors import Vectors
+from cellsmith.atoms.space.vectors import Vectors, assign
 from cellsmith.core.kernels.launch import blocks
 
 NO_STRAIN = np.zeros((9, 9))
@@ -42,8 +42,6 @@ class Problem:
         self.vectors = vectors
         self.batch = vectors.batch
         self.pressure = pressure
-        self._frechet = frechet
-        self._tests_filter_forces = tests_filter_forces
 
         state = vectors.state
         self.point = vectors.declare("point")
@@ -66,6 +64,39 @@ class Problem:
         self.gradient = vectors.zeros()
         self.residual = vectors.scalars()
         self._imbalance = vectors.zeros()  # minus the forces that are left, and the virial over the atoms
+        self._uphill = vectors.atoms(self._imbalance)
+        self._deform = self._bind_deform(frechet)
+        self._pull_back = self._bind_pull_back(frechet)
+        self._carry_point = self._bind_carry(self.batch.positions, self.point, back=False)
+        self._carry_uphill = self._bind_carry(self.gradient, self._uphill, back=True)
+        tested = self.gradient if tests_filter_forces else self._imbalance
+        self._measure_residual = vectors.bind_longest(self.residual, tested)
+
+    def _bind_deform(self, frechet: bool) -> Callable[[], None]:
+        batch = self.batch
+        programs = blocks(batch.slots, batch.device.lanes)
+        now = cell.Frame(batch.cell, batch.lattice)
+        return cell.deform.bind(
+            programs, self.cells, now, self._first, self._first_volume, frechet=frechet, threaded=None
+        )
+
+    def _bind_pull_back(self, frechet: bool) -> Callable[[], None]:
+        batch = self.batch
+        vectors = self.vectors
+        programs = blocks(batch.slots, batch.device.lanes)
+        enthalpy = cell.Enthalpy(self.value, vectors.cells(self.gradient), vectors.cells(self._imbalance))
+        response = cell.Response(batch.energy, batch.virial, batch.strained)
+        return cell.pull_back.bind(
+            programs, enthalpy, response, self.cells, self.pressure, frechet=frechet, threaded=None
+        )
+
+    def _bind_carry(self, out: Tensor, v: Tensor, back: bool) -> Callable[[], None]:
+        batch = self.batch
+        programs = blocks(batch.atoms, batch.device.lanes)
+        deformation = self.cells.deformation
+        return cell.carry.bind(
+            programs, out, v, deformation, batch.slot, batch.atoms, back=back, threaded=None
+        )
 
     def start(self, entries: Sequence[Entry[Posed]], geometry: Values) -> Values:
         posed = [entry.preparation for entry in entries]
@@ -83,30 +114,16 @@ class Problem:
             **self.projector.start([each.constraints for each in posed], [entry.size for entry in entries]),
         }
 
-    def _carry(self, out: Tensor, v: Tensor, back: bool) -> Tensor:
-        batch = self.batch
-        programs = blocks(batch.atoms, batch.device.lanes)
-        cell.carry(programs, out, v, self.cells.deformation, batch.slot, batch.atoms, back=back)
-        return out
-
     def place(self) -> None:
         """Set the batch's geometry from the point."""
-        batch = self.batch
-        programs = blocks(batch.slots, batch.device.lanes)
-        now = cell.Frame(batch.cell, batch.lattice)
-        cell.deform(programs, self.cells, now, self._first, self._first_volume, frechet=self._frechet)
-        self._carry(batch.positions, self.point, back=False)
+        self._deform()
+        self._carry_point()
 
     def differentiate(self) -> None:
         """From the batch's results, set the value, the gradient, and the residual that fmax is tested on."""
-        batch = self.batch
-        vectors = self.vectors
-        programs = blocks(batch.slots, batch.device.lanes)
-        enthalpy = cell.Enthalpy(self.value, vectors.cells(self.gradient), vectors.cells(self._imbalance))
-        response = cell.Response(batch.energy, batch.virial, batch.strained)
-        cell.pull_back(programs, enthalpy, response, self.cells, self.pressure, frechet=self._frechet)
+        self._pull_back()
         self._differentiate_atoms()
-        self.residual.copy_(vectors.longest(self.gradient if self._tests_filter_forces else self._imbalance))
+        self._measure_residual()
 
     def _differentiate_atoms(self) -> None:
         """Set the atoms' rows of the gradient and of the imbalance.
@@ -115,14 +132,15 @@ class Problem:
         in the first cell, where those vectors stand still.
         """
         projector = self.projector
-        gradient = self.vectors.atoms(self.gradient)
-        uphill = torch.neg(self.batch.forces, out=self.vectors.atoms(self._imbalance))
+        uphill = torch.neg(self.batch.forces, out=self._uphill)
         if not projector.is_needed:
-            self._carry(gradient, uphill, back=True)
+            self._carry_uphill()
             return
-        projected = torch.where(projector.in_cell, uphill, projector.of_forces(uphill))
-        gradient.copy_(projector.of_forces(self._carry(gradient, projected, back=True)))
-        torch.where(projector.in_cell, gradient, projected, out=uphill)
+        assign(uphill, ~projector.in_cell, projector.of_forces(uphill))
+        self._carry_uphill()
+        gradient = self.vectors.atoms(self.gradient)
+        gradient.copy_(projector.of_forces(gradient))
+        assign(uphill, projector.in_cell, gradient)
 
     def move(self, step: Tensor, moving: Tensor) -> None:
         vectors = self.vectors

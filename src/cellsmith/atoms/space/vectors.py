@@ -4,7 +4,7 @@ The atoms' rows come first, then three rows for each slot's cell. A group's scal
 slot, so an optimizer moves a whole band as it moves one crystal. Sums over a group run in a fixed order.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, NamedTuple
 
 import torch
@@ -94,6 +94,10 @@ class Vectors:
     ) -> None:
         """Run a kernel that has a program for each slot, and takes the rows last."""
         each_group(self.batch.slots, *args, self._rows, lanes=self._lanes, **constants)
+
+    def bind_longest(self, out: Tensor, v: Tensor) -> Callable[[], None]:
+        """As `longest`, but cheaper to repeat."""
+        return _longest.bind(self.batch.slots, out, v, self._rows, lanes=self._lanes, threaded=None)
 
     def zeros(self, *copies: int) -> Tensor:
         """A vector that is no part of the state, for use within one step."""

@@ -56,6 +56,11 @@ def rehearsal() -> Iterator[None]:
         _rehearsing.reset(token)
 
 
+def _run(launch: Launcher, programs: int, values: tuple) -> None:
+    if programs > 0 and not _rehearsing.get():
+        launch(programs, values)
+
+
 def _symbol(k: Trace, position: int, kind: torch.dtype | type) -> Pointer | Value:
     if isinstance(kind, torch.dtype):
         return Pointer(k, position, kind)
@@ -101,8 +106,7 @@ class kernel:
 
     def __call__(self, programs: int, *args: object, lanes: int | None = None, **constants: Hashable) -> None:
         launch, values = self._launcher(args, lanes, constants)
-        if programs > 0 and not _rehearsing.get():
-            launch(programs, values)
+        _run(launch, programs, values)
 
     def bind(
         self,
@@ -119,7 +123,7 @@ class kernel:
         launch, values = self._launcher(args, lanes, constants)
         if hasattr(launch, "bind"):
             return launch.bind(programs, values, threaded if programs > 1 else False)
-        return partial(launch, programs, values) if programs > 0 else lambda: None
+        return partial(_run, launch, programs, values)
 
     def _build(
         self, where: torch.device, kinds: tuple, groups: tuple, lanes: int | None, constants: Constants
