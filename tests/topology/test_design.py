@@ -105,6 +105,11 @@ def test_an_auxetic_is_light():
     assert np.mean(energies < 0.01 * energies.mean()) < 0.02  # hardly any solid carries nothing
 
 
+def test_material_to_spare_makes_a_simple_cell():
+    result = design((48, 48), target="E=0.1,nu=0.3", volume=0.6, max_evaluations=8)
+    assert result.converged and result.form.area < 5 * 48
+
+
 def test_a_stiff_target_takes_a_foam_near_the_published_bound():
     result = design(
         (24, 24, 24), target="K=0.1169591,G=0.058", max_evaluations=6
@@ -147,7 +152,7 @@ def test_an_isotropic_optimum():
 
 
 def test_the_most_auxetic_cell():
-    result = design((64, 64), minimize="poisson")
+    result = design((64, 64), minimize="poisson", volume=0.35, min_feature=3)
     assert result.objective < -0.6 and result.constants["nu_xy"] < -0.5 and result.constants["E_x"] > 0.005
     angles = np.linspace(0, np.pi, 1000, endpoint=False)
     c, s = np.cos(angles), np.sin(angles)

@@ -6,9 +6,11 @@ from scipy import ndimage
 
 import cellsmith
 from cellsmith.topology.making.conforming import conformed, room
+from cellsmith.topology.making.fairing import faired
 from cellsmith.topology.making.form import Limits, breaches
 from cellsmith.topology.making.measuring import measure
 from cellsmith.topology.problem.group import SymmetryGroup
+from cellsmith.topology.problem.surface import rough_fractions
 from cellsmith.voxels.connectivity import find_pieces
 from cellsmith.voxels.geometry.level_set import LevelSet
 
@@ -145,6 +147,33 @@ def test_a_part_within_its_limits_keeps_its_surface():
     outward = np.column_stack([np.cos(angles), np.sin(angles)])
     for height, error in [(0, 0.02), (1.5, 0.1), (-1.5, 0.1)]:
         assert made.at(12 + (9 - height) * outward) == pytest.approx(height, abs=error)
+
+
+def test_a_member_that_keeps_its_limit_is_not_thickened_with_one_that_does_not():
+    part = part_of(lambda x, y: np.minimum(abs(x) - 2.06, abs(y) - 1.5), (32, 32))
+    made = conformed(part, Limits(4), ANY_2D)
+    assert made.at(np.array([[16 + 2.06, 2.0]])) == pytest.approx(0, abs=0.03)
+    assert measure(made).feature >= 4
+
+
+def test_the_solver_sees_every_slit():
+    """No node may belong to partly filled voxels on both of its sides."""
+
+    def field(x, y):
+        along, across = (x + y) / 2**0.5, (x - y - 0.3) / 2**0.5
+        return 0.9 - np.hypot(np.maximum(abs(along) - 10, 0), across)
+
+    filled = rough_fractions(conformed(part_of(field, (32, 32)), Limits(2), ANY_2D))[11:21, 11:21] > 0
+    assert ndimage.label(filled, np.ones((3, 3)))[1] == 2
+
+
+def test_fairing_takes_out_ripples_and_keeps_a_radius():
+    def field(x, y):
+        return 16 + 0.2 * np.cos(12 * np.arctan2(y, x)) - np.hypot(x, y)
+
+    angles = np.linspace(0, 2 * np.pi, 200, endpoint=False)
+    heights = faired(part_of(field, (48, 48))).at(24 + 16 * np.column_stack([np.cos(angles), np.sin(angles)]))
+    assert abs(heights.mean()) < 0.02 and np.ptp(heights) < 0.25  # from 0.4
 
 
 @pytest.mark.parametrize("gap", [0.5, 2])

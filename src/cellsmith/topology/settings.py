@@ -123,8 +123,11 @@ class DesignSettings:
 
     @property
     def symmetries(self) -> list[str]:
-        """Those that the grid and the goal allow, from the most. Of a user's objective, nothing is known."""
-        if self.objective is not None:
+        """Those that the grid and the goal allow, from the most. Of a user's objective, nothing is known.
+
+        The least Poisson ratio takes a chiral cell, and no miss would come to drop the mirrors.
+        """
+        if self.objective is not None or self.minimize:
             return ["none"]
         dimension = len(self.grid)
         groups = [SymmetryGroup(kind, dimension) for kind in KINDS if kind != "cubic" or dimension == 3]

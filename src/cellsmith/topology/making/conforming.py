@@ -12,7 +12,7 @@ from cellsmith.topology.making.cloud import Cloud
 from cellsmith.topology.making.distances import around, as_distance, grown, holding
 from cellsmith.topology.making.drains import channels
 from cellsmith.topology.making.form import Limits
-from cellsmith.topology.making.necks import TINY, Side, medial_balls, without_tips
+from cellsmith.topology.making.necks import NECK_TAPER, TINY, Side, medial_balls, without_tips
 from cellsmith.topology.making.shapes import main_piece, sealed_pieces
 from cellsmith.topology.making.surface_points import Surface, fine_splits
 from cellsmith.topology.problem.group import SymmetryGroup
@@ -20,7 +20,11 @@ from cellsmith.voxels.connectivity import find_pieces
 from cellsmith.voxels.geometry.level_set import LevelSet
 
 # These are in voxels.
-LEAST_RADIUS = 0.8  # a narrower member or gap could pass between the centres, and the solver would bridge it
+LEAST_RADII = {
+    Side.SOLID: 0.8,  # a thinner member could pass between the centres
+    Side.VOID: 1.2,  # across a narrower gap, partly filled voxels share nodes, and the solver sees a bridge
+}
+FILLET = 0.5  # around a neck that is widened
 MARGIN = 0.1  # on a radius, for the spline's ripples between voxels
 SPARE = 0.025  # a neck with less than this to spare is widened
 CONTACT = 0.4  # the radius of a gap so narrow that the solver took it for a joint
@@ -37,7 +41,7 @@ DRAIN = 1 / 12  # the least diameter with which a channel is drilled, over the c
 def _radius(part: LevelSet, limits: Limits, side: Side) -> float:
     """The least of a neck."""
     width = limits.min_feature if side is Side.SOLID else limits.min_gap
-    return max((width or 0) / 2, LEAST_RADIUS * max(part.spacing))
+    return max((width or 0) / 2, LEAST_RADII[side] * max(part.spacing))
 
 
 def _guard(part: LevelSet, centres: np.ndarray, radius: float, group: SymmetryGroup) -> np.ndarray:
@@ -123,21 +127,21 @@ def _widened(
     among = grown(part, doubtful, 2 * max(radii.values()) + voxel)[holding(part, surface.points)]
     balls = {side: medial_balls(surface, side, radii[side] + voxel, among) for side in sides}
 
-    def necks(side: Side, spare: float) -> np.ndarray:
+    def necks(side: Side) -> np.ndarray:
+        """Not those that rest on a guard: the fillet would make such a hinge twice as stiff."""
         taper = SLIT_TAPER if side is Side.VOID and limits.min_gap is None else TAPER
-        return without_tips(
-            surface, side, balls[side].necks_under(radii[side] + spare * voxel, taper)
-        ).centres
+        narrow = balls[side].necks_under(radii[side] + SPARE * voxel, taper)
+        return without_tips(surface, side, narrow).centres
 
-    if not any(len(necks(side, SPARE)) for side in sides):
+    centres = {side: necks(side) for side in sides}
+    if not any(map(len, centres.values())):
         return part
-    centres = {side: necks(side, MARGIN) for side in sides}
     if len(sides) == len(Side):
         centres = _apart(part, centres, sum(radii.values()) + 2 * MARGIN * voxel)
     values = part.values
     for side in sides:
         values = -side * _union(
-            -side * values, _guard(part, centres[side], radii[side], surface.group), voxel
+            -side * values, _guard(part, centres[side], radii[side], surface.group), FILLET * voxel
         )
     return LevelSet(values, part.spacing)
 
@@ -182,6 +186,8 @@ def room(part: LevelSet, limits: Limits, group: SymmetryGroup) -> tuple[np.ndarr
         radius = _radius(part, limits, side)
         balls = medial_balls(surface, side, radius + (TRAVEL + 2 * MARGIN) * voxel)
         # Smaller balls lie in the tips of corners, where a guard would be a bulge.
-        middle = balls.centres[balls.radii >= radius - MARGIN * voxel]
-        guards[side] = _guard(part, middle, radius, group)
+        middle = balls.radii >= radius - MARGIN * voxel
+        if side is Side.VOID:  # a pore's corners may fill as it shrinks, or they would be left as lobes
+            middle &= balls.tapers <= (TAPER if limits.min_gap else NECK_TAPER)
+        guards[side] = _guard(part, balls.centres[middle], radius, group)
     return np.minimum(-guards[Side.VOID], guards[Side.SOLID]), guards[Side.SOLID]

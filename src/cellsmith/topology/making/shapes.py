@@ -31,15 +31,6 @@ def hinges(solid: np.ndarray) -> np.ndarray:
     return unshifted | np.roll(shifted, -1, -1)
 
 
-def without_hinges(solid: np.ndarray) -> np.ndarray:
-    """Fill them in, so that the surface is a manifold."""
-    while True:
-        found = hinges(solid)
-        if not found.any():
-            return solid
-        solid = solid | found
-
-
 def main_piece(pieces: Pieces) -> int:
     """The largest of those that run on in the most directions."""
     directions = np.zeros(pieces.count + 1, int)

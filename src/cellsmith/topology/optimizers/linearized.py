@@ -25,15 +25,15 @@ class Tuning(NamedTuple):
 
 # A filter spreads each change over many voxels, and a stage ends before its valley does.
 FILTERED = Tuning(model_steps=8, by_energy=False, momentum=0.0, margin=1, greatest_fall=3)
-# A phase field must come to rest. Without a margin its stiffest modes go on swinging, and without momentum
-# its interfaces creep.
-PHASE_FIELD = Tuning(model_steps=10, by_energy=True, momentum=0.9, margin=2, greatest_fall=2)
+# A phase field must come to rest, and so must a correction. Without a margin their stiffest modes go on
+# swinging, and without momentum their interfaces creep.
+TO_REST = Tuning(model_steps=10, by_energy=True, momentum=0.9, margin=2, greatest_fall=2)
 
 
 class Linearized(DesignOptimizer):
-    def __init__(self, problem: GridProblem, x: Tensor) -> None:
+    def __init__(self, problem: GridProblem, x: Tensor, to_rest: bool = False) -> None:
         super().__init__(problem, x)
-        self.tuning = PHASE_FIELD if problem.regularization else FILTERED
+        self.tuning = TO_REST if to_rest or problem.regularization else FILTERED
         self.model = ProximalModel(problem, x, self.tuning.by_energy)
         self.gradient = self.model.gradient
         self._distance = 0.0  # the last step's mean square, in the model's metric

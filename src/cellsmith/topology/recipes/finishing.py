@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cellsmith.topology.making.conforming import conformed, room
+from cellsmith.topology.making.fairing import faired
 from cellsmith.topology.making.form import Form, Limits, breaches
 from cellsmith.topology.making.measuring import measure
 from cellsmith.topology.making.verdict import Measured, errors, judge_part
@@ -32,6 +33,7 @@ CORRECTING = "correcting"
 # If another attempt is left, a part with more error is not trimmed, or after that not verified.
 HOPELESS_START = 0.4
 HOPELESS = 0.1
+HOPELESS_WHEN_COARSE = 0.25  # on a coarser grid than the full one, where hinges may yet thin
 # Trimming ends after a round with less error, or for an optimum, with less gain.
 TRIMMED_ERROR = 0.04
 TRIMMED_GAIN = 0.01
@@ -77,10 +79,10 @@ class Finishing:
             state.part = part.values
             if error > HOPELESS_START + allowed:
                 return
+        hopeless = HOPELESS if self._first_trimming.shape == self.settings.grid else HOPELESS_WHEN_COARSE
         while self._stage.name == TRIMMING:
             self._trim()
-            error = self.run.logbook.history[-1].miss or 0.0
-            if self._stage.name == SETTLING and error > HOPELESS + allowed:
+            if self._stage.name == SETTLING and self._expected_miss > hopeless + allowed:
                 return
         self._settle()
 
@@ -94,6 +96,8 @@ class Finishing:
         """Begin a stage with this part, which is first made to keep its limits."""
         shape = self._stage.shape
         with self.run.timers("geometry"):
+            if len(shape) == 2 and self._stage.name != CORRECTING:
+                part = faired(part)
             if part.shape != shape:
                 part = part.resampled(shape)
             self.state.part = conformed(part, self._limits(), self.settings.group).values
@@ -141,6 +145,7 @@ class Finishing:
             if not (breaches(form, self.settings.limits) and on_goal and left):
                 return
             mendings += 1
+            state.errors = []  # or the mending's own error would count as a stall
 
     def _correct(self, verifier: Verifier) -> tuple[LevelSet, Verified]:
         """Small corrections go on with the same problem, and from its point."""
@@ -150,14 +155,21 @@ class Finishing:
             if state.calibration is not None:
                 response, true = np.array([state.calibration.response, state.calibration.true])
                 optimizer.problem.objective.calibrate(response, true)
+            correcting = self._stage.name == CORRECTING
             self.recipe.descend(self.run, self._stage, optimizer)
             part = surface.part(filtered(optimizer))
             verified = self._verified(verifier, part)
             true = Measured(verified.tensor, verified.volume).response(self.settings)
             state.calibration = Calibration(optimizer.response.tolist(), true.tolist())
             state.errors.append(self._error(verified))
-            if not self._needs_correction(verified) or state.errors[-1] > SMALL_CORRECTION:
+            out_of_reach = correcting and self._expected_miss > self.settings.tolerance
+            if not self._needs_correction(verified) or state.errors[-1] > SMALL_CORRECTION or out_of_reach:
                 return part, verified
+
+    @property
+    def _expected_miss(self) -> float:
+        """At the last iterate, by the stage's own grid and any calibration."""
+        return self.run.logbook.history[-1].miss or 0.0
 
     def _error(self, verified: Verified) -> float:
         return max(errors(self.settings, Measured(verified.tensor, verified.volume)).values(), default=0.0)
@@ -177,7 +189,8 @@ class Finishing:
         *before, error = self.state.errors
         doubt = 0.0 if self.settings.target is None else verified.uncertainty
         aim = min(max(tolerance - doubt, LEAST_AIM * tolerance), AIM * tolerance)
-        stalled = len(before) > 1 and error > STALLED * max(before[-2:])
+        patience = 1 if self._expected_miss > tolerance else 2  # less if even its own grid falls short
+        stalled = len(before) >= patience and error > STALLED * max(before[-patience:])
         left = self.state.stage < len(self.stages)
         return error > aim and left and not stalled and bool(verified.tensor.any())
 

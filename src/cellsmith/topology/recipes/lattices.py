@@ -29,6 +29,7 @@ from cellsmith.voxels.geometry.level_set import LevelSet
 from cellsmith.voxels.geometry.levels import ramp
 
 STEPS = 5  # of each lattice's trial
+UNSUITED = 3  # an error after a step, which the others would not make up
 OVER_THE_BOUND = 1.2  # the volume at which a trial for a target begins
 MOST_VOLUME = 0.9
 ROOM_TO_THIN = 1.2  # the thinnest wall in a trial, over the least feature; a correction needs the difference
@@ -133,8 +134,10 @@ def _tried(settings: DesignSettings, problem: GridProblem, number: int, room: Ro
     optimizer.start()
     for _ in range(min(STEPS, settings.max_evaluations)):
         optimizer.step()
-    tensor, volume = measured(settings, optimizer.response)
-    error = 0.0 if settings.target is None else mode_error(tensor, settings.target)
+        tensor, volume = measured(settings, optimizer.response)
+        error = 0.0 if settings.target is None else mode_error(tensor, settings.target)
+        if error > UNSUITED:
+            break
     return _Tried(optimizer.value, number, error, volume)
 
 

@@ -22,6 +22,7 @@ from cellsmith.topology.problem.goals import mode_goal
 from cellsmith.topology.problem.group import SymmetryGroup
 from cellsmith.topology.problem.interpolation import Interpolation
 from cellsmith.topology.problem.objectives import LEAST_VOLUME, Goal
+from cellsmith.topology.problem.regularization import Interface
 from cellsmith.topology.problem.slabs import to_host
 from cellsmith.topology.recipes.finishing import CORRECTING, SETTLING, TRIMMING, Finishing
 from cellsmith.topology.recipes.recipe import Recipe, Stage, filtered
@@ -59,18 +60,21 @@ GRAIN = 1.5  # of the noise to start from, over the filter's width
 REFINEMENT = 1.5  # from one attempt's grid to the next's
 MOST_REFINEMENTS = 50  # more than any grid allows, and few enough that the power is finite
 LATE_THRIFT = 0.3  # with each miss from the second on, as the target matters more than the weight
+AMPLE = 1.2  # a volume of this multiple of the bound's leaves material to spare
+OUTLINE_PRICE = 0.01  # the weight of a phase field's interface
+OUTLINE_VOXELS = 2  # and its width
 OPTIMUM_PRICE = 0.1  # of those above, for a goal other than a target; it only clears away what is idle
 
 SCOUTED_STAGES = 4  # sooner than that, the leader is not yet clear
 SCOUTING_WORK = {2: 100_000, 3: 140_000}  # voxels, times the scouts, times the loads that take a solve
 LOADS = {"none": 6, "mirror": 3, "square": 2, "cubic": 1}  # in 3D; in 2D, time is about in this proportion
 MOST_SCOUTS = {2: 12, 3: 4}
-OPTIMUM_SCOUTS = 2  # the most; a step toward an optimum takes longer
+OPTIMUM_SCOUTS = 2  # the most; a step toward an optimum takes longer, and only an auxetic has many
 LIGHT_ENOUGH = 1.15  # a scout that is worth this multiple of the bound's volume ends the search
 
-TRIMMING_ROUNDS = [Round(12, 0.05), Round(12, 0.03), Round(12, 0.02)]
-SETTLING_ROUND = Round(10, 0.01)
-CORRECTING_ROUND = Round(10, 0.0)
+TRIMMING_ROUNDS = [Round(30, 0.05), Round(30, 0.02), Round(30, 0.01)]
+SETTLING_ROUND = Round(20, 0.01)
+CORRECTING_ROUND = Round(40, 0.0)
 OPTIMUM_CORRECTING_ROUND = Round(4, 0.0)  # it has only its volume and its isotropy to put right
 MOST_CORRECTIONS = 10
 TRIMMING_REFINEMENT = 2  # of the grid on which the cell was shaped
@@ -149,6 +153,7 @@ class MadeCellRecipe(Recipe):
                 realizations=_realizations(sharpness, max(margin, least_margin)),
                 evaluations=min(evaluations, settings.max_evaluations),
                 filter_width=self.plan.filter_width,
+                interface=self._outline_price(edge),
                 price=self._price(price),
             )
             for sharpness, margin, evaluations, price in SHAPING
@@ -159,6 +164,15 @@ class MadeCellRecipe(Recipe):
         correcting = OPTIMUM_CORRECTING_ROUND if settings.target is None else CORRECTING_ROUND
         corrections = [self._surface_stage(CORRECTING, settings.grid, correcting)] * MOST_CORRECTIONS
         return [*shaping, *trimming, settling, *corrections]
+
+    def _outline_price(self, edge: float) -> Interface | None:
+        """With material to spare, every blob of the start would meet the target, and so would stay."""
+        settings = self.settings
+        least = settings.least_volume
+        if least is None or not settings.volume or settings.volume < AMPLE * least:
+            return None
+        unit_edge = float(settings.lengths.prod()) ** (1 / len(settings.grid))
+        return Interface(OUTLINE_PRICE * self.plan.thrift, OUTLINE_VOXELS * edge / unit_edge)
 
     def _trimming_edge(self, shaping_edge: float) -> float:
         """Its thinnest members must be verified on a grid four times finer, which in 3D needs a mirror."""
@@ -176,6 +190,7 @@ class MadeCellRecipe(Recipe):
             evaluations=min(effort.evaluations, self.settings.max_evaluations),
             filter_width=SURFACE_FILTER * float(min(self.settings.lengths / shape)),
             price=self._price(effort.price),
+            to_rest=name == CORRECTING and self.settings.target is not None,
         )
 
     def _price(self, price: float) -> float:
@@ -232,7 +247,11 @@ class MadeCellRecipe(Recipe):
     def _scouts(self, stage: Stage) -> int:
         settings = self.settings
         work = math.prod(stage.shape) * LOADS[settings.group.kind]
-        most = OPTIMUM_SCOUTS if settings.target is None else MOST_SCOUTS[len(stage.shape)]
+        most = (
+            OPTIMUM_SCOUTS
+            if settings.target is None and not settings.minimize
+            else MOST_SCOUTS[len(stage.shape)]
+        )
         return min(SCOUTING_WORK[len(stage.shape)] // work, most, settings.max_evaluations)
 
     def _scout(self, run: DesignRun, goal: Goal, stages: list[Stage], scouts: int) -> None:

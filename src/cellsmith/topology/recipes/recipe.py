@@ -48,6 +48,7 @@ class Stage:
     filter_width: float = 0.0  # in the units of the spacing
     interface: Interface | None = None
     price: float = 0.0  # of the volume's logarithm
+    to_rest: bool = False  # whether it must reach its minimum, and not only come near
 
     def shares_problem(self, other: "Stage") -> bool:
         """Whether the two differ in nothing that is allocated."""
@@ -181,8 +182,9 @@ class Recipe(ABC):
 
     def optimizer(self, run: DesignRun, goal: Goal, stage: Stage) -> DesignOptimizer:
         problem = GridProblem(run.variable.grid, self.formulation(goal, stage), run.timers)
-        kind = Newton if self.settings.optimizer == "newton" else Linearized
-        return kind(problem, run.variable.values)
+        if self.settings.optimizer == "newton":
+            return Newton(problem, run.variable.values)
+        return Linearized(problem, run.variable.values, stage.to_rest)
 
     def descend(self, run: DesignRun, stage: Stage, optimizer: DesignOptimizer) -> None:
         state = run.state
