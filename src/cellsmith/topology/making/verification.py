@@ -97,10 +97,18 @@ class Verifier:
                 ranks=ALONE if small else self.ranks,
             )
 
+    def _fractions(self, part: LevelSet) -> np.ndarray:
+        """What is solved of the finer grid. Each rank finds some of its planes."""
+        finer = _doubled(self.shape)
+        planes, *others = self._corner(finer)
+        sharing = self.ranks if planes >= self.ranks.size else ALONE
+        own = slice(planes * sharing.rank // sharing.size, planes * (sharing.rank + 1) // sharing.size)
+        slabs = sharing.exchange(part.fractions(finer, [own, *map(slice, others)]))
+        return slabs[0] if len(slabs) == 1 else np.concatenate(slabs)
+
     def __call__(self, part: LevelSet) -> Verified:
         settings = self.settings
-        finer = _doubled(self.shape)
-        fractions = part.fractions(finer, [slice(0, count) for count in self._corner(finer)])
+        fractions = self._fractions(part)
         solved = [self._solved(block_means(fractions, self._corner(self.shape))), self._solved(fractions)]
         coarse, fine = (settings.group.nearest_tensor(settings.physics, each.tensor) for each in solved)
         tensor = extrapolated(coarse, fine, SMOOTH_FALL)
