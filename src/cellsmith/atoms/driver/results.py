@@ -43,7 +43,7 @@ def provenance(potential: Potential, settings: Mapping[str, object]) -> Provenan
     return cast(Provenance, identity | {"settings": {**settings, **described}})
 
 
-def _moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray, info: dict[str, object]) -> Atoms:
+def moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray, info: dict[str, object]) -> Atoms:
     """As `Atoms.copy`, which takes ten times as long. Only `info` is not copied."""
     new = new_atoms(atoms.arrays["numbers"].copy(), positions.copy(), cell.copy(), atoms.pbc.copy(), info)
     if len(atoms.arrays) > len(new.arrays):
@@ -57,7 +57,7 @@ def _moved(atoms: Atoms, positions: np.ndarray, cell: np.ndarray, info: dict[str
 def snapshot(atoms: Atoms) -> Atoms:
     """A copy that later changes to a caller's `atoms` do not reach. Its labels are kept as input_*."""
     info = {key: v if isinstance(v, _IMMUTABLE) else copy.deepcopy(v) for key, v in atoms.info.items()}
-    new = _moved(atoms, atoms.positions, atoms.cell.array, info)
+    new = moved(atoms, atoms.positions, atoms.cell.array, info)
     labels = getattr(atoms.calc, "results", None)
     if labels:
         computed_for = getattr(atoms.calc, "atoms", None)
@@ -110,7 +110,7 @@ def result(
     numbers: dict[str, object],
 ) -> Atoms:
     """A copy of `atoms` at a new geometry, with `labels` in its info. Its calculator owns `numbers`."""
-    new = _moved(atoms, positions, cell, _info(atoms, labels))
+    new = moved(atoms, positions, cell, _info(atoms, labels))
     attach_results(new, numbers)
     return new
 
@@ -124,7 +124,7 @@ class _Failed(SinglePointCalculator):
 def failure(atoms: Atoms, reason: str, origin: Provenance, calls: int = 0) -> Atoms:
     """The structure as it came in, with NaN for every result."""
     labels = {"status": "failed", "reason": reason, "force_calls": calls, "cell_relaxed": False, **origin}
-    new = _moved(atoms, atoms.positions, atoms.cell.array, _info(atoms, labels))
+    new = moved(atoms, atoms.positions, atoms.cell.array, _info(atoms, labels))
     forces = np.full((len(atoms), 3), np.nan)
     new.calc = _Failed(new, energy=np.nan, forces=forces, stress=np.full(6, np.nan))
     return new

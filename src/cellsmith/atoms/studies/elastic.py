@@ -15,7 +15,7 @@ from ase.units import GPa
 
 from cellsmith.atoms import defaults
 from cellsmith.atoms.calls import collect, run, structures_of
-from cellsmith.atoms.driver.results import failure, provenance
+from cellsmith.atoms.driver.results import failure, moved, provenance
 from cellsmith.atoms.driver.runner import Runner
 from cellsmith.atoms.placement import placed, sized
 from cellsmith.atoms.relax.method import Relaxation
@@ -109,7 +109,8 @@ class Elasticity:
 
 def _copies(atoms: Atoms, size: float) -> Iterator[Atoms]:
     """Strained by each component in turn, with both signs; then unstrained; then rattled."""
-    loose = atoms.copy()
+    cell = atoms.cell.array
+    loose = moved(atoms, atoms.positions, cell, atoms.info)  # a runner only reads the info
     if loose.constraints:  # strain and rattling break the symmetry, and the ions must be free to follow
         from ase.constraints import FixSymmetry
 
@@ -118,23 +119,26 @@ def _copies(atoms: Atoms, size: float) -> Iterator[Atoms]:
         is_shear = component >= 3
         unit_strain = np.where(component == voigt.PLACES, 0.5 if is_shear else 1.0, 0.0)
         for sign in (1, -1):
-            copy = loose.copy()
-            strain = sign * size * unit_strain
-            copy.set_cell(atoms.cell @ (np.eye(3) + strain), scale_atoms=True, apply_constraint=False)
-            yield copy
-    yield loose.copy()
+            deformation = np.eye(3) + sign * size * unit_strain
+            yield moved(loose, atoms.positions @ deformation, cell @ deformation, atoms.info)
+    yield loose
     for seed in range(RATTLED_COPIES):
-        copy = loose.copy()
+        copy = moved(loose, atoms.positions, cell, atoms.info)
         copy.set_positions(atoms.positions + np.random.default_rng(seed).normal(0, RATTLE, (len(atoms), 3)))
         yield copy
+
+
+def _computed(atoms: Atoms, name: str) -> np.ndarray:
+    """Without constraints. ASE's getters compare the atoms first, which costs a small force call."""
+    return atoms.calc.results[name]
 
 
 def _fell(rattled: Atoms, atoms: Atoms) -> bool:
     """Whether the energy fell by more than the forces that were left explain, which a convex one cannot."""
     if rattled.info["status"] == "failed":
         return True
-    work = np.vdot(atoms.get_forces(apply_constraint=False), rattled.positions - atoms.positions)
-    drop = atoms.get_potential_energy() - rattled.get_potential_energy()
+    work = np.vdot(_computed(atoms, "forces"), rattled.positions - atoms.positions)
+    drop = _computed(atoms, "energy") - _computed(rattled, "energy")
     return bool(drop > max(work, 0) + ENERGY_NOISE * len(atoms))
 
 
@@ -206,8 +210,8 @@ class Elastic:
             atoms.info["status"] = bad[0]["status"]
             atoms.info["reason"] = f"under strain, {bad[0].get('reason', 'the ions did not converge')}{cause}"
             return found
-        stress = np.array([copy.get_stress(apply_constraint=False) for copy in strained])
-        changes = (stress - unstrained.get_stress(apply_constraint=False)) / (self.strain * GPa)
+        stress = np.array([_computed(copy, "stress") for copy in strained])
+        changes = (stress - _computed(unstrained, "stress")) / (self.strain * GPa)
         stretched = changes[::2]
         compressed = -changes[1::2]
         slopes = (stretched + compressed) / 2
