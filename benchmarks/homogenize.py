@@ -7,7 +7,6 @@ python benchmarks/homogenize.py faces          the periodic cells and scans that
 python benchmarks/homogenize.py against SRC    the default's time against that of another checkout's src/
 python benchmarks/homogenize.py threads        two threads against one
 torchrun --nproc-per-node 2 benchmarks/homogenize.py ranks    two ranks against one
-python benchmarks/homogenize.py commands       the command and the function, cold and warm
 python benchmarks/homogenize.py memory ARG...  time and peak memory of `cellsmith homogenize ARG...`
 """
 
@@ -257,21 +256,6 @@ def ranks():
             print(f"gyroid {n}^3: one rank {one:.2f} s, {job.size} {split:.2f} s, {one / split:.2f}x")
 
 
-def commands():
-    for shape in [(30, 20), (900, 700), (90, 80, 70), (190, 170, 155)]:
-        labels = blobs(*shape, solid=0.3)
-        with tempfile.TemporaryDirectory() as folder:
-            np.save(path := f"{folder}/cell.npy", labels)
-            args = [path, *(f"--phase={phase}" for phase in PARTICLES)]
-            cold, warm = (command("homogenize", *args, CELLSMITH_CACHE=folder)["wall"] for _ in range(2))
-        seconds, result = fastest(lambda x=labels: cellsmith.homogenize(x, PARTICLES), 2)
-        print(
-            f"{shape}: command {cold:.1f} s cold, {warm:.1f} s warm; function {seconds:.3f} s,"
-            f" {result.iterations.sum()} iterations",
-            flush=True,
-        )
-
-
 def memory(*args):
     summary = command("homogenize", *args)
     peak, voxels = summary["peak"] * 2**20, math.prod(summary["settings"]["shape"])
@@ -281,4 +265,4 @@ def memory(*args):
 
 
 if __name__ == "__main__":
-    main([peer, iterations, mirror, faces, default_times, against, threads, ranks, commands, memory], __doc__)
+    main([peer, iterations, mirror, faces, default_times, against, threads, ranks, memory], __doc__)

@@ -16,12 +16,14 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from measuring import check, conclude, scratch
+from measuring import check, conclude
 from paths_jobs import ROWS
 
 MOST_GROWTH = 1.5  # of the time, over that of the job. Large arrays fall out of the processor's caches
 MOST_START = 0.6  # seconds of a small command, beyond its function and the import of PyTorch
 MOST_SHARE = 1.25  # of a large command over its function, once the start is taken off
+A_PICTURE = 0.2  # seconds more, for each that only the command draws
+MATPLOTLIB = 0.5  # and for its import
 MOST_COMPILING = 5  # seconds
 MOST_HELP = 0.3  # seconds
 REPEAT_BELOW = 0.5  # seconds. A call as short as that counts as the fastest of three
@@ -47,9 +49,8 @@ def processor_time():
 
 
 def python(*words, **variables):
-    """Run it with bytecode, as pip installs packages. Without any, each import compiles its source."""
-    bytecode = os.environ.get("PYTHONPYCACHEPREFIX", str(scratch("bytecode")))
-    variables |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+    """It may keep bytecode. Without any, each import compiles its source again."""
+    variables["PYTHONDONTWRITEBYTECODE"] = ""
     call = [sys.executable, *map(str, words)]
     done = subprocess.run(call, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode:
@@ -120,16 +121,21 @@ def print_starts(watch):
     return bare, helping
 
 
+def drawing(pictures):
+    return MATPLOTLIB + A_PICTURE * pictures if pictures else 0
+
+
 def check_targets(row, times, bare):
     growth = times.large / times.usual / row.growth
     check(f"{row.title}: growth of the time over that of the job", growth, most=MOST_GROWTH)
     if times.small_command is None:
         return
-    start = times.small_command - times.small
-    check(f"{row.title}: seconds to start, beyond PyTorch's", start - bare, most=MOST_START)
+    small_extra, large_extra = (bare + MOST_START + drawing(count) for count in row.pictures)
+    allowed = times.small + small_extra
+    check(f"{row.title}: seconds of the small command", times.small_command, most=round(allowed, 2))
     compiling = times.cold_command - times.small_command
     check(f"{row.title}: seconds more when cold", compiling, most=MOST_COMPILING)
-    allowed = MOST_SHARE * times.large + bare + MOST_START
+    allowed = MOST_SHARE * times.large + large_extra
     check(f"{row.title}: seconds of the large command", times.large_command, most=round(allowed, 2))
 
 

@@ -1,5 +1,6 @@
 """The rows of paths.py: each feature as a call and as the words of a command, at three sizes."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,6 +14,7 @@ from measuring import saved, scratch
 import cellsmith
 
 COPPER = "C11=168.4,C12=121.4,C44=75.4"
+CONDUCTORS = ["0:k=0.2", "1:k=40"]
 TARGET = "E=0.2,nu=0.15"
 
 
@@ -136,9 +138,21 @@ def designing(**options):
     return case
 
 
+def gradient(grid):
+    problem = cellsmith.DesignProblem(grid, TARGET)
+    density = 0.3 + 0.4 * inputs.particles(grid)
+    turns = itertools.cycle([density, 1 - density])  # so that no solve starts from its answer
+    return Case(lambda: problem.value_and_gradient(next(turns)), None)
+
+
 def exporting(cell, output, **options):
     call = partial(cellsmith.export, cell, scratch(output), overwrite=True, **options)
     return Case(call, ["export", as_file(cell), *written(output), *flags(options)])
+
+
+def export_design(grid):
+    cellsmith.design(grid, target=TARGET).save(path := scratch("design.nc"), overwrite=True)
+    return exporting(path, "out.3mf", tile=2)
 
 
 def export_scan(output, **options):
@@ -168,6 +182,7 @@ MEDIUM = [(2, 2, 2), (4, 4, 3), (8, 8, 8)]
 FLAT = [(30, 20), (450, 350), (1400, 1100)]
 SOLID = [(12, 11, 10), (50, 45, 40), (108, 97, 86)]
 COARSE = [(12, 11, 10), (26, 23, 20), (55, 50, 44)]
+DESIGNS = [(20, 18, 16), (32, 30, 28), (70, 64, 60)]
 STEPS = [10, 100, 1000]
 RECORDS = {"trajectory": scratch("md.extxyz"), "log": scratch("md.csv"), "plot": scratch("md.png")}
 FIELDS = ["--fields", scratch("fields.vti"), "--plot", scratch("plot.png"), "--overwrite"]
@@ -197,6 +212,8 @@ ROWS = [
     counted("md, every step recorded and plotted", STEPS, "steps", dynamics(every=1, **RECORDS)),
     grids("homogenize, 2D", FLAT, array(inputs.particles, PARTICLES)),
     grids("homogenize, 3D", SOLID, array(inputs.particles, PARTICLES)),
+    grids("homogenize, conductivity", SOLID, array(inputs.particles, CONDUCTORS)),
+    grids("homogenize, PNG slices", SOLID, image_file(inputs.png_slices)),
     grids("homogenize, a TIFF scan", SOLID, image_file(inputs.tiff_scan)),
     grids("homogenize --refine 2", COARSE, array(inputs.scan, POROUS, refine=2)),
     grids(
@@ -208,7 +225,9 @@ ROWS = [
     grids("design --phase-field, 2D", [(40, 30), (150, 100), (480, 320)], designing(phase_field=1)),
     grids("design --phase-field, 3D", COARSE, designing(phase_field=1)),
     grids("design, 2D", [(40, 30), (100, 70), (300, 200)], designing()),
-    grids("design, 3D", [(20, 18, 16), (32, 30, 28), (70, 64, 60)], designing()),
+    grids("design, 3D", DESIGNS, designing()),
+    grids("DesignProblem.value_and_gradient", SOLID, gradient),
+    grids("export a design, tiled, .3mf", DESIGNS, export_design),
     cubes(
         "export gyroid, .stl",
         [24, 48, 104],

@@ -4,15 +4,12 @@ python benchmarks/relax.py torchsim WBM PYTHON [COUNT]  against TorchSim with se
 python benchmarks/relax.py scaling WBM                  two threads, and two ranks, against one
 python benchmarks/relax.py overhead WBM                 the command against the function
 python benchmarks/relax.py memory WBM                   at 5,000 and 50,000 structures
-python benchmarks/relax.py start WBM                    time to the first result, and to --help
+python benchmarks/relax.py start WBM                    time to the first result
 python benchmarks/relax.py vacancy                      the optimizer's share in a large cell
 python benchmarks/relax.py calculator                   one small structure, against sevenn's calculator
-python benchmarks/relax.py paths                        every command and function, at three sizes
 """
 
 import itertools
-import subprocess
-import sys
 from functools import partial
 
 import ase.io
@@ -111,11 +108,6 @@ def start(wbm):
         summary = command("relax", wbm, *OUTPUT, CELLSMITH_CACHE=str(scratch("cache")))
         check(f"seconds to the first result, {state}", summary["first_result_seconds"], most=most)
     print(f"the whole command, warm: {summary['wall']:.1f} s")
-    call = [sys.executable, "-m", "cellsmith", "--help"]
-    bare = fastest(lambda: subprocess.run([sys.executable, "-c", "import torch"]), 5)[0]
-    small = min(command("relax", saved(list(alloys(5))), *OUTPUT)["wall"] for _ in range(5))
-    check(f"seconds of a small command over the {bare:.2f} of importing PyTorch", small - bare, most=0.4)
-    check("seconds for --help", fastest(lambda: subprocess.run(call, capture_output=True), 5)[0], most=0.3)
 
 
 def vacancy():
@@ -143,40 +135,5 @@ def calculator():
     check("speed over sevenn", seconds["sevenn"] / seconds["cellsmith"], least=8)
 
 
-def alloys(count):
-    """Random fcc alloys of 4 or 8 atoms, on which nothing was tuned."""
-    rng = np.random.default_rng(0)
-    for _ in range(count):
-        atoms = bulk("Cu", a=3.85, cubic=True) * (1, 1, rng.integers(1, 3))
-        atoms.symbols = rng.choice(["Al", "Ni", "Cu", "Pd", "Ag", "Pt", "Au"], len(atoms))
-        atoms.rattle(0.03, rng=rng)
-        yield atoms
-
-
-def paths():
-    model = cellsmith.load_model()
-    print(f"load_model: {fastest(cellsmith.load_model)[0]:.2f} s; models: {command('models')['wall']:.2f} s")
-    print(f"models check: {command('models', 'check', 'sevennet-0')['wall']:.1f} s")
-    print("| Job | Structures | Function | Command | Command, cold |\n|---|--:|--:|--:|--:|")
-    for name, usual in (("evaluate", 200), ("relax", 200), ("elastic", 10)):
-        for count in (1, usual, 10 * usual):
-            structures = list(alloys(count))
-            seconds = fastest(
-                partial(getattr(cellsmith, name), structures, model), 1 if count > usual else 3
-            )[0]
-            args = (
-                name,
-                saved(structures),
-                "-o",
-                scratch("out.json" if name == "elastic" else "out.extxyz"),
-                "--overwrite",
-            )
-            cold = f"{command(*args, CELLSMITH_CACHE=str(scratch(name)))['wall']:.0f} s" if count == 1 else ""
-            print(
-                f"| `{name}` | {count:,} | {seconds:.3g} s | {command(*args)['wall']:.1f} s | {cold} |",
-                flush=True,
-            )
-
-
 if __name__ == "__main__":
-    main([torchsim, scaling, overhead, memory, start, vacancy, calculator, paths], __doc__)
+    main([torchsim, scaling, overhead, memory, start, vacancy, calculator], __doc__)
