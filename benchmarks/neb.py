@@ -21,6 +21,8 @@ import cellsmith
 
 IMAGES = 5
 FMAX = 0.03  # eV/A
+TIGHT_FMAX = 0.006  # ASE runs on to this where its barrier differs, since a soft saddle is far from rest
+MOST_GAP = 0.005  # eV
 ENDS_FMAX = 0.005  # both sides get the same relaxed ends
 SAME_SADDLE = 0.1  # A, between the distances of any two atoms, which no symmetry of the path changes
 USUAL_OPTIMIZERS = ("FIRE", "LBFGS", "ODE")  # BFGS may be named too; its dense matrix takes long
@@ -68,7 +70,19 @@ def barrier(run):
     return max(run["energies"]) - run["energies"][0]
 
 
-def compare(title, bands, theirs):
+def gap(band, run, pair, optimizer):
+    """Between two barriers at the same saddle."""
+    loose = abs(band.barrier - barrier(run))
+    if loose <= MOST_GAP:
+        return loose
+    tight = ase_band(*pair, cellsmith.Calculator(MODEL), optimizer, IMAGES, TIGHT_FMAX)
+    if not tight["converged"]:
+        return loose
+    print(f"  {optimizer} at {TIGHT_FMAX} eV/A: {barrier(tight):.4f} eV, and ours is {band.barrier:.4f}")
+    return abs(band.barrier - barrier(tight))
+
+
+def compare(title, pairs, bands, theirs):
     """Calls are compared on the bands that an optimizer converged, so its failures cost it nothing."""
     print(f"\n{title:30} barrier  calls " + "".join(f"{optimizer:>14}" for optimizer in theirs))
     gaps = []
@@ -76,9 +90,9 @@ def compare(title, bands, theirs):
     for name, band in bands.items():
         runs = [runs[name] for runs in theirs.values()]
         cells = []
-        for run in runs:
+        for optimizer, run in zip(theirs, runs, strict=True):
             is_same = run["converged"] and band.status == "converged" and has_same_saddle(band, run)
-            gaps += [abs(band.barrier - barrier(run))] if is_same else []
+            gaps += [gap(band, run, pairs[name], optimizer)] if is_same else []
             cells.append(
                 f"{barrier(run):.3f}{' ' if is_same else '*'}{run['calls']:4}" if run["converged"] else "-"
             )
@@ -98,7 +112,7 @@ def compare(title, bands, theirs):
         median = np.median(calls[:, 0] / calls[:, 1])
         print(f"{optimizer}: {len(done)} converged; calls {calls.sum(axis=0)}, median ratio {median:.2f}")
     check("bands that ASE converges and we do not", lacking, most=0)
-    check("largest gap between barriers at the same saddle, meV", 1000 * max(gaps), most=5)
+    check("largest gap between barriers at the same saddle, meV", 1000 * max(gaps), most=1000 * MOST_GAP)
     check("calls of ASE's best optimizer over ours", min(ratios.values()), least=2.5)
     check("calls of FIRE over ours", ratios["FIRE"], least=4)
 
@@ -117,7 +131,7 @@ def calls(hops, folder, *optimizers):
     sets, theirs = references(hops, folder, *optimizers)
     for title, pairs in sets.items():
         bands = cellsmith.neb(pairs.values(), MODEL, images=IMAGES, fmax=FMAX)
-        compare(title, dict(zip(pairs, bands, strict=True)), theirs)
+        compare(title, pairs, dict(zip(pairs, bands, strict=True)), theirs)
 
 
 def torchsim(hops, python, *names):

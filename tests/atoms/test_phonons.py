@@ -302,7 +302,7 @@ def test_the_command_writes_a_folder_and_resumes(model, tmp_path):
     structures[0].info["id"] = "=$a/b^$"
     ase.io.write(tmp_path / "in.extxyz", structures)
     folder = tmp_path / "out"
-    command = ("phonons", tmp_path / "in.extxyz", "-o", folder, "--temperature-k", 0, 300)
+    command = ("phonons", tmp_path / "in.extxyz", "-o", folder, "--temperature-k", 0, "--temperature-k", 300)
     done = call(*command)
     assert done.status == 1 and "2 stable, 1 unstable" in done.out
     assert "LO-TO splitting is included for the 1 with" in done.out

@@ -7,7 +7,7 @@ import typer
 from cellsmith.atoms.defaults import EVERY, FINAL_FILE, PRESSURE_GPA
 from cellsmith.atoms.dynamics import defaults
 from cellsmith.cli import common, structures
-from cellsmith.cli.numbers import Numbers, numbers
+from cellsmith.cli.numbers import Numbers, gathered, numbers
 from cellsmith.core.defaults import DEVICE, MODEL, PRECISION
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def md(
     d3: structures.D3Option = None,
     ensemble: Annotated[str, typer.Option(help="nvt, nve or npt.")] = defaults.ENSEMBLE,
     temperature_k: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             metavar="T...",
             help=f"Each structure runs at each.  [default: its own, or {defaults.TEMPERATURE_K:g}]",
@@ -91,7 +91,7 @@ def md(
     ] = None,
     thermostat_time_fs: Annotated[float | None, typer.Option(help="The thermostat's time constant.")] = None,
     pressure_gpa: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             metavar="P...", help=f"For npt, a run at each.  [default: its own, or {PRESSURE_GPA:g}]"
         ),
@@ -141,12 +141,12 @@ def md(
     settings = DynamicsSettings(
         steps=steps,
         ensemble=ensemble,
-        temperature_k=numbers("--temperature-k", temperature_k, float),
+        temperature_k=gathered("--temperature-k", temperature_k),
         ramp_to_k=ramp_to_k,
         timestep_fs=timestep_fs,
         thermostat=thermostat,
         thermostat_time_fs=thermostat_time_fs,
-        pressure_gpa=numbers("--pressure-gpa", pressure_gpa, float),
+        pressure_gpa=gathered("--pressure-gpa", pressure_gpa),
         barostat=barostat,
         barostat_time_fs=barostat_time_fs,
         strain_mask=numbers("--strain-mask", strain_mask, int),

@@ -58,3 +58,8 @@ def numbers(option: str, text: str | None, kind: type[Parsed]) -> list[Parsed] |
     except ValueError:
         wanted = "whole numbers" if kind is int else "numbers"
         raise InputError(f"{option} takes {wanted}, not {text!r}") from None
+
+
+def gathered(option: str, texts: list[str] | None) -> list[float] | None:
+    """The numbers of an option that may be repeated."""
+    return numbers(option, " ".join(texts), float) if texts else None

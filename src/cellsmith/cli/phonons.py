@@ -8,7 +8,7 @@ import typer
 
 from cellsmith.atoms import defaults
 from cellsmith.cli import common, structures
-from cellsmith.cli.numbers import numbers
+from cellsmith.cli.numbers import gathered, numbers
 from cellsmith.core.defaults import DEVICE, MODEL, PRECISION
 
 SHOWN = 20  # results printed
@@ -76,7 +76,8 @@ def phonons(
     ] = None,
     displacement: Annotated[float, typer.Option(help="Of one atom, in A.")] = defaults.DISPLACEMENT,
     temperature_k: Annotated[
-        str | None, typer.Option(metavar="T...", help="Those of the table; by default 0, 100, ... 1000.")
+        list[str] | None,
+        typer.Option(metavar="T...", help="Those of the table; by default 0, 100, ... 1000."),
     ] = None,
     fmax: structures.FmaxOption = defaults.PHONON_FMAX,
     steps: structures.StepsOption = defaults.STEPS,
@@ -107,7 +108,7 @@ def phonons(
         cell=cell,
         pressure_gpa=pressure_gpa,
     )
-    task = Vibrating(settings, numbers("--temperature-k", temperature_k, float) or defaults.TEMPERATURES_K)
+    task = Vibrating(settings, gathered("--temperature-k", temperature_k) or defaults.TEMPERATURES_K)
     request = Request(
         inputs=inputs,
         outputs=Outputs(output),

@@ -112,8 +112,8 @@ class _Hessian:
                     total += spring.side * item
             turn = load_matrix(self.network.turning, atom, exists) @ array(torque)
             swelling = self.network.swelling.load(atom, exists) * trace
-            for place, item in enumerate([*turn, swelling]):
-                self.shared.store(atom + place * self.atoms, 0.5 * item, exists)
+            for number, item in enumerate([*turn, swelling]):
+                self.shared.store(atom + number * self.atoms, 0.5 * item, exists)
         k.barrier()
 
     def multiply(self, out: Pointer, v: Pointer) -> None:
