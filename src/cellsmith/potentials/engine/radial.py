@@ -165,10 +165,8 @@ class Tables:
         self.grids = self._grids(device)
         self._exact = Device(device.where, torch.float64)
         self._last = {radial: upload(self._exact, radial.last) for radial in radials}
-        self._tables = {
-            radial: torch.empty(self._rows[-1], radial.last.shape[1], dtype=device.dtype, device=device.where)
-            for radial in radials
-        }
+        rows = int(self._rows[-1])
+        self._tables = {radial: device.large_zeros(rows, radial.last.shape[1]) for radial in radials}
         self._filled = np.zeros(len(self._scales), bool)
         self._filling = threading.Lock()
 
