@@ -30,6 +30,9 @@ from cellsmith.potentials.neighbours import EdgeLists
 
 GPU_SUMS = 40  # that a warp keeps in registers. On an H200, 16 is 7% slower and 64 no faster
 CPU_SUM_BYTES = 6  # times the lanes, over an item's size: the sums that leave a quarter of the registers free
+# Tables by the pair of elements outgrow a CPU's caches. It asks for the rows of an edge so far ahead.
+FORWARD_LOOKAHEAD = 4
+BACKWARD_LOOKAHEAD = 1
 ZERO_COUPLING = 1e-7  # a smaller coefficient is the rounding of a file's float32
 
 
@@ -117,6 +120,22 @@ def _backward_sweeps(sources: list[SourceIrrep], triton: bool) -> list[Sweep]:
     return [Sweep(source, source.routes) for source in sources] if triton else list(_by_degree(sources))
 
 
+def _rows_ahead(
+    k: Trace,
+    graph: Graph[Pointer],
+    edges: EdgeLists[Pointer, Value],
+    atom: Value,
+    edge: Value,
+    plan: EdgePlan,
+) -> list[Value]:
+    """The table rows to ask for: those of this edge, or of the atom's last if it has no such one."""
+    if k.triton or not plan.has_many_tables:
+        return []
+    last = atom * edges.width + edges.counts[atom] - 1
+    knot = graph.knots[k.minimum(edge, last)]
+    return [knot + n for n in range(plan.order)]
+
+
 def _send(route: Route, w: Value, x: list[Value], y: list[Number], sums: list[Variable]) -> None:
     """Add one edge's message. The weight multiplies the input or the output, whichever is narrower."""
     early = len(x) <= len(sums)
@@ -156,11 +175,14 @@ def _convolve(
             spline = record.spline()
             sender = edges.partners[edge] * plan.size_in + first + k.lane
             knot = graph.knots[edge] * plan.columns + first * len(source.routes) + k.lane
+            ahead = _rows_ahead(k, graph, edges, atom, edge + FORWARD_LOOKAHEAD, edge_plan)
             for block in blocks:
                 x = [features[sender + (block + row)] for row in source.rows]
                 for route in sweep.routes:
                     column = source.table + block * len(source.routes) + route.column
                     rows = [table[knot + (n * plan.columns + column)] for n in range(len(spline))]
+                    for row in ahead:
+                        table.prefetch(row * plan.columns + first * len(source.routes) + column)
                     _send(
                         route, dot(spline, rows), x, record.harmonics(route.degree), sums[block, route.column]
                     )
@@ -194,6 +216,7 @@ class _ReverseEdge(NamedTuple):
     knot: Value  # where its rows start in the table
     receiver: Value  # where that atom's row starts in dy
     sums: list[Variable]  # its dE/dr and dE/dY, with a channel in each lane
+    ahead: list[Value]  # the table rows to ask for
 
 
 @dataclass(frozen=True)
@@ -219,7 +242,9 @@ class _Sender:
             knot = self.graph.knots[edge] * plan.columns
             receiver = self.edges.partners[edge] * plan.size_out
             sums = [self.k.variable(0, self.flow.dx.dtype, wide=True) for _ in range((plan.degree + 1) ** 2)]
-            yield _ReverseEdge(edge, knot, receiver, sums)
+            following = edge + BACKWARD_LOOKAHEAD
+            ahead = _rows_ahead(self.k, self.graph, self.edges, self.atom, following, self.edge_plan)
+            yield _ReverseEdge(edge, knot, receiver, sums, ahead)
 
     def pull(
         self, edge: _ReverseEdge, sweep: Sweep, block: Value, x: list[Value], dx: Sequence[Number]
@@ -233,8 +258,10 @@ class _Sender:
         by_length: Number = 0
         for route in sweep.routes:
             l = route.degree
-            column = block * len(source.routes) + lane + (source.table + route.column)
-            rows = [self.table[edge.knot + column + n * self.plan.columns] for n in range(len(spline))]
+            column = block * len(source.routes) + (source.table + route.column)
+            rows = [self.table[edge.knot + column + lane + n * self.plan.columns] for n in range(len(spline))]
+            for row in edge.ahead:
+                self.table.prefetch(row * self.plan.columns + column)
             w = dot(spline, rows)
             g = [self.flow.dy[edge.receiver + block + lane + target] for target in route.targets]
             pulled = _pull(route, g, record.harmonics(l), [w * v for v in x], edge.sums[l * l : (l + 1) ** 2])

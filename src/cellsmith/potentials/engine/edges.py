@@ -199,6 +199,7 @@ class Edges:
             adjoint=adjoint,
             adjoints=adjoint * max(stage.adjoint_shares for stage in stages),
             elements=count,
+            has_many_tables=network.scales is not None,
             repulsion=network.repulsion,
         )
         self._repulsion = device.tensor(network.repulsion.pairs if network.repulsion else [0.0])

@@ -45,6 +45,7 @@ class EdgePlan(Plan):
     adjoint: int  # the size of one share's
     adjoints: int  # the size of all of an edge's
     elements: int
+    has_many_tables: bool  # the radial functions depend on the pair of elements
     repulsion: Repulsion | None
 
 
