@@ -6,12 +6,10 @@ python benchmarks/design.py hard 2D.npy 3D.npy      the phase field on hard targ
 python benchmarks/design.py bounds                  stiff and light cells against Hashin and Shtrikman
 python benchmarks/design.py sizes                   time and peak memory of the command, up to 128^3
 torchrun --nproc-per-node 2 benchmarks/design.py ranks    two ranks against one, at 128^3
-python benchmarks/design.py commands                design, export and their functions, cold and warm
 """
 
 import os
 import subprocess
-import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -94,9 +92,8 @@ def hard(flat, solid):
 def bounds():
     cases = [((128, 128), name, 0.5) for name in ("bulk", "shear", "conductivity")]
     for grid, name, volume in [*cases, *(((64, 64, 64), name, 0.3) for _, name, _ in cases)]:
-        result = cellsmith.design(
-            grid, maximize=name, volume=volume, plane="stress" if len(grid) == 2 else None
-        )
+        is_plate = len(grid) == 2 and name != "conductivity"
+        result = cellsmith.design(grid, maximize=name, volume=volume, plane="stress" if is_plate else None)
         print(grid, *result.headline(), result.converged, flush=True)
         check("share of the bound", result.bound_shares[MODULI[name]], least=0.9)
     for grid, target, most in [((64, 64), "E=0.08,nu=-0.3", 0.45), ((64, 64, 64), TARGET, 0.31)]:
@@ -138,24 +135,5 @@ def ranks():
             check(f"{job.size} ranks, {split:.1f} s against {alone:.1f}", alone / split, least=1.5)
 
 
-def commands():
-    target, cell = "E=0.2,nu=0.15", scratch("cell.nc")
-    for grid in [(40, 30), (300, 200), (50, 45, 40), (108, 97, 86)]:
-        with tempfile.TemporaryDirectory() as empty:
-            cold, warm = (designed(grid, "--target", target, CELLSMITH_CACHE=empty)["wall"] for _ in range(2))
-        cellsmith.design([24] * len(grid), target=target, tolerance=0.5)
-        seconds, result = fastest(partial(cellsmith.design, grid, target=target), 1)
-        print(f"{grid}: design {cold:.1f} s cold, {warm:.1f} warm, function {seconds:.2f}; {result.miss:.2%}")
-        problem, rho = cellsmith.DesignProblem(grid, target), 0.3 + 0.4 * result.density
-        turns = iter([rho, 1 - rho])  # so that no solve starts from its answer
-        gradient = fastest(lambda p=problem, t=turns: p.value_and_gradient(next(t)), 2)[0]
-        product = fastest(partial(problem.hessian_product, rho), 2)[0]
-        print(f"  value_and_gradient {gradient:.3f} s, hessian_product {product:.3f} s")
-        for output in map(scratch, ["block.stl", "block.vti", "block.npy", "block.png"]):
-            whole = command("export", cell, "--tile", 2, "-o", output, "--overwrite")["wall"]
-            seconds = fastest(partial(cellsmith.export, result, output, tile=2, overwrite=True), 2)[0]
-            print(f"  export {output.suffix}: command {whole:.1f} s, function {seconds:.3f}", flush=True)
-
-
 if __name__ == "__main__":
-    main([peer, optimizers, hard, bounds, sizes, ranks, commands], __doc__)
+    main([peer, optimizers, hard, bounds, sizes, ranks], __doc__)
