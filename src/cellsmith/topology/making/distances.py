@@ -14,7 +14,6 @@ DISC = 0.7  # the radius of the tangent disc that a point of the surface stands 
 BLUR = 0.6  # in voxels; it rounds the distance's ridges, near which a spline would ring
 CORRECTIONS = 3  # each takes the surface most of the way back to where it was
 MOST_CORRECTION = 0.08  # in voxels: enough for the thinnest rod, while a crease stays rounded
-LEAST_HALVED = 96  # voxels along each edge; with fewer, the whole cell's spline costs little
 RIDGE = 1.0  # in voxels: the distance from a ball's centre is rounded within this
 
 
@@ -46,14 +45,6 @@ def _spread(part: LevelSet, voxels: np.ndarray, values: np.ndarray, group: Symme
     return least_image(field, group)
 
 
-def _at(part: LevelSet, points: np.ndarray, group: SymmetryGroup) -> np.ndarray:
-    """The spline at these points. Of a large part with mirrors, only the corner's is made."""
-    if not group.mirrors or any(count % 2 or count < LEAST_HALVED for count in part.shape):
-        return part.at(points)
-    corner = part.values[*(slice(count // 2) for count in part.shape)]
-    return ndimage.map_coordinates(corner, (points / part.spacing - 0.5).T, order=3, mode="reflect")
-
-
 def as_distance(part: LevelSet, group: SymmetryGroup) -> LevelSet:
     """The same part, with values that are smooth and near the signed distance from its surface."""
     surface = Surface.of(part, group)
@@ -69,7 +60,7 @@ def as_distance(part: LevelSet, group: SymmetryGroup) -> LevelSet:
     fading = np.clip(2 - 2 * distances / band, 0, 1)
     most = MOST_CORRECTION * max(part.spacing)
     for _ in range(CORRECTIONS):
-        errors = _at(LevelSet(values, part.spacing), surface.points[used], group)
+        errors = LevelSet(values, part.spacing).at(surface.points[used])
         errors = fading * errors.clip(-most, most)[back]
         values = values - np.nan_to_num(_spread(part, voxels[near], errors, group), posinf=0)
     return LevelSet(least_image(values, group), part.spacing)
