@@ -151,7 +151,7 @@ def exporting(cell, output, **options):
 
 
 def export_design(grid):
-    cellsmith.design(grid, target=TARGET).save(path := scratch("design.nc"), overwrite=True)
+    cellsmith.design(grid, target=TARGET).save(path := scratch("design.nc"))
     return exporting(path, "out.3mf", tile=2)
 
 
