@@ -233,3 +233,12 @@ def test_the_stiffest_open_cell_drains_and_is_still_nearly_as_stiff_as_can_be():
     assert passes(cell.part, 1, 2.7) == 3
     assert not find_pieces(cell.part.samples((40, 40, 40)) > 0, faces=True).floating().any()
     assert cell.bound_shares["K"] > 0.8
+
+
+@pytest.mark.parametrize("seed", [0, 4, 5])
+def test_a_gap_that_has_no_room_does_not_sever_the_part(seed):
+    noise = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(32, 32)), 2, mode="wrap")
+    walls = abs(noise) < np.quantile(abs(noise), 0.5)
+    part = LevelSet(0.5 - ndimage.gaussian_filter(1.0 * walls, 0.8, mode="wrap"), (1.0, 1.0))
+    assert measure(part).joined
+    assert measure(conformed(part, Limits(2, 12), ANY_2D)).joined

@@ -158,7 +158,10 @@ def _in_passes(
         if not changed.any():
             break
         seen = part.values
-        part = _widened(part, Surface.of(part, group, splits), limits, sides, changed)
+        widened = _widened(part, Surface.of(part, group, splits), limits, sides, changed)
+        if widened is not part and not _runs_on_everywhere(widened.solid):
+            break  # a gap would cut the members beside it
+        part = widened
     return part
 
 
