@@ -220,7 +220,7 @@ def test_random_parts_keep_their_limits_and_still_do_when_they_move(seed):
 
 
 def test_a_design_keeps_its_members_and_gaps():
-    cell = cellsmith.design((32, 32), target="K=0.2,G=0.09", min_feature=4, min_gap=5, attempts=1)
+    cell = cellsmith.design((32, 32), target="K=0.2,G=0.09", min_feature=4, min_gap=5)
     assert cell.converged
     assert cell.form.feature >= 4 and cell.form.gap >= 5
     assert passes(cell.part, -1, 3.9) == 2

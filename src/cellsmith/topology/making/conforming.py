@@ -149,20 +149,23 @@ def _widened(
 def _in_passes(
     part: LevelSet, limits: Limits, group: SymmetryGroup, splits: float, sides: list[Side]
 ) -> LevelSet:
-    """Each pass after the first looks only near what has changed."""
+    """Each pass after the first looks only near what has changed.
+
+    A gap may cut the members beside it. If no later pass mends them, the last whole part is returned.
+    """
     voxel = max(part.spacing)
     seen = np.full(part.shape, np.inf, np.float32)
+    passed = []
     for _ in range(MOST_PASSES):
         part = _tidied(part, limits, group)
         changed = (part.values != seen) & (np.minimum(abs(part.values), abs(seen)) < 2 * voxel)
         if not changed.any():
             break
         seen = part.values
-        widened = _widened(part, Surface.of(part, group, splits), limits, sides, changed)
-        if widened is not part and not _runs_on_everywhere(widened.solid):
-            break  # a gap would cut the members beside it
-        part = widened
-    return part
+        passed.append(part)
+        part = _widened(part, Surface.of(part, group, splits), limits, sides, changed)
+    whole = (each for each in [part, *reversed(passed)] if _runs_on_everywhere(each.solid))
+    return next(whole, part)
 
 
 def conformed(part: LevelSet, limits: Limits, group: SymmetryGroup) -> LevelSet:
