@@ -67,6 +67,12 @@ def test_the_reference_has_the_true_signatures(name, parameters):
     assert defaults(documented) == defaults(getattr(cellsmith, name))
 
 
+@pytest.mark.parametrize("name", re.findall(r"^(\w+)\([^()]*\)$", REFERENCE, re.MULTILINE))
+def test_an_unknown_keyword_is_an_input_error(name):
+    with pytest.raises(cellsmith.InputError, match="unknown option misspelt"):
+        getattr(cellsmith, name)(misspelt=1)
+
+
 @pytest.mark.parametrize("name", ["evaluate", "relax", "elastic", "phonons", "neb", "md"])
 def test_the_reference_has_the_keywords_of_jobs(name):
     (row,) = re.findall(rf"^\|[^|]*`{name}_files`[^|]*\|([^|]*)\|", REFERENCE, re.MULTILINE)

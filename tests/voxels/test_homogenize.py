@@ -7,7 +7,7 @@ import pytest
 from support import data
 from support.assembled import Assembled, hooke
 
-from cellsmith import InputError, homogenize
+from cellsmith import InputError, homogenize, read_image
 from cellsmith.voxels.homogenize import NotConverged
 
 TWO = {0: {"E": 1.0, "nu": 0.3}, 1: {"E": 10.0, "nu": 0.3}}
@@ -214,3 +214,11 @@ def test_the_shear_bound_has_the_dilute_limit_of_round_holes(d, factor):
 def test_wrong_input_names_its_cause(labels, options, cause):
     with pytest.raises(InputError, match=cause):
         homogenize(labels, TWO, **options)
+
+
+def test_a_file_or_its_image_is_refused_with_what_to_give(tmp_path):
+    np.save(path := tmp_path / "cell.npy", laminate(0))
+    with pytest.raises(InputError, match=r"give read_image\(.*cell.npy'\).labels"):
+        homogenize(path, TWO)
+    with pytest.raises(InputError, match="give its labels"):
+        homogenize(read_image(path), TWO)

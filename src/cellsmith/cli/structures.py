@@ -56,9 +56,7 @@ KeepSymmetryOption = Annotated[
 ]
 NoSymmetryOption = Annotated[
     bool,
-    typer.Option(
-        "--no-symmetry", help="Compute every atom, also those that are equal. It only takes longer."
-    ),
+    typer.Option("--no-symmetry", help="Compute every atom, also those that symmetry makes equal."),
 ]
 SHOWN = 10  # structures that the closing text names, of each kind
 SYMBOLS = re.compile(r"[A-Za-z]{0,2}(,[A-Za-z]{0,2})*")

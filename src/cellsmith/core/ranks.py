@@ -20,6 +20,7 @@ import torch
 
 from cellsmith.core.defaults import PRECISION
 from cellsmith.core.device import Device, choose_device
+from cellsmith.core.keywords import known_keywords
 from cellsmith.core.loop import PATIENCE_SECONDS, release_graphs
 
 Item = TypeVar("Item")
@@ -138,6 +139,7 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
+@known_keywords
 def join(device: str | torch.device | None = None, precision: str = PRECISION) -> tuple[Device, Ranks]:
     """This process's device and place in the job. Under torchrun, a node's ranks take its GPUs in turn."""
     chosen = choose_device(device, precision)

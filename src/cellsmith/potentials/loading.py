@@ -11,6 +11,7 @@ import torch
 from cellsmith.core.defaults import MODEL, PRECISION
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
+from cellsmith.core.keywords import known_keywords
 from cellsmith.core.trust import place
 from cellsmith.potentials.catalogue import check_not_damaged, locate, trained_elements
 from cellsmith.potentials.checkpoints.readers import reader_for
@@ -105,6 +106,7 @@ def load_model(
 ) -> Model | Sum: ...
 
 
+@known_keywords
 def load_model(
     model: str | Path = MODEL,
     device: str | torch.device | Device | None = None,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cellsmith.core.device import Device, choose_device
 from cellsmith.core.errors import InputError
+from cellsmith.core.keywords import known_keywords
 from cellsmith.core.options import as_positive
 from cellsmith.core.trust import place
 from cellsmith.potentials.assembly import Assembly
@@ -65,6 +66,7 @@ class LennardJones(PairPotential):
 
     name = "lennard-jones"
 
+    @known_keywords
     def __init__(
         self,
         epsilon: float = 1.0,
@@ -92,6 +94,7 @@ class Morse(PairPotential):
 
     name = "morse"
 
+    @known_keywords
     def __init__(
         self,
         epsilon: float = 1.0,

@@ -7,6 +7,7 @@ import torch
 
 from cellsmith.core.device import Device
 from cellsmith.core.errors import InputError
+from cellsmith.core.keywords import known_keywords
 from cellsmith.potentials.adapters import adapt
 from cellsmith.potentials.dispersion.twice import refuse_double_counting
 from cellsmith.potentials.potential import Description, Potential, Term
@@ -47,6 +48,7 @@ def _on_cpu(terms: tuple[Term, ...]) -> tuple[Term, ...]:
 class Sum(Additive, Potential):
     """The sum of models, each with its own cutoff and precision. `a + b` is `Sum(a, b)`."""
 
+    @known_keywords
     def __init__(self, first: object, *others: object) -> None:
         terms = _on_one_device(tuple(term for model in (first, *others) for term in _terms(model)))
         refuse_double_counting(terms)

@@ -198,7 +198,10 @@ def as_specimen(given: GivenCell, crop: GivenCrop | None, refine: int, sharp: bo
             )
         return _graded(given, crop)
     if isinstance(given, str | Path):
-        raise InputError(f"give what read_image or voxelize makes of {str(given)!r}, and not its name")
+        name = repr(str(given))
+        raise InputError(f"give read_image({name}).labels or voxelize({name}), and not its name")
+    if isinstance(given, tuple) and hasattr(given, "labels"):
+        raise InputError("of what read_image returns, give its labels, and its spacing as spacing=")
     labels = as_array("the labels", given, "whole numbers")
     block = as_crop(crop, labels.shape)
     mixes = refine > 1 and not sharp
