@@ -88,7 +88,7 @@ def difference(
 
 
 def _shown(value: object) -> object:
-    return "not set" if value is None else value
+    return "absent" if value is None else value
 
 
 def check_resumable(
