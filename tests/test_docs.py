@@ -25,7 +25,14 @@ def program(page):
     return "\n".join(shell.format(text) if kind == "sh" else text for kind, text in blocks)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=lambda page: page.name)
+EXAMPLES = [
+    pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else [pytest.mark.slow])
+    for page in PAGES
+    if program(page)
+]
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

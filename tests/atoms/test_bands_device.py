@@ -63,6 +63,7 @@ def check_that_our_shortcut_keeps_tritons_binary(source):
         assert ours.kernel == triton.compile(ours.src, target, options).kernel
 
 
+@pytest.mark.slow
 def test_triton_path(tmp_path, monkeypatch):
     np.testing.assert_allclose(interpret(every_kernel, tmp_path), every_kernel(), rtol=1e-8, atol=1e-8)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "compiled"))

@@ -82,6 +82,7 @@ def assert_resumes(job, expected):
     assert job.output.read_bytes() == expected and not job.journal.exists()
 
 
+@pytest.mark.slow
 def test_twenty_kills(job, expected, expected_steps):
     rng = np.random.default_rng(0)
     job.args += "--trajectory", job.steps, "--resume", "--overwrite"

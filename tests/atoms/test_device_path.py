@@ -76,6 +76,7 @@ def two_steps():
     )
 
 
+@pytest.mark.slow
 def test_triton_path(tmp_path, monkeypatch):
     path = random_sevennet(tmp_path / "tiny.pth", cutoff=3.0, num_convolution_layer=2, is_parity=False)
     monkeypatch.setenv("TINY_CHECKPOINT", str(path))
@@ -91,6 +92,7 @@ def generate_sevennet_0():
     Evaluator(model, Batch(model.device, 12, 3), 32, Timers())
 
 
+@pytest.mark.slow
 def test_sevennet_0_compiles(tmp_path):
     interpret(generate_sevennet_0, tmp_path)
     assert {"convolve", "convolve_back", "linear"} <= compile_all(tmp_path)

@@ -51,6 +51,7 @@ def every_kernel():
     return flat(runs)
 
 
+@pytest.mark.slow
 def test_triton_path(tmp_path):
     np.testing.assert_allclose(interpret(every_kernel, tmp_path), every_kernel(), rtol=1e-9, atol=1e-9)
     kernels = {f"{end}_{move}" for end in ("begin", "end") for move in ("step", "swap", "probe")} | {

@@ -55,6 +55,7 @@ def test_a_batched_model():
     assert_as_built_in(batched, crystals(4)[::3])
 
 
+@pytest.mark.slow
 @pytest.mark.torchsim
 def test_a_torchsim_model():
     pytest.importorskip("torch_sim")
@@ -171,6 +172,7 @@ def test_a_torchsim_model_gets_a_right_handed_cell(reader):
     np.testing.assert_array_equal(result.cell, atoms.cell)
 
 
+@pytest.mark.slow
 @pytest.mark.torchsim
 def test_torchsims_own_models_on_awkward_cells():
     pytest.importorskip("torch_sim")

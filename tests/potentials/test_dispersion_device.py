@@ -52,6 +52,7 @@ def both_walks():
     return np.concatenate([np.ravel(part) for part in numbers(results)])
 
 
+@pytest.mark.slow
 def test_triton_path(tmp_path):
     expected = both_walks()
     shutil.copytree(cache_folder(tables.CACHE_FOLDER), tmp_path / tables.CACHE_FOLDER)

@@ -130,6 +130,7 @@ def two_atoms():
     return [result.get_potential_energy(), *result.get_forces().flat]
 
 
+@pytest.mark.slow
 def test_triton_path(built, tmp_path, monkeypatch):
     monkeypatch.setenv("MACE_CHECKPOINT", str(built / "current/mpa-0.model"))
     np.testing.assert_allclose(interpret(two_atoms, tmp_path), two_atoms(), rtol=1e-4)

@@ -86,6 +86,7 @@ def two_atoms():
     return [result.get_potential_energy(), *result.get_forces().flat]
 
 
+@pytest.mark.slow
 def test_triton_path(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("NEQUIX_CHECKPOINT", str(tiny))
     np.testing.assert_allclose(interpret(two_atoms, tmp_path), two_atoms(), rtol=1e-4)

@@ -119,6 +119,7 @@ def every_kernel():
     return results
 
 
+@pytest.mark.slow
 def test_triton_gives_the_same_and_compiles(tmp_path):
     for triton, native in zip(interpret(every_kernel, tmp_path), every_kernel(), strict=True):
         np.testing.assert_allclose(triton, native, atol=1e-5 * abs(native).max())

@@ -42,6 +42,7 @@ def alone():
     return short_designs(grid.ALONE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_take_the_same_steps_as_one(count, alone, tmp_path):
     torchrun(count, __file__, tmp_path / "results.npz")
@@ -90,6 +91,7 @@ def job(tmp_path):
     return Job(tmp_path)
 
 
+@pytest.mark.slow
 def test_twenty_kills(job):
     rng, counts = np.random.default_rng(0), [0]
     job.args[2:4] = 26, 26, 26

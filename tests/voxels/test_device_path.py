@@ -63,6 +63,7 @@ def two_steps():
     return results
 
 
+@pytest.mark.slow
 def test_triton_takes_the_same_steps_and_compiles(tmp_path):
     for triton, native in zip(interpret(two_steps, tmp_path), two_steps(), strict=True):
         np.testing.assert_allclose(triton, native, atol=1e-5 * abs(native).max())

@@ -188,6 +188,7 @@ def face_and_lump_kernels():
     return [r.numpy(), u.numpy()]
 
 
+@pytest.mark.slow
 def test_triton_gives_the_same_and_compiles(tmp_path):
     for triton, native in zip(
         interpret(face_and_lump_kernels, tmp_path), face_and_lump_kernels(), strict=True

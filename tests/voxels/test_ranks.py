@@ -43,6 +43,7 @@ def solve_all(ranks):
         yield [result.tensor, result.iterations, *result.fields.values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_take_the_same_steps_as_one(count, tmp_path, monkeypatch):
     for name, value in SMALL.items():
